@@ -8,11 +8,11 @@ FEWEST_HOLDERS = 3
 
 
 def microaggregate(values: Floats) -> Floats:
-    """Replace each number that fewer than three rows hold, so that a summary can be stored.
+    """Anonymise a column, by replacing each number that fewer than three rows hold.
 
-    The numbers are taken in order, three at a time. A rare one becomes its group's mean; or, if
-    the group has a common number, that number, since a mean with it could be solved for the rare
-    one. Whole numbers stay whole, NaN stays NaN, and fewer than three numbers become NaN.
+    The numbers are sorted, and grouped in threes. A rare number becomes its group's mean. If the
+    group has a common number, the rare one becomes that instead, since it could be worked out from
+    their mean. Whole numbers stay whole, NaN stays NaN, and fewer than three numbers become NaN.
 
     >>> microaggregate(np.array([0.5, 1.0, 3.0, 4.5, 7.0, 7.0, 7.0, np.nan])).tolist()
     [1.5, 1.5, 1.5, 7.0, 7.0, 7.0, 7.0, nan]

@@ -71,7 +71,8 @@ def reading(
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
         raise GlassfoldError(
-            f"There is no text encoding {encoding!r}. Name one such as utf-8 or cp1251."
+            f"There is no text encoding {encoding!r}. The encoding must be a name such as utf-8 or "
+            "cp1251."
         ) from None
     if decimal is not None:
         given["decimal"] = choose(

@@ -7,7 +7,7 @@ from glassfold.files import PathLike
 
 
 class Shaped(Protocol):
-    """A data frame of any library, or an array of pictures."""
+    """Any data with a `shape`: a data frame of any library, or an array of pictures."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...

@@ -79,7 +79,7 @@ _tallies: contextvars.ContextVar[_Tallies | None] = contextvars.ContextVar("tall
 
 
 def tally(about: object, count: int, message: Callable[[int], str]) -> None:
-    """Make a note that reports a count, such as the number of unreadable cells.
+    """Warn the user of a count, such as the number of unreadable cells, in the words of `message`.
 
     Within an `adding_up` block, counts with the same `about` key are summed into one note.
     """
@@ -109,7 +109,7 @@ def adding_up(expected: Collection[object] = ()) -> Iterator[None]:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    """Suppress the notes from `tally` in this block, for cells that are read a second time."""
+    """Suppress the warnings that count odd cells, within a block that reads cells a second time."""
     token = _tallies.set({})
     try:
         yield

@@ -35,8 +35,8 @@ def read_document(path: PathLike, decode: Callable[[Any, Tensors], T]) -> T:
     if b'"glassfold"' not in raw[:64]:
         if is_onnx(path):
             raise GlassfoldError(
-                f"{path} is an ONNX file, which has no target or baselines. The commands predict, "
-                "explain and show take it, and so does gf.from_onnx."
+                f"{path} is an ONNX file, but a glassfold model file is needed here. Use the ONNX "
+                "file with the commands predict, explain and show, or with gf.from_onnx."
             )
         raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
     try:
@@ -44,14 +44,14 @@ def read_document(path: PathLike, decode: Callable[[Any, Tensors], T]) -> T:
         document = json.loads(safetensors_metadata(raw)["glassfold"])
         if document["format"] <= FORMAT:  # a later format may have another kind of checksum
             if document.pop("checksum") != _checksum(document, tensors):
-                raise ValueError("its checksum does not match")
+                raise ValueError("the file's checksum does not match")
             task = document["model"] and document["model"]["task"]["is"]
             document = migrate(document, document["format"], task)
             return decode(document, tensors)
     except _FAULTS as error:
         raise_if_ours(error)
         is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
-        cause = str(error).rstrip(".") if is_clear else "it cannot be read to the end"
+        cause = str(error).rstrip(".") if is_clear else ("the file cannot be read to the end")
         raise GlassfoldError(f"{path} is damaged: {cause}. Use another copy of it.") from error
     raise GlassfoldError(
         f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "

@@ -19,8 +19,8 @@ def check_ending(path: PathLike, endings: Sequence[str]) -> None:
     """Refuse a path whose file extension is not in `endings`. No extension is fine."""
     if Path(path).suffix and not Path(path).name.lower().endswith(tuple(endings)):
         raise GlassfoldError(
-            f"Cannot write {path}: this is only written as {endings[0][1:].upper()}, so the name "
-            f"must end in {' or '.join(endings)}."
+            f"Cannot write {path}: this output is only written as {endings[0][1:].upper()}, so the "
+            f"name must end in {' or '.join(endings)}."
         )
 
 

@@ -56,11 +56,11 @@ def _add_domains(record: Record, _: str | None) -> Record:
 
 
 def infer_domains(columns: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
-    """Fill in the training range of each numeric or date column that has none.
+    """Fill in the training range of each numeric or date column that an old file stored without.
 
     The range is taken from `stand_ins`, the synthetic rows that a model keeps in place of its
-    training data. They are stored as the network reads them: all the numbers, and then each integer
-    code.
+    training data. They are encoded: first an array of all the numeric columns, and then an array
+    for each column of integer codes.
     """
     result, numbers, tokens = [], 0, 0
     for column in columns:
@@ -80,7 +80,7 @@ def infer_domains(columns: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
 
 
 def _domain_around(column: Record, inputs: np.ndarray) -> tuple[float, float, bool, bool]:
-    """Return the smallest range of a column that holds its median and the encoded `inputs`.
+    """Return the smallest range of a column that holds its median and its encoded values `inputs`.
 
     The result is the two ends, whether the values are whole, and whether one may be missing.
     """
@@ -99,7 +99,10 @@ def _is_date(column: Record) -> bool:
 
 
 def _infer_forecast_domain(forecast: Record) -> tuple[tuple[float, float, bool], ...]:
-    """Return each forecast column's range in training, or else in the stored last rows."""
+    """Return the range of each column of a forecasting model from an old file.
+
+    That is the training range if the file has it, and otherwise the range of the stored last rows.
+    """
 
     def extent(position: int, reading: Record) -> tuple[float, float, bool]:
         if reading.get("category") is not None:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 @final
 @dataclass(frozen=True)
 class Contents:
-    """What a model file holds: networks by name, and the description that a Model adds."""
+    """What a model file holds: networks by name and, if `Model.save` wrote it, JSON metadata."""
 
     networks: Mapping[str, Network]  # MAIN, and any that go with it, such as baselines
     model: Any = None  # what a Model adds: JSON, in which an array is a `Fixed`
@@ -40,7 +40,10 @@ def save(net: Network, path: PathLike) -> None:
         True
     """
     if not isinstance(net, Network):
-        raise GlassfoldError(f"gf.save takes a network and then a path, not {type(net).__name__}.")
+        raise GlassfoldError(
+            f"The first argument of gf.save must be a network, not {type(net).__name__}. Call it "
+            "as gf.save(net, path)."
+        )
     write(path, Contents({MAIN: net}))
 
 

@@ -57,7 +57,10 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
     from glassfold.formats.onnx.trying import compare_with_source
 
     if not isinstance(module, torch.nn.Module):
-        raise GlassfoldError(f"gf.from_torch takes a torch.nn.Module, not {type(module).__name__}.")
+        raise GlassfoldError(
+            "The first argument of gf.from_torch must be a torch.nn.Module, not "
+            f"{type(module).__name__}."
+        )
     name = type(module).__name__
     with _evaluating(module):
         call, names, xs = _wrap_module(module, example)
@@ -75,13 +78,17 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
         else:
             batch = [whole_number("batch_axis", batch_axis, least=0)] * len(xs)
         if any(x.ndim <= axis for x, axis in zip(xs, batch, strict=True)):
-            raise GlassfoldError("Each tensor of the example needs an axis for the batch.")
+            raise GlassfoldError(
+                "Each tensor of the example must have an axis for the batch, but one has too few "
+                "axes. Add that axis, or correct `batch_axis`."
+            )
         # A graph of several examples shows that they are kept apart, even if it fixes their number.
         tried, xs = (_resize(xs, [*batch], rows) for rows in _batch_sizes(xs[0].shape[batch[0]]))
         if not _is_runnable(call, xs):
             raise GlassfoldError(
-                f"{name} does not run on another number of examples. The example must be a batch: "
-                "if it is one input, give it an axis with `example[None]`."
+                f"{name} does not run on another number of examples (another batch size). The "
+                "example must be a batch: if it is one input, give it an axis with "
+                "`example[None]`."
             )
         time, other = _find_time_axes(call, xs, batch)
         graph = inline_functions(_export(call, names, xs, time, name))
@@ -160,7 +167,9 @@ def _wrap_module(module: Any, example: Any) -> tuple[Any, list[str], list[Any]]:
 
     values = {k: as_tensor(v) for k, v in [*zip(unnamed, given, strict=True), *by_name.items()]}
     if not (names := [name for name, value in values.items() if torch.is_tensor(value)]):
-        raise GlassfoldError("The example must hold a tensor: one batch of the module's inputs.")
+        raise GlassfoldError(
+            "The example must hold a tensor (one batch of the module's inputs), but it holds none."
+        )
 
     class OnTensors(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -180,7 +189,7 @@ def _as_arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
 
 
 def _resize(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
-    """Cut or repeat each tensor to `size` along its axis, starting at the position `first`."""
+    """Cut or repeat each tensor `xs[i]` to `size` along `axes[i]`, starting at index `first`."""
     import torch
 
     places = torch.arange(first, first + size, device=xs[0].device)
@@ -242,7 +251,7 @@ def _find_time_axes(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, l
 def _lengthen(call: Any, xs: list[Any], time: Axes) -> list[Any]:
     """Repeat the example inputs along time, to the longest trial length that the module accepts.
 
-    An attention window, or a cut to the last steps, shows only in a long sequence.
+    Some behaviour, such as a limited attention window, shows only on a long sequence.
     """
     length = max(x.shape[axis] for x, axis in zip(xs, time, strict=True) if axis is not None)
     if _is_runnable(call, longest := _resize(xs, time, _LONGEST_TRIAL)):

@@ -1,4 +1,4 @@
-"""An imported model's preprocessing, as a first layer in which each column adds a vector."""
+"""Builds an imported model's preprocessing as a layer that sums a vector from each table column."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple

@@ -85,7 +85,7 @@ def _migrating_class(tag: str) -> type:
 
 
 def _upgrade_model(model: Record) -> Record:
-    """Migrate those parts of a model that depend on its task, as loading its file would."""
+    """Migrate an unpickled model's network, baselines and evaluation to today's format."""
     task = model["_task"]
 
     def upgrade(net: Network) -> Network:

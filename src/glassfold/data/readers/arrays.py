@@ -1,4 +1,4 @@
-"""Reads the input of a network with no schema: a NumPy file, or a table of numbers."""
+"""Reads inputs for a bare network, which takes only numbers, from a NumPy file or a table."""
 
 import io
 import warnings
@@ -26,9 +26,15 @@ def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
         flat = np.frombuffer(raw, dtype, offset=file.tell())
         array = flat.reshape(shape, order="F" if is_fortran else "C")
     except (ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError):
-        raise GlassfoldError(f"{path} is damaged, or holds objects and not numbers.") from None
+        raise GlassfoldError(
+            f"{path} is damaged, or holds objects and not numbers. Save an array of numbers with "
+            "numpy.save."
+        ) from None
     if array.dtype.kind not in "fiub" or not array.size or not np.isfinite(array).all():
-        raise GlassfoldError(f"{path} must hold finite numbers, and at least one.")
+        raise GlassfoldError(
+            f"{path} must hold finite numbers, but it is empty or has NaN, infinity or a value "
+            "that is not a real number."
+        )
     return array.astype(dtype.newbyteorder("=")), None
 
 
@@ -39,7 +45,7 @@ def _read_numeric_table(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     for cells, values in zip(columns, numbers, strict=True):
         if np.isnan(values).any():
             raise GlassfoldError(
-                f"{cells.name!r} of {path} has {cells.example(np.isnan(values))}, but this network "
-                "takes only numbers."
+                f"Column {cells.name!r} of {path} has {cells.example(np.isnan(values))}, but this "
+                "network takes only numbers."
             )
     return np.column_stack(numbers), [cells.name for cells in columns]

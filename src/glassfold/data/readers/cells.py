@@ -110,7 +110,7 @@ def plain_number(value: float) -> str:
 @final
 @dataclass(frozen=True)
 class CellStore:
-    """The cells of the table rows that were read together, and the formats inferred from them."""
+    """The cells of one chunk of a table, and the decimal marks and date orders found in them."""
 
     columns: dict[str, CellValues] = field(default_factory=dict)
     index: pd.Index = field(default_factory=lambda: pd.RangeIndex(0))  # consecutive row numbers
@@ -178,7 +178,7 @@ class Cells:
 
     @cached_property
     def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
-        """An index for each cell, and the array of distinct values that it points into.
+        """The column's distinct values, as a pair: each cell's index into them, and the values.
 
         A very short column is not worth deduplicating, so its values are returned as they are.
         """
@@ -254,13 +254,13 @@ class Cells:
         """Return each cell's number, or NaN if it is not a finite one.
 
         Percent and currency signs are dropped. `trained` is the training file's decimal mark, and
-        `whole` says that the column had no fractions there.
+        `whole` says that the column had only whole numbers in training.
         """
         first, second = self._parsed[:: -1 if self.mark(trained, whole) == COMMA else 1]
         return np.where(np.isnan(first), second, first)
 
     def mark(self, trained: str | None = None, whole: bool = False) -> str | None:
-        """Return the column's decimal mark, or None if no cell shows it and none depends on it."""
+        """Return the column's decimal mark (point or comma), or None if it affects no cell."""
         if conventions().decimal or not np.any(self.votes()):
             return conventions().decimal
         if self.name not in self.writing.marks:
@@ -305,15 +305,16 @@ class Cells:
         return self.writing.votes[0]
 
     def record_format(self, option: str, verdict: bool | str | None, evidence: Bools) -> None:
-        """Record the column's decimal mark or order of dates, as decided for this part of the file.
+        """Record the decimal mark or date order that this chunk of the file uses in this column.
 
-        Raise an error that names the command-line `option` if an earlier part was read differently.
+        If an earlier chunk used another, raise an error that names the command-line `option`.
         """
         earlier = self.writing.earlier
         if verdict is not None and earlier.setdefault((self.name, option), verdict) != verdict:
             raise GlassfoldError(
                 f"Column {self.name!r} of {self.source} has {self.example(evidence)}, which goes "
-                f"against how its earlier rows were read. Say how it is written with {option}."
+                "against how its earlier rows were read. Correct that cell, or state the column's "
+                f"format with {option}."
             )
 
     def example(self, where: Bools, most: int = 1) -> str:

@@ -97,14 +97,17 @@ def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
     if declared is not None:
         if _OUTWEIGHS * votes[not declared] > total:
             odd = cells.example(evidence[not declared])
-            raise GlassfoldError(f"Column {column} has dates that are not as --dates says: {odd}.")
+            raise GlassfoldError(
+                f"Column {column} has dates that are not as --dates says: {odd}. Correct them, or "
+                "give --dates the other order of day and month."
+            )
         return declared
     if not total:
         return otherwise
     if not votes[order] and otherwise is not None:
         note(
-            f"The dates in column {column} were read with the "
-            f"{'day' if otherwise else 'month'} first, as in training. --dates changes that."
+            f"The dates in column {column} were read with the {'day' if otherwise else 'month'} "
+            "first, as in training. If that is wrong, give the order with --dates."
         )
         return otherwise
     remedy = "Write them as year-month-day, or say --dates day-first or --dates month-first"
@@ -121,7 +124,7 @@ def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
         return order
     else:
         problem = (
-            f"that could have the day or the month first. Too few show the "
+            "that could have the day or the month first. Too few dates show the "
             f"{'day' if order else 'month'} first to settle it: {cells.example(evidence[order])}"
         )
     raise GlassfoldError(f"Column {column} has dates {problem}. {remedy}.")

@@ -28,9 +28,9 @@ class Votes(NamedTuple):
         return self.point if mark == POINT else self.comma
 
     def proven(self, expected: str | None) -> str | None:
-        """Return the decimal mark that the rows clearly show, or None.
+        """Return the decimal mark (point or comma) that the rows clearly use, or None.
 
-        To overturn the `expected` mark, half of the rows that have a mark must show the other one.
+        To overturn the `expected` mark, half of the rows with a point or comma must use the other.
         """
         fewest, marked = min(2, len(self.point)), np.any(self, axis=0).sum()
         for mark, other in OTHER.items():
@@ -50,10 +50,10 @@ class Votes(NamedTuple):
 def infer_decimal_mark(
     column: Votes, table: Callable[[], Votes], trained: str | None, usual: str | None, guess: bool
 ) -> str | None:
-    """Return the column's decimal mark, or None if it is in doubt.
+    """Decide whether a column's decimal mark is a point or a comma. Return None if in doubt.
 
-    `trained` is the training file's mark, and `usual` the one that the kind of file suggests.
-    `guess` allows a point where nothing suggests or shows a mark.
+    `trained` is the training file's mark, and `usual` is the mark that the file's delimiter
+    suggests. With `guess`, a point is assumed where there is no evidence for either.
     """
     expected = trained or usual
     if mark := column.proven(expected):

@@ -99,7 +99,8 @@ def _split_records(lines: Iterable[str], delimiter: str, source: str) -> Iterato
                     if not is_ended and len(cells) < widest:
                         raise GlassfoldError(
                             f"{source} seems to be cut off: line {reader.line_num} stops after "
-                            f"{len(cells)} of {widest} cells. If that row is whole, end its line."
+                            f"{len(cells)} of {widest} cells. If that row is complete, add a line "
+                            "break after it."
                         )
                     if filled_width(cells) > widest:
                         widest, widths = filled_width(cells), set()

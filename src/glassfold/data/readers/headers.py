@@ -165,8 +165,8 @@ def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
         and set(map(int.__sub__, years[1:], years)) == {1}
     ):
         raise GlassfoldError(
-            f"The first row of {source} could be names or data: {listed(first, most=4)}. Say which "
-            "with --header or --no-header."
+            f"The first row of {source} could be column names or data: {listed(first, most=4)}. "
+            "Say which with --header or --no-header."
         )
     return False
 
@@ -179,13 +179,13 @@ def _choose_names(header: list[str] | None, width: int, cells: int, source: str)
         if not width <= len(options.columns) <= cells:
             raise GlassfoldError(
                 f"{source} has {counted(width, 'column')}, but --columns names "
-                f"{len(options.columns)}."
+                f"{len(options.columns)}. Give exactly one name for each column."
             )
         return list(options.columns)
     if not options.trained_on:
         note(
-            f"{source} has no header, so its columns are named 'column 1' and so on. "
-            "--columns names them."
+            f"{source} has no header, so its columns are named 'column 1' and so on. To name them, "
+            "give --columns."
         )
         return numbered
     if not width <= len(options.trained_on) <= cells:
@@ -231,7 +231,8 @@ def _pad_rows(
         problem = f"Line {line} of {source} has {counted(len(row), 'cell')}, but the table has"
         if any(row[width:]):
             raise GlassfoldError(
-                f"{problem} {width} columns. A cell with a delimiter needs quotes."
+                f"{problem} {width} columns. A cell that contains the delimiter must be in double "
+                "quotes."
             )
         if len(row) < width:
             kinds = kinds or [_is_value_column(cells) for cells in zip(*whole, strict=False)]
@@ -239,7 +240,8 @@ def _pad_rows(
                 if kind is not None and _is_value(cell) != kind and not is_blank(cell):
                     raise GlassfoldError(
                         f"{problem} {width} columns, and {cell[:40]!r} is unlike the rest of "
-                        f"column {name!r}. Only a row's last cells may be left off."
+                        f"column {name!r}. A cell seems to be missing from the middle of the row: "
+                        "add an empty cell in its place."
                     )
             short, first_short = short + 1, first_short or line
         yield row[:width] + [""] * (width - len(row))

@@ -80,12 +80,16 @@ class Pictures:
         if self.content.shape[1:] != shape:
             raise GlassfoldError(
                 f"The pictures in {self.source} are {_format_shape(self.content.shape[1:])}, but "
-                f"the model takes {_format_shape(shape)}."
+                f"the model takes {_format_shape(shape)} (height × width × channels). Convert them "
+                "to that shape."
             )
         if self.content.dtype == np.uint8:
             return np.asarray(np.divide(self.content, np.float32(255), dtype=np.float32))
         if not (self.content.min() >= 0 and self.content.max() <= 1):
-            raise GlassfoldError(f"Pixels in {self.source} must be bytes (uint8), or from 0 to 1.")
+            raise GlassfoldError(
+                f"Pixels in {self.source} must be bytes (uint8), or from 0 to 1, but some are "
+                "outside that range. If they run from 0 to 255, divide them by 255."
+            )
         return self.content.astype(np.float32)
 
 
@@ -96,7 +100,10 @@ def _format_shape(shape: tuple[int, ...]) -> str:
 def read_idx(path: Path) -> np.ndarray:
     raw = read_unzipped(path)
     if len(raw) < 8 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES or not 1 <= raw[3] <= 4:
-        raise GlassfoldError(f"{path} is neither an IDX file nor a picture.")
+        raise GlassfoldError(
+            f"{path} is neither an IDX file nor a picture. Give a picture, a folder of pictures, "
+            "or a file in MNIST's IDX format."
+        )
     start, dtype = 4 + 4 * raw[3], np.dtype(_IDX_TYPES[raw[2]])
     shape = tuple(int.from_bytes(raw[i : i + 4]) for i in range(4, start, 4))
     if not all(shape) or len(raw) != start + math.prod(shape) * dtype.itemsize:
@@ -116,7 +123,9 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
     if isinstance(data, list | tuple | Image.Image):
         return _from_list([data] if isinstance(data, Image.Image) else data), None
     if not isinstance(data, str | os.PathLike):
-        raise GlassfoldError(f"Pictures are a path, an array or a list, not {type(data).__name__}.")
+        raise GlassfoldError(
+            f"Pictures must be given as a path, an array or a list, not {type(data).__name__}."
+        )
     if str(data) == STANDARD_INPUT:
         return _from_array(read_idx(Path(data)), None, source_name(data)), None
     path = existing(data)
@@ -157,7 +166,7 @@ def _read_idx_with_labels(images: Path) -> Pictures:
     if labels is not None and labels.shape != pixels.shape[:1]:
         raise GlassfoldError(
             f"{images} has {counted(len(pixels), 'picture')}, but {label_files[0].name} has "
-            f"{counted(labels.size, 'label')}."
+            f"{counted(labels.size, 'label')}. There must be one label for each picture."
         )
     return _from_array(pixels, labels, str(images))
 
@@ -175,7 +184,7 @@ def _from_array(pixels: np.ndarray, labels: np.ndarray | None, source: str) -> P
 def _from_list(given: Sequence[Any]) -> Pictures:
     """Build a set of pictures from a list of files, Pillow images or arrays of any sizes."""
     if not given:
-        raise GlassfoldError("The list holds no pictures.")
+        raise GlassfoldError("The list holds no pictures. Give at least one.")
     kinds = {(each.shape, each.dtype) if isinstance(each, np.ndarray) else None for each in given}
     if len(kinds) == 1 and None not in kinds:
         return _from_array(np.stack(given), None, "the list")
@@ -183,7 +192,8 @@ def _from_list(given: Sequence[Any]) -> Pictures:
     for row, each in enumerate(given):
         if not isinstance(each, str | os.PathLike | Image.Image | np.ndarray):
             raise GlassfoldError(
-                f"A picture is a file, a Pillow image or an array, not {type(each).__name__}."
+                "Each picture in the list must be a file, a Pillow image or an array, not "
+                f"{type(each).__name__}."
             )
         content[row] = existing(each) if isinstance(each, str | os.PathLike) else each
     are_files = all(isinstance(each, Path) for each in content)
@@ -193,10 +203,13 @@ def _from_list(given: Sequence[Any]) -> Pictures:
 
 def _as_image(pixels: np.ndarray) -> Image.Image:
     if pixels.shape[2:] not in [(), (1,), (3,), (4,)] or pixels.ndim < 2 or not pixels.size:
-        raise ValueError(f"it is {_format_shape(pixels.shape)}, and not height × width × channels")
+        raise ValueError(
+            "the array must be height × width × channels (1, 3 or 4), but it is "
+            f"{_format_shape(pixels.shape)}"
+        )
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind not in "fiub" or not 0 <= pixels.min() <= pixels.max() <= 1:
-            raise ValueError("its pixels must be bytes (uint8), or from 0 to 1")
+            raise ValueError("the pixels must be bytes (uint8), or from 0 to 1")
         pixels = np.round(255 * pixels.astype(float)).astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
@@ -229,7 +242,8 @@ def _read_folder(folder: Path) -> Pictures:
     if others := sorted(set(files) - set(pictures)):
         names = listed((path.name for path in others), most=3)
         note(
-            f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending: {names}."
+            f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending (such as "
+            f".png or .jpg): {names}."
         )
     parts = [path.relative_to(folder).parts for path in pictures]
     return _from_paths(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
@@ -282,7 +296,7 @@ def _to_8_bits(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
             f"Some 32-bit pictures have no pixel above {white:,}, so {white:,} was taken as white."
         )
     if not -0.1 * white <= deep.min() <= deep.max() <= 2 * white:
-        raise ValueError("it has pixels that are negative, huge or NaN, which stand for no shade")
+        raise ValueError("some pixels are negative, huge or NaN, so they are no shade of grey")
     grey = np.round(255 * np.clip(deep / white, 0, 1))
     grey = 255 - grey if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else grey
     is_clear = deep == picture.info.get("transparency", np.nan)
@@ -297,5 +311,7 @@ def _load_pixels(files: np.ndarray, shape: Shape, source: str) -> NDArray[np.flo
         fitted = picture.convert("L" if channels == 1 else "RGB").resize((width, height))
         pixels[row] = np.asarray(fitted).reshape(shape) / np.float32(255)
     if resized:
-        note(f"Pictures in {source} were resized to {height} × {width} where they differed.")
+        note(
+            f"Pictures in {source} were resized to {height} × {width} where they had another size."
+        )
     return pixels

@@ -115,9 +115,9 @@ def _to_smallest_dtype(codes: Ints) -> Ints:
 
 
 def _parse_plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints | None]:
-    """Parse the texts that are plain numbers: a minus, digits and a point, with no needless 0.
+    """Parse the texts that are plain decimal numbers, such as -1.50 but not 007 or 1e3.
 
-    Return each one's count of decimals, its value, and its last digits if a float may lose them.
+    Return each number's count of decimals, its value, and its last digits if a float may lose them.
     """
     lengths = np.fromiter(map(len, texts), int, len(texts))
     characters = _characters(texts, int(np.clip(lengths.max(), 2, _WIDEST - 1)))
@@ -145,7 +145,10 @@ def _parse_plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints |
 
 
 def _characters(texts: np.ndarray, width: int) -> np.ndarray:
-    """Return the texts' characters as a `width` × texts byte array. Non-ASCII is 128 or more."""
+    """Return a byte array with one column for each text, cut or padded to `width` characters.
+
+    A character that is not ASCII becomes a byte of 128 or more.
+    """
     points = texts.astype(f"U{width}").view(np.uint32).reshape(len(texts), width)
     return np.ascontiguousarray(np.minimum(points, 255).astype(np.uint8).T)
 

@@ -28,9 +28,9 @@ def tidy(text: str) -> str:
 
 
 def _parse_as_csv(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
-    """Parse lines as CSV, and return each row's cells by its line number.
+    """Parse lines of sentence pairs as CSV, and return each row's cells by its line number.
 
-    Return None if the quotes are malformed, or the rows' widths are unequal or unfit for pairs.
+    Return None if the quotes are malformed, or the rows have unequal, too few or too many cells.
     """
     reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
     with contextlib.suppress(csv.Error):
@@ -47,7 +47,7 @@ def _split_lines(lines: list[str], name: str, may_be_csv: bool, least: int) -> d
     ways = [("\t", 2)] if len(tabs) > 1 else [(";", 2), (",", least)] * (may_be_csv and tabs == {0})
     for delimiter, width in ways:
         if rows := _parse_as_csv(lines, delimiter, width):
-            note(f"{name} was read as a spreadsheet saves it, with {delimiter!r} between cells.")
+            note(f"{name} was read as CSV, with {delimiter!r} between cells.")
             return rows
     return dict(enumerate(_split_at_tabs(lines, name), start=1))
 
@@ -66,7 +66,10 @@ def _split_at_tabs(lines: list[str], name: str) -> list[list[str]]:
         return bool(_QUOTED.fullmatch(cell)) and (is_all or '""' in cell[1:-1])
 
     if count := sum(map(is_quoted, filled)):
-        note(f"Took a spreadsheet's quotes off {counted(count, 'cell')} of {name}.")
+        note(
+            f"Removed the quotes around {counted(count, 'cell')} of {name}, since a spreadsheet "
+            "seems to have added them."
+        )
     return [[tidy(c[1:-1].replace('""', '"') if is_quoted(c) else c) for c in row] for row in rows]
 
 
@@ -79,7 +82,7 @@ def read_sources(data: Data) -> tuple[list[str], str]:
     while lines and not lines[-1] and not isinstance(data, list | tuple):
         lines.pop()
     if not lines:
-        raise GlassfoldError(f"{name} is empty: it holds no sources.")
+        raise GlassfoldError(f"{name} is empty: it holds no sentences to translate.")
     rows = _split_lines(lines, name, may_be_csv=name.lower().endswith(".csv"), least=1)
     return [source for source, *_ in rows.values()], name
 
@@ -94,7 +97,8 @@ def read_pairs(data: Data) -> tuple[list[SentencePair], str]:
             continue
         if len(cells) < 2:
             raise GlassfoldError(
-                f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
+                f"Line {number} of {name} has no tab. Each line must hold a source sentence, a tab "
+                "and its translation."
             )
         source, target, *rest = cells
         pairs.append(SentencePair(source, target, number))
@@ -106,9 +110,11 @@ def read_pairs(data: Data) -> tuple[list[SentencePair], str]:
         )
     if halves := [pair.line for pair in pairs if not (pair.source and pair.target)]:
         note(
-            f"Left out {counted(len(halves), 'pair')} of {name} with an empty side, such as line "
-            f"{halves[0]}."
+            f"Left out {counted(len(halves), 'pair')} of {name} with an empty source or target "
+            f"sentence, such as line {halves[0]}."
         )
     if len(halves) == len(pairs):
-        raise GlassfoldError(f"{name} is empty: it holds no pairs.")
+        raise GlassfoldError(
+            f"{name} is empty: it holds no pairs of a sentence and its translation."
+        )
     return [pair for pair in pairs if pair.source and pair.target], name

@@ -122,4 +122,6 @@ def read_lines(data: Data) -> tuple[list[str], str]:
         return list(as_lines), "the list"
     if is_path(data):
         return [line[:-1] for line in lines_of(data)], source_name(data)
-    raise GlassfoldError(f"Expected a path or a list of lines, not {type(data).__name__}.")
+    raise GlassfoldError(
+        f"The text must be given as a path or a list of lines, not {type(data).__name__}."
+    )

@@ -29,7 +29,8 @@ def read_substitutions(path: PathLike) -> Iterator[tuple[str, list[str], list[st
             )
             if len(sides) > 2 or not all(sides) or sum(map(len, sides)) < 2:
                 raise GlassfoldError(
-                    f"{place} is {line.strip()[:60]!r}. Write a word and its substitutes as "
-                    "'good: fine, great', or words that stand for one another as 'good, fine'."
+                    f"{place} is {line.strip()[:60]!r}, which is not a valid substitution. Write a "
+                    "word and its substitutes as 'good: fine, great', or words that stand for one "
+                    "another as 'good, fine'."
                 )
             yield place, sides[0], sides[-1]

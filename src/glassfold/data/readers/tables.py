@@ -147,15 +147,18 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
         source = source_name(data)
     else:
         raise GlassfoldError(
-            f"A table is a path or a DataFrame, not {type(data).__name__}. A list will do if it "
-            "holds a dict for each row."
+            f"A table must be a path or a DataFrame, not {type(data).__name__}. A list will do if "
+            "it holds a dict for each row."
         )
     done, earlier = 0, dict[tuple[str, str], Any]()
     for frame in (frame for frame in frames if not frame.empty):
         limits.check_limit(source, frame.shape[1], limits.COLUMNS, "columns")
         names = [str(name).strip() for name in frame.columns]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
+            raise GlassfoldError(
+                f"{source} has several columns named {listed(repeated)}. Give each column a "
+                "different name."
+            )
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
         frame = frame.set_axis(names, axis=1).set_axis(rows)
         columns = {str(name): convert(column) for name, column in frame.items()}
@@ -172,8 +175,6 @@ def _from_file(
 
     Return the parts as data frames, a function that converts a column to cells, the delimiter (None
     for a file with typed columns, such as Parquet), and whether the file has a header.
-
-    The delimiter is None if the parts have dtypes.
     """
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):

@@ -54,16 +54,16 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
     tree, stack = ParsedTree(line), list[_OpenBracket]()
     for position, piece in enumerate(match[0] for match in _PIECE.finditer(text)):
         if max(len(tree.words), len(stack)) > TREE_NODES:
-            raise ValueError(f"it has over {TREE_NODES:,} nodes, which is glassfold's limit")
+            raise ValueError(f"the line has over {TREE_NODES:,} nodes, which is glassfold's limit")
         if not stack and (position or piece != "("):
-            raise ValueError("it has text outside its outermost brackets")
+            raise ValueError("the line has text outside its outermost brackets")
         if piece == "(":
             stack.append(_OpenBracket())
             continue
         top = stack[-1]
         if piece == ")":
             if top.node is None:
-                raise ValueError("a bracket holds no word; a leaf is (label word)")
+                raise ValueError("a bracket holds no word; a leaf must be written as (label word)")
             node = top.node
             if top.label not in (None, UNLABELLED):
                 tree.labels[node] = top.label or ""

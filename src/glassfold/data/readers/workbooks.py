@@ -132,7 +132,9 @@ def parquet_frames(path: PathLike, rows: int | None) -> Iterator[pd.DataFrame]:
                 yield _restore_pandas_metadata(part.to_pandas(), stored, done)
                 done += part.num_rows
     except (pyarrow.ArrowException, ValueError, LookupError) as error:
-        raise GlassfoldError(f"{source_name(path)} is a damaged Parquet file.") from error
+        raise GlassfoldError(
+            f"{source_name(path)} is a damaged Parquet file. Write it again, or use another copy."
+        ) from error
 
 
 def _restore_pandas_metadata(

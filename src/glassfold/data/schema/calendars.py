@@ -34,10 +34,10 @@ def infer_frequency(stamps: Stamps, are_dates: bool, zone: str | None = None) ->
 
 
 def _repair_cost(grid: Frequency, times: Ticks) -> int:
-    """Return how badly a time grid fits the times, counting gaps and rows off the grid.
+    """Return how badly a candidate frequency (a regular grid of times) fits a series' times.
 
-    Each irregularity of the grid, such as skipping weekends, costs too. So an interruption that is
-    seen only once is taken as a gap in the data, and not as part of the grid.
+    The cost counts gaps, rows off the grid, and irregularities of the grid, such as skipping
+    weekends. So an interruption that is seen only once is taken as a gap in the data.
     """
     gaps = np.count_nonzero(np.diff(grid.positions(times)) > 1)
     steps = np.diff(grid.times(range(len(grid.slots) + 7)))

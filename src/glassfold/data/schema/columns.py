@@ -39,7 +39,7 @@ BLANK_TO_PANDAS = frozenset(
 
 
 class Extent(NamedTuple):
-    """The values that a number or date column may take in a model's domain. Dates are in days."""
+    """The range of values that a model allows in a number or date column. Dates are in days."""
 
     low: float
     high: float
@@ -177,9 +177,9 @@ class NumberColumn:
         return np.abs(values - middle) > OUTLIER_FACTOR * reach
 
     def fit_outliers(self, values: Floats) -> "NumberColumn":
-        """Return the column with its usual values recorded, so that it can detect outliers.
+        """Return the column with the median and spread of `values` recorded, to detect outliers.
 
-        Outliers are a few values, such as 999999, that lie beyond a wide gap.
+        Outliers are a few values, such as 999999, that a wide gap separates from all the others.
         """
         distinct = np.unique(values[~np.isnan(values)])
         # The middle is stored, so among many values it is the mean of three.
@@ -305,7 +305,7 @@ def read_times(cells: Cells) -> Floats:
     if np.isnan(times).any():
         raise GlassfoldError(
             f"To split in time, every row needs a date or a number in column {cells.name!r}, but "
-            f"it has {cells.example(np.isnan(times))}."
+            f"that column has {cells.example(np.isnan(times))}."
         )
     return times
 
@@ -379,7 +379,7 @@ class CategoryColumn:
         return np.where(places < 0, len(self.levels), np.minimum(places, len(self.levels)))
 
     def covering(self, cells: Cells) -> "CategoryColumn":
-        """Return the column, with unknown categories added to its domain if the cells have any."""
+        """Return the column, changed to allow unknown categories if any of these cells has one."""
         return replace(self, has_unnamed=self.has_unnamed or bool(np.any(self.places(cells) < 0)))
 
     def outside_domain(self, cells: Cells) -> Bools:

@@ -24,10 +24,10 @@ _DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"
 @final
 @dataclass(frozen=True)
 class Frequency:
-    """The frequency of a time series: a regular grid of times, numbered by position.
+    """The frequency of a time series: a regular grid of times, which are numbered consecutively.
 
-    Period p begins at `phase + p × step` units, and has one position for each of `slots`, such as
-    the opening hours of a day. Times are in seconds, or are plain numbers.
+    The grid repeats every `step` units, starting at `phase`. Each repeat has one time for each of
+    `slots`, such as the opening hours of a day. Times are in seconds, or are plain numbers.
     """
 
     unit: Unit
@@ -41,9 +41,9 @@ class Frequency:
     is_local: bool = False  # whether the grid follows the zone's clocks when they change, or UTC
 
     def on_clock(self, stamps: Stamps) -> Ticks:
-        """Convert timestamps to the clock that this grid follows, which is UTC or local time.
+        """Convert timestamps to UTC or to local time, whichever the series is regular in.
 
-        For a local grid, the times are left as written if more of them then lie on the grid.
+        For local time, the timestamps are left as written if more of them then lie on the grid.
         """
         utc = stamps.utc(self.zone)
         if not self.is_local:
@@ -119,7 +119,7 @@ class Frequency:
 
     @property
     def season(self) -> int | None:
-        """The steps in the shortest calendar cycle (day, week or year) that exceeds one step."""
+        """The calendar's seasonal period in steps, such as 24 for hourly data or 7 for daily."""
         if self.unit == "number":
             return None
         if self.unit == "second" and self.slots[1:]:
@@ -130,7 +130,7 @@ class Frequency:
         return next((round(n) for n in steps if n > 1.5 and abs(n - round(n)) < 0.2), None)
 
     def cycles(self, steps: int) -> list[str]:
-        """Return the calendar cycles (day, week, year) that a series of this length can teach.
+        """Return the calendar cycles (day, week, year) that can be learnt from `steps` time steps.
 
         A cycle must be longer than two steps, and fit into the series about twice.
         """

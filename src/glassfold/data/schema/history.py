@@ -38,9 +38,9 @@ class InputColumn(NamedTuple):
 @final
 @dataclass(frozen=True)
 class History:
-    """A forecast's training data: its series, and how many last steps validate and test it.
+    """A forecast's training series, and how many final steps are held out to validate and test.
 
-    Each series ends at its last row with a target.
+    Each series ends at the last row in which the target has a value.
     """
 
     clock: TimeColumn
@@ -73,8 +73,8 @@ class History:
         if len(np.unique(longest.utc(None))) < 2:
             each = " for each series" * bool(naming)
             raise GlassfoldError(
-                f"{table.source} has only one date{each}, so it is no series. A forecast needs "
-                "rows for many dates."
+                f"{table.source} has only one date{each}, so it is not a time series. A forecast "
+                "must have rows for many dates."
             )
         frequency = infer_frequency(longest, clock.are_dates, stamps.zone(cells.typed))
         # Another series may be open on more days than the longest.
@@ -97,7 +97,8 @@ class History:
         kept = positions < stops[owners]
         if not kept.any() or has_target[kept].mean() < 0.5:
             raise GlassfoldError(
-                f"A forecast needs numbers, but most cells of {target!r} have none."
+                f"A forecast needs numbers, but most cells of {target!r} have none. The target "
+                "must be a numeric column."
             )
         lengths = (stops - starts)[stops > starts]
         test = _count_held_out_steps(lengths, TEST_SHARE, horizon, 2) if tested is None else 0
@@ -112,8 +113,9 @@ class History:
         panel = build_panel(table.rows(kept), times[kept], frequency, codings, naming)
         if (steps := sum(map(len, panel.values()))) < FEWEST_STEPS:
             raise GlassfoldError(
-                f"{table.source} has {target!r} for {counted(steps, 'step')}. Training, "
-                f"validating and testing needs at least {FEWEST_STEPS}, up to its last date."
+                f"{table.source} has {target!r} for {counted(steps, 'step')} of time, but a "
+                f"forecast needs at least {FEWEST_STEPS} to train, validate and test on. Give a "
+                "longer series."
             )
         return History(clock, frequency, naming, columns, panel, validation, test, tested)
 
@@ -126,14 +128,15 @@ def without_last(panel: Panel, steps: int) -> Panel:
 def horizon_error(horizon: int, longest: int) -> GlassfoldError:
     return GlassfoldError(
         f"A horizon of {horizon} cannot be checked on series of at most "
-        f"{counted(longest, 'step')}. Choose a shorter one, or give longer series."
+        f"{counted(longest, 'step')}. Choose a shorter horizon, or give longer series."
     )
 
 
 def _count_held_out_steps(lengths: Ints, share: float, horizon: int, most: int) -> int:
     """Return how many of each series' last steps to hold out for validation or testing.
 
-    With several series the count is capped at `most` horizons, if that gives enough rows.
+    With several series, the count is at most `most` × `horizon`, unless that would hold out too few
+    rows in all.
     """
     steps = max(0, round(share * float(np.median(lengths))))
     if len(lengths) == 1:
@@ -164,14 +167,14 @@ def _stop_before_test(
     if hidden := (stops - clear).sum():
         if (clear - starts).sum() < FEWEST_STEPS:
             raise GlassfoldError(
-                "The test file covers the training file's dates, which leaves too few to train "
-                "on. Its dates must come after them."
+                "The test file covers the training file's dates, which leaves too few dates to "
+                "train on. The test dates must come after the training dates."
             )
         i = int(np.argmax(clear < stops))
         (date,) = frequency.format_positions(first[i])
         note(
-            f"The test file begins on {date}{of_series(names[i])}, so "
-            f"training does not see {counted(hidden, 'step')} of its own file from there on."
+            f"The test file begins on {date}{of_series(names[i])}, so training leaves out "
+            f"{counted(hidden, 'step')} of the training file, from that date on."
         )
     return clear
 
@@ -195,7 +198,10 @@ def _infer_inputs(
         ):
             inputs[name] = InputColumn(role, Coding(is_flag=isinstance(column, CategoryColumn)))
         elif not isinstance(column, CategoryColumn) or role == "past":
-            reason = "a forecast reads only numbers and flags, and categories that are known ahead"
+            reason = (
+                "a forecast reads only numbers and yes/no columns, and categories whose future "
+                "values are known"
+            )
             note(
                 f"Left out column {name!r}: {column if isinstance(column, str) else reason}.",
                 "left_out_column",
@@ -204,7 +210,8 @@ def _infer_inputs(
             inputs[name] = InputColumn(role, Coding(column))
         elif name not in naming:
             note(
-                f"Left out column {name!r}: each series has a value of its own, as in a name.",
+                f"Left out column {name!r}: each series has a value of its own, so the column only "
+                "names the series.",
                 "left_out_column",
             )
     order = "past", "known", "constant"

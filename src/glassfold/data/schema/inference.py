@@ -30,7 +30,7 @@ MOST_LEVELS = 200  # that are one-hot
 _KEY_NAME = re.compile(
     r"(?i:(^|[^a-z])(id|key|index|idx|uuid|row ?(number|no)?)$|^unnamed|^column 1$)|[a-z](ID|Id)$"
 )
-_KEY_REASON = "it looks like a key, which names a row and says nothing about it"
+_KEY_REASON = "the column looks like a key, which names a row and says nothing about it"
 _CODE_NAME = re.compile(r"(?i)(^|[^a-z])([a-z]id|no|nr|num|number|code|ref|sku)\.?$")
 
 
@@ -43,7 +43,7 @@ def infer_column(
     """
     filled = ~cells.blank()
     if not filled.any():
-        return "it is empty"
+        return "the column is empty"
     words = filled & ~cells.are_numbers()
     if kind == "numeric" and np.array_equal(words, filled):
         raise GlassfoldError(
@@ -60,7 +60,7 @@ def infer_column(
         return _number_column(cells, may_be_key and kind is None)
     counts, spellings = _count_levels(cells)
     if len(counts) == 1:
-        return "it has the same value in every training row"
+        return "the column has the same value in every training row"
     if are_flags(counts):
         spelt = {FLAGS.get(level, level): spellings[level] for level in reversed(counts)}
         levels = tuple(sorted(spelt))
@@ -93,11 +93,11 @@ def _category_column(
     """
     ranked = [level for level, count in counts.items() if count >= FEWEST_HOLDERS or not level]
     if not any(ranked):
-        return f"each of its values is in fewer than {FEWEST_HOLDERS} training rows"
+        return f"each of the column's values is in fewer than {FEWEST_HOLDERS} training rows"
     if len(ranked) > most_levels:
         note(
-            f"Column {name!r} has {len(ranked):,} categories: the {most_levels:,} commonest "
-            "were kept apart, and the rest taken as one."
+            f"Column {name!r} has {len(ranked):,} categories: the {most_levels:,} commonest were "
+            "kept, and the rest were merged into one category."
         )
     levels, rare = tuple(sorted(ranked[:most_levels])), tuple(sorted(ranked[most_levels:]))
     names = tuple(map(spellings.__getitem__, levels))
@@ -133,7 +133,7 @@ def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
     known = numbers[~np.isnan(numbers)]
     distinct = len(np.unique(known))
     if distinct == 1 and len(known) == len(numbers):
-        return "it has the same value in every training row"
+        return "the column has the same value in every training row"
     whole = bool(np.all(known % 1 == 0))
     if may_be_key and whole and len(known) >= 10:
         numbers_the_rows = distinct == len(numbers) >= 20 and np.ptp(known) < 2 * len(known)
@@ -144,8 +144,8 @@ def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
             return _KEY_REASON
         if are_codes and known.min() >= 1e6:
             note(
-                f"Column {name!r} looks like a key: its numbers are long, alike in length and "
-                "seldom repeat. It was kept as an input. If it only names the rows, remove it."
+                f"Column {name!r} looks like a key (an ID): its numbers are long, alike in length "
+                "and seldom repeat. It was kept as an input. If it only names the rows, remove it."
             )
     median, has_missing = float(np.median(known)), len(known) < len(numbers)
     column = NumberColumn(

@@ -86,7 +86,10 @@ def split_pairs(
             "left to train on. Give files that do not overlap."
         )
     if shared := len(pairs) - len(keyed):
-        note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")
+        note(
+            f"Left out {counted(shared, 'pair')} of {name} whose source sentence is also in the "
+            "validation or test file."
+        )
     groups, distinct = pd.factorize(pd.Series([key for key, _ in keyed]))
     sides = split(
         len(distinct), None, seed, test=2 not in from_files, validation=1 not in from_files

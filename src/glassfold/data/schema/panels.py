@@ -50,8 +50,8 @@ def build_panel(
 ) -> Panel:
     """Split a table into regular time series, with repeated dates averaged and NaN in the gaps.
 
-    The target is the first column, a category is stored as its index, and a column that the table
-    lacks is all NaN.
+    The first of `columns` is the target. A category is stored as its index, and a column that the
+    table lacks is all NaN.
     """
     owners, names, times, grids = RowPlacement.of(table, times, frequency, naming)
     is_open = _check_against_grid(table, times, frequency)
@@ -95,7 +95,7 @@ def build_panel(
             )
         hint = f" If they are of different series, train with {flags}." * bool(flags)
         note(
-            f"{table.source} repeats {list_dates(is_repeated)}: the rows of each were "
+            f"{table.source} repeats {list_dates(is_repeated)}: the rows of each date were "
             f"averaged.{hint}"
         )
     firsts = owner.searchsorted(np.arange(len(names) + 1))
@@ -147,10 +147,11 @@ def _check_gaps(
         f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
         f"{counted(missing.sum(), 'step')} missing: {shown}{', …' * (len(breaks) > 4)}"
     )
-    zeros = " If a missing row means zero, add it." * (len(names) > 1)
+    zeros = (" If a missing row means zero, add that row with a 0.") * (len(names) > 1)
     if missing.sum() > len(at) + 10:
         raise GlassfoldError(
-            f"{problem}. That is more than it has rows, and too much to fill.{zeros}"
+            f"{problem}. More steps are missing than the file has rows, which is too much to "
+            f"fill.{zeros}"
         )
     if is_past[breaks + 1].any():
         done = "The last reading was carried forward, and those steps are not predicted or scored."
@@ -166,7 +167,7 @@ def _check_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Boo
     astray, closed = frequency.are_off_grid(times), frequency.are_closed(times)
     for odd, most, action in [
         (closed, 0.2, "left out"),
-        (astray & ~closed, 0.6, "moved to the nearest"),
+        (astray & ~closed, 0.6, ("moved to the nearest regular time")),
     ]:
         if odd.any():
             problem = (
@@ -175,6 +176,6 @@ def _check_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Boo
                 f"{table.index[int(np.argmax(odd))]}"
             )
             if np.mean(odd) > most:
-                raise GlassfoldError(f"{problem}. Resample it to regular times.")
+                raise GlassfoldError(f"{problem}. Resample the data to regular times.")
             note(f"{problem}. Each was {action}.")
     return ~closed

@@ -135,5 +135,6 @@ def _reporting_bad_tokenizer() -> Iterator[None]:
 
         raise GlassfoldError(
             f"Version {__version__} of the tokenizers package cannot use this model's tokenizer: "
-            f"{error}. It is damaged, or a later version wrote it."
+            f"{error}. The tokenizer is damaged, or a later version wrote it: try upgrading the "
+            "package."
         ) from error

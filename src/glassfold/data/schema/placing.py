@@ -36,18 +36,19 @@ def identify_series(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Nam
         texts.append(typed.astype(str).to_numpy(object) if is_whole else cells.texts())  # type: ignore[union-attr]
         if (is_blank := (texts[-1] == "") | cells.values.isna().to_numpy()).any():
             raise GlassfoldError(
-                f"{cells.name!r} names the series, but is blank in row "
-                f"{table.index[int(is_blank.argmax())]} of {table.source}."
+                f"Column {cells.name!r} names the series, but is blank in row "
+                f"{table.index[int(is_blank.argmax())]} of {table.source}. Every row must name its "
+                "series."
             )
     owners, names = pd.MultiIndex.from_arrays(texts).factorize()
     return owners, list(names)
 
 
 class RowPlacement(NamedTuple):
-    """The series that each row belongs to (`owners`), and its time on the grid that all share.
+    """Which series each row of a table belongs to (`owners`), and each row's time (`times`).
 
-    A series may have the same step on other days, such as Fridays when the rest have Mondays. It
-    then has its own grid in `grids`, and its `times` are moved onto the shared grid.
+    One series may be offset from the others, such as weekly on Fridays when the rest are on
+    Mondays. Its frequency is then kept in `grids`, and its `times` are shifted to match the others.
     """
 
     owners: Ints

@@ -72,9 +72,9 @@ class TimeColumn:
 
 
 def read_series_values(cells: Cells, is_flag: bool | None = None) -> Floats:
-    """Parse a column as numbers. In a flag (a yes/no column), yes is 1 and no is 0.
+    """Parse a column of a time series as numbers. In a yes/no column, yes is 1 and no is 0.
 
-    If `is_flag` is None, it is inferred from the cells.
+    `is_flag` says whether it is a yes/no column. If None, that is inferred from the cells.
     """
     keys, are_numbers = cells.keys(), cells.are_numbers()
     if is_flag is None:
@@ -119,7 +119,7 @@ class Series:
         return earlier.start < self.start <= earlier.stop
 
     def after(self, earlier: "Series") -> "Series":
-        """Append this series to `earlier`. Where both have a date, this one's row wins."""
+        """Append this series to `earlier`, whose rows are dropped from this series' start on."""
         values = np.vstack([earlier.before(self.start).values, self.values])
         return Series(earlier.start, values, self.grid)
 
@@ -136,9 +136,10 @@ class Series:
 
 
 def outlier_threshold(column: Floats) -> float | None:
-    """Return the largest jump in a series that is no outlier: twice the range of its middle 90%.
+    """Return the size of jump above which a value of a time series counts as an outlier.
 
-    Return None for a column that seldom moves, such as rainfall, where every event would be one.
+    The threshold is twice the range of the middle 90% of the values. It is None for a column that
+    seldom changes, such as rainfall, in which every change would count as an outlier.
     """
     low, lower, upper, high = np.nanquantile(column, [0.05, 0.25, 0.75, 0.95])
     return float(_OUTLIER_SPREADS * (high - low)) if upper > lower else None

@@ -26,10 +26,11 @@ def split(
     test: bool,
     validation: bool,
 ) -> tuple[Rows, Rows, Rows]:
-    """Return random positions of the training, validation and test rows, stratified by `groups`.
+    """Split `count` rows at random, and return the training, validation and test row indices.
 
-    Each group keeps a training row. With `blocks`, rows that share a block number stay together,
-    and the highest numbers become the test rows.
+    `groups` holds each row's class. The split is stratified by class, and each class keeps a
+    training row. With `blocks`, rows that share a block number stay together, and the blocks with
+    the highest numbers become the test rows.
     """
     if count < FEWEST_ROWS:
         raise GlassfoldError(
@@ -77,8 +78,9 @@ def _assign_blocks(blocks: Rows, sizes: Sequence[float]) -> Rows:
     wanted, ends = np.flatnonzero(sizes), np.cumsum(counts)
     if len(counts) < len(wanted):
         raise GlassfoldError(
-            f"The column to split by has {counted(len(counts), 'value')} in the rows that are to "
-            f"be cut into {len(wanted)} parts. Each part needs a value of its own."
+            f"The column to split by has {counted(len(counts), 'value')} in the rows that must be "
+            f"split into {len(wanted)} sets, such as training and test. Rows with the same value "
+            "stay together, so choose a column with more distinct values."
         )
     part, first = np.zeros(len(counts), np.intp), 0
     for i, (each, end) in enumerate(zip(wanted, np.cumsum(sizes)[wanted], strict=True)):
@@ -88,10 +90,10 @@ def _assign_blocks(blocks: Rows, sizes: Sequence[float]) -> Rows:
 
 
 def _stratified_order(groups: np.ndarray, seed: int) -> tuple[Rows, int]:
-    """Return a random order of the rows in which every stretch has the groups in proportion.
+    """Shuffle the row indices so that each class (in `groups`) is spread evenly through them.
 
-    One row of each group is put last, to be kept for training. The number of rows before those is
-    returned too.
+    One row of each class is put last, to be kept for training. The number of rows before those last
+    ones is returned too.
     """
     shuffled = np.random.default_rng(seed).permutation(len(groups))
     by_group = pd.Series(np.asarray(groups)[shuffled]).pipe(lambda s: s.groupby(s))

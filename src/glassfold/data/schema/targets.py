@@ -97,8 +97,8 @@ class Classes:
         unseen_labels = listed(sorted(set(cells.texts()[unseen])), most=4)
         if unseen.all():
             raise GlassfoldError(
-                f"No label in {cells.source} is one that the model knows: it has {unseen_labels}, "
-                f"and the model has {listed(self.labels)}."
+                f"No label in {cells.source} is one that the model knows: the data has "
+                f"{unseen_labels}, and the model has {listed(self.labels)}."
             )
         if unseen.any():
             note(
@@ -173,7 +173,10 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     if not are_numbers.any() or are_numbers.sum() < MIN_TYPED_SHARE * filled.sum():
         if kind:
             words = cells.example(~are_numbers & (cells.keys() != ""))
-            raise GlassfoldError(f"Regression needs numbers, but {cells.name!r} has {words}.")
+            raise GlassfoldError(
+                f"Regression needs numbers, but {cells.name!r} has {words}. Correct such cells, or "
+                "give --kind classification."
+            )
         return True
     known = cells.numbers()[are_numbers]
     distinct = len(np.unique(known))

@@ -83,7 +83,7 @@ def add_stems_and_bigrams(words: list[str]) -> list[str]:
 @final
 @dataclass(frozen=True)
 class Vocabulary:
-    """The known words. Word i is token i + 1, and token 0 stands for every other word."""
+    """The words that a text model knows. Word i is token i + 1, and any unknown word is token 0."""
 
     words: tuple[str, ...]
 

@@ -26,8 +26,8 @@ class Stamps(NamedTuple):
     def zone(self, typed: pd.Series | None) -> str | None:
         """Infer the time zone of these times, or return None if they show none.
 
-        It is the zone in the dtype of `typed`; or else one whose daylight saving matches the times'
-        UTC offsets; or else the latest offset, such as "+01:00".
+        The zone in the dtype of the data frame column `typed` comes first. Next is a zone whose
+        daylight saving matches the times' UTC offsets. Last is the latest offset, such as "+01:00".
         """
         names = zoneinfo.available_timezones() - {"UTC"} if np.isfinite(self.ahead).any() else ()
         if typed is not None and (named := str(getattr(typed.dtype, "tz", None))) in names:

@@ -1,7 +1,7 @@
-"""Works out what a pipeline's preprocessing, all but its last step, does to a row.
+"""Measures what a scikit-learn pipeline's preprocessing (all but its last step) does to a row.
 
-Every supported step keeps the result a sum over the columns. So the pipeline itself can be asked
-what each column adds, one probe at a time, and none of its arithmetic is written again.
+With the supported steps, the preprocessed row is a sum of one vector for each column. Those vectors
+are measured by running the pipeline on test rows, so none of its arithmetic is written again.
 """
 
 import numbers
@@ -46,7 +46,10 @@ class _ColumnUses:
     with_none: set[int] = field(default_factory=set)  # to an encoder, None is not NaN
 
     def follow(self, step: Any, origins: SourceColumns) -> SourceColumns:
-        """Record how a pipeline step uses its columns, and return each output's source column."""
+        """Record whether a pipeline step reads its columns as numbers or as categories.
+
+        Return, for each output of the step, the table column that it copies, or None if computed.
+        """
         kind = type(step)  # a subclass may do anything
         is_plain = kind is preprocessing.FunctionTransformer and step.func is None
         if is_plain or step in (None, "passthrough"):
@@ -75,7 +78,9 @@ class _ColumnUses:
         if kind in _ENCODERS:
             for origin, values in zip(origins, step.categories_, strict=True):
                 if origin is None:
-                    raise unsupported_error(f"its {kind.__name__} reads a column that was computed")
+                    raise unsupported_error(
+                        f"the {kind.__name__} reads a column that was computed by an earlier step"
+                    )
                 if any(value is None for value in values):
                     self.with_none.add(origin)
                 known = [*self.categories.get(origin, ()), *values[~pd.isna(values)]]
@@ -83,7 +88,7 @@ class _ColumnUses:
         elif kind in (*_SCALERS, *_PROJECTIONS) and not getattr(step, "clip", False):
             self.numbers.update(origins)
         else:
-            raise unsupported_error(f"it has the step {step!r}")
+            raise unsupported_error(f"the pipeline has the step {step!r}, which is not supported")
         return [None] * len(step.get_feature_names_out())
 
 
@@ -99,12 +104,15 @@ class Preparation:
         self.steps, self.names, uses = steps, names, _ColumnUses()
         uses.numbers.update(uses.follow(steps, [*range(count)]))
         if uses.numbers & uses.categories.keys():
-            raise unsupported_error("it reads one column both as a number and as a category")
+            raise unsupported_error(
+                "the pipeline reads one column both as a number and as a category"
+            )
         for column, values in uses.categories.items():
             if odd := [v for v in values if not isinstance(v, str | numbers.Real | np.bool_)]:
                 raise unsupported_error(
-                    f"it encodes column {names[column] if names else column!r}, whose categories "
-                    f"are neither text nor numbers, such as {odd[0]!r}. Turn them into text first"
+                    f"the pipeline encodes column {names[column] if names else column!r}, whose "
+                    f"categories are neither text nor numbers, such as {odd[0]!r}. Turn them into "
+                    "text first"
                 )
         self.categories, self._with_none = uses.categories, uses.with_none
         self._first = [(self.categories.get(i) or [0.0])[0] for i in range(count)]

@@ -99,12 +99,15 @@ def convert_estimator(estimator: Any) -> ConvertedEstimator:
     estimator = getattr(estimator, "best_estimator_", estimator)
     if not isinstance(estimator, base.BaseEstimator):
         raise GlassfoldError(
-            f"Expected an estimator of scikit-learn, not {type(estimator).__name__}."
+            "The model to import must be an estimator of scikit-learn, not "
+            f"{type(estimator).__name__}."
         )
     try:
         check_is_fitted(estimator)
     except exceptions.NotFittedError:
-        raise GlassfoldError("This estimator is not fitted yet: call its fit first.") from None
+        raise GlassfoldError(
+            "This estimator is not fitted yet: call its `fit` method before importing it."
+        ) from None
     steps, last = list[Any](), estimator
     while isinstance(last, pipeline.Pipeline):
         steps, last = steps + [step for _, step in last.steps[:-1]], last[-1]
@@ -130,9 +133,9 @@ def _convert_last_step(estimator: Any) -> Network:
     """
     kind = type(estimator)
     if not (base.is_classifier(estimator) or base.is_regressor(estimator)):
-        raise unsupported_error(f"its {kind.__name__} is neither a classifier nor a regressor")
+        raise unsupported_error(f"the {kind.__name__} is neither a classifier nor a regressor")
     if hasattr(estimator, "decision_function_shape") and len(estimator.classes_) > 2:
-        raise unsupported_error(f"its {kind.__name__} decides by a vote between pairs of classes")
+        raise unsupported_error(f"the {kind.__name__} decides by a vote between pairs of classes")
     if kind in _PERCEPTRONS:
         weights = (weight.T for weight in estimator.coefs_)
         *hidden, last = map(_transition, weights, estimator.intercepts_)
@@ -141,7 +144,7 @@ def _convert_last_step(estimator: Any) -> Network:
         intercept = getattr(estimator, "intercept_", 0.0)  # the link's check would show a wrong 0
         hidden, last, nonlinearity = [], _transition(estimator.coef_, intercept), None
     else:
-        raise unsupported_error(f"it is a {kind.__name__}")
+        raise unsupported_error(f"the model is a {kind.__name__}")
     if base.is_classifier(estimator) and len(last) == 1:
         last = np.vstack([np.zeros_like(last), last])
     return chain(*(layer(each, nonlinearity) for each in hidden), layer(last))
@@ -150,8 +153,8 @@ def _convert_last_step(estimator: Any) -> Network:
 def _add_link(converted: ConvertedEstimator, last: Any) -> ConvertedEstimator:
     """Append the estimator's inverse link function, if its predictions show that it has one.
 
-    Some regressors predict the exponential of their sum. Some classifiers set each class against
-    the rest, and then scale the sigmoids to add up to 1.
+    Some regressors predict the exponential of a weighted sum. One-versus-rest classifiers apply a
+    sigmoid to each class's score, and then scale the results to add up to 1.
     """
     random, bare = np.random.default_rng(0), replace(converted, estimator=last)
     xs = random.normal(size=(_TRIAL_ROWS, last.n_features_in_))

@@ -90,7 +90,7 @@ def from_onnx_as_it_fits(path: PathLike) -> Network:
 def checked_from_onnx(
     path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()
 ) -> CheckedImport:
-    """Import an ONNX file for a command, and compare the network with onnxruntime.
+    """Import an ONNX file for the command line, and check the network against onnxruntime.
 
     With `codes_as_numbers`, whole-number inputs become arrays and not tokens. The inputs named in
     `ones` are held at 1.

@@ -1,7 +1,8 @@
-"""Lowers a plain feed-forward ONNX graph straight to a flat graph, without JAX.
+"""Converts a feed-forward ONNX graph straight to the verifier's flat graph, without JAX.
 
-A wrong rule here is a false proof. So whatever is not certain is left to the importer: a rule takes
-the attributes that it knows as keywords, and any other makes its call fail.
+A wrong conversion here would give a false proof, so any doubtful graph is left to the full
+importer. Each operator's rule takes the attributes that it knows as keywords, so an unknown one
+makes it fail.
 """
 
 import math
@@ -33,7 +34,7 @@ class LoweredModel(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """An ONNX tensor that depends on the input, as the id in the flat graph of each entry."""
+    """An ONNX tensor that depends on the input. `array` has each entry's id in the flat graph."""
 
     array: Ints
 

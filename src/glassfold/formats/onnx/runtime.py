@@ -34,7 +34,10 @@ def declared_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 
 def inputs_of(model: onnx.ModelProto) -> list[Input]:
-    """Return the inputs, with a free first axis set to 1. Any other free axis is a ValueError."""
+    """Describe an ONNX model's inputs, giving a dynamic first (batch) axis the size 1.
+
+    Raise a ValueError if any other axis is dynamic.
+    """
     inputs = []
     for given in declared_inputs(model):
         tensor = given.type.tensor_type
@@ -81,9 +84,9 @@ def serialised(model: onnx.ModelProto) -> bytes:
 
 
 def runner(model: onnx.ModelProto) -> Callable[[Floats], Floats | None]:
-    """Return a function that runs the model on all its inputs' entries, laid end to end.
+    """Return a function that runs the ONNX model on one flat vector of all its inputs.
 
-    The function returns None if onnxruntime is not installed, or cannot run the model on them.
+    The function returns None if onnxruntime is not installed, or cannot run the model.
     """
 
     @functools.cache

@@ -23,7 +23,10 @@ Trial = tuple[list[np.ndarray], list[np.ndarray]]  # the source's inputs and its
 def compare_with_source(
     read: ImportedGraph, trials: Sequence[Trial], source: str, inputs: str, ones: Sequence[str] = ()
 ) -> Agreement:
-    """Run the network on each trial's inputs, and refuse it unless it gives the trial's outputs."""
+    """Refuse an imported network unless it matches the original model on the `trials`.
+
+    Each trial is a batch of inputs, with the outputs that the original model gave for them.
+    """
     actual, expected = list[Any](), list[Any]()
     for xs, ys in trials:
         pairs = (pair for pair in zip(read.inputs, xs, strict=True) if pair[0].name not in ones)
@@ -93,7 +96,7 @@ def compare_with_onnxruntime(
 
 
 def _fewest_tokens(read: ImportedGraph) -> int:
-    """Return the smallest vocabulary size among the input's columns, to bound made-up tokens."""
+    """Return an upper limit for random test tokens: the smallest vocabulary size of any input."""
     steps = [n.count for _, n in nodes(read.net) if isinstance(n, ItemAt) and n.count]
     has_tokens = any(isinstance(getattr(a, "item", a), Token) for a in atoms(read.net.dom))
     return min([*steps, *read.codes.values()], default=2**31 if has_tokens else 2)

@@ -12,7 +12,7 @@ from glassfold.files import PathLike, existing, read_bytes
 
 HUB = "hf:"
 ONNX_ROUTE = (
-    "Export it to ONNX, as with `optimum-cli export onnx --model NAME FOLDER` or "
+    "Export the model to ONNX, as with `optimum-cli export onnx --model NAME FOLDER` or "
     "`torch.onnx.export`, and import that file."
 )
 _DESCRIPTIONS = [
@@ -60,7 +60,10 @@ class Checkpoint:
     def settings(self, file: str) -> dict[str, Any]:
         """Return the settings in a JSON file, or an empty dict if there is no such file."""
         if not isinstance(content := self.read_json(file), dict | None):
-            raise GlassfoldError(f"The {file} of {self.name} is damaged: it holds no settings.")
+            raise GlassfoldError(
+                f"The {file} of {self.name} is damaged: the file must hold a JSON object of "
+                "settings."
+            )
         return content or {}
 
     @functools.cached_property
@@ -122,7 +125,7 @@ def _download(name: str, patterns: list[str], commit: str | None = None) -> Path
         raise_if_ours(error)
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise GlassfoldError(
-            f"Cannot fetch {name}: {cause}. Check the name, which is as in hf:OWNER/MODEL, or give "
-            "a folder that holds the model."
+            f"Cannot fetch {name}: {cause}. Check the name, which must have the form "
+            "hf:OWNER/MODEL, or give a folder that holds the model."
         ) from None
     return Path(folder)

@@ -44,7 +44,9 @@ def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
     names = getattr(net, "inputs", ()) or ("input_ids",)
     doms = dict(zip(names, atoms(net.dom), strict=False))
     if set(doms) - {"token_type_ids"} != {"input_ids"} or not isinstance(doms["input_ids"], Seq):
-        raise checkpoint.refusal(f"its ONNX file takes {', '.join(names)}, and not a text's tokens")
+        raise checkpoint.refusal(
+            f"the model's ONNX file takes {', '.join(names)}, and not a text's tokens"
+        )
     file = read_model(path)
     outputs = [output.name for output in file.graph.output]
     chosen = next((i for i, name in enumerate(outputs) if name in _FINISHED), 0)
@@ -67,7 +69,9 @@ def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
         pool = identity()
         head = identity() if _gives_scores(checkpoint, outputs[chosen], size, width) else None
     elif _SCORES.search(outputs[chosen]) or (width and encoder.cod.item != Array(width)):
-        raise checkpoint.refusal("its ONNX file gives scores for each token, and not their states")
+        raise checkpoint.refusal(
+            "the model's ONNX file gives scores for each token, and not the tokens' hidden states"
+        )
     else:
         pool, head = pooling(checkpoint), None
     return Pretrained(checkpoint, encoder, pool, head, "", unknown, run_file)
@@ -89,8 +93,8 @@ def _gives_scores(checkpoint: Checkpoint, output: str, size: int, width: int | N
     if size in (1, len(config.get("id2label") or "01")) and "prob" not in output.lower():
         return True
     raise checkpoint.unreadable(
-        f"nothing shows its output {output!r} to be the logits of classes, or to be an embedding. "
-        "Export one of those, under the name logits or sentence_embedding"
+        f"glassfold cannot tell whether the model's output {output!r} is the logits of classes or "
+        "an embedding. Export one of those, under the name logits or sentence_embedding"
     )
 
 

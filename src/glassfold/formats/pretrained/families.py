@@ -25,7 +25,7 @@ def reads_text(checkpoint: Checkpoint) -> bool:
     """Tell whether a checkpoint reads text, and not pictures. Refuse an unknown architecture."""
     config = checkpoint.config
     if "auto_map" in config:
-        raise checkpoint.refusal("it needs code of its own, which glassfold never runs")
+        raise checkpoint.refusal("the model needs code of its own, which glassfold never runs")
     if not (is_text := str(config.get("model_type")) in bert.FAMILIES):
         _picture_reader(checkpoint)
     return is_text
@@ -44,7 +44,7 @@ def _picture_reader(checkpoint: Checkpoint) -> Reader:
     for pattern, reader in [(resnet.TIMM_RESNET, resnet.timm_resnet), (vit.TIMM_VIT, vit.timm_vit)]:
         if pattern.fullmatch(name):
             return reader
-    raise checkpoint.refusal(f"its architecture is {name}, and glassfold reads {_KNOWN}")
+    raise checkpoint.refusal(f"the model's architecture is {name}, and glassfold reads {_KNOWN}")
 
 
 @contextlib.contextmanager
@@ -65,8 +65,8 @@ def _weights(checkpoint: Checkpoint) -> Weights:
     if not (weights := Weights.of(checkpoint)).unread:
         raise GlassfoldError(
             f"{checkpoint.name} has no model.safetensors. Weights in a pickle, such as "
-            "pytorch_model.bin, are never read, since loading one can run code. If you trust it, "
-            "load it with its own library and save it again."
+            "pytorch_model.bin, are never read, since loading one can run code. If you trust the "
+            "model, load it with its own library and save it again."
         )
     return weights
 

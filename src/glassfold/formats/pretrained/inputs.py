@@ -42,9 +42,13 @@ def read_tokenizer(checkpoint: Checkpoint) -> str:
     if not tokenizer:
         return ""
     if (tokenizer.get("truncation") or {}).get("direction") == "Left":
-        raise checkpoint.refusal('its tokenizer.json has a truncation whose direction is "Left"')
+        raise checkpoint.refusal(
+            'the model\'s tokenizer.json has a truncation whose direction is "Left"'
+        )
     if tokenizer["model"].get("dropout"):
-        raise checkpoint.refusal("its tokenizer.json has a dropout, which cuts words at random")
+        raise checkpoint.refusal(
+            "the model's tokenizer.json has a dropout, which cuts words at random"
+        )
     tokenizer = tokenizer | {"padding": None, "truncation": None}
     tokenizer["added_tokens"] = _added_tokens(checkpoint, tokenizer, config)
     # These classes of transformers let their settings, and even their defaults, overrule the file.
@@ -112,7 +116,9 @@ def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Set
             "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
         }
     elif words.is_file() or merges.is_file():
-        raise checkpoint.unreadable(f"its tokenizer_class is {kind}, which needs a tokenizer.json")
+        raise checkpoint.unreadable(
+            f"the model's tokenizer_class is {kind}, which needs a tokenizer.json"
+        )
     else:
         return {}
     parts["model"]["vocab"] = vocabulary

@@ -60,7 +60,9 @@ def get_activation(checkpoint: Checkpoint, name: str) -> Architecture:
         return graph(_gelu_by_tanh)
     known = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu", "tanh": "tanh"}
     if name not in known:
-        raise checkpoint.refusal(f"its activation, or hidden_act, is {name!r}")
+        raise checkpoint.refusal(
+            f"the model's activation, or hidden_act, is {name!r}, which glassfold does not support"
+        )
     return activation(known[name])
 
 
@@ -71,8 +73,10 @@ def encoder_block(
     nonlinearity: Term,
     norm_first: bool,
 ) -> Architecture:
-    """Return a transformer block. `dense` is the query, key, value and output layers, and then the
-    two of the feed-forward network."""
+    """Return a transformer encoder block, built from the given layers.
+
+    `dense` holds six layers: attention's query, key, value and output, and two feed-forward layers.
+    """
     query, key, value, output, widen, narrow = dense
     attention = multi_head(
         (query, key, value, output), whole_number("The number of heads", heads), attend()

@@ -1,7 +1,7 @@
-"""Checks an import against the library that saved it, on the same texts or pictures.
+"""Checks an imported model against the library that saved it, on the same texts or pictures.
 
-That library preprocesses them itself. The preprocessed inputs are compared for every example, which
-is cheap, and the outputs for a few, since from there on both depend on those inputs alone.
+Each side does its own preprocessing. The preprocessed inputs are compared for every example, which
+is cheap. The outputs depend only on those inputs, so they are compared for just a few examples.
 """
 
 import contextlib

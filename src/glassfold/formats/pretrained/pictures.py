@@ -36,13 +36,17 @@ def read_picture_input(checkpoint: Checkpoint) -> PictureInput | None:
     if kind and not re.fullmatch(
         r"(ConvNext|ViT)(ImageProcessor(Fast|Pil)?|FeatureExtractor)", kind
     ):
-        raise checkpoint.refusal(f"it prepares its pictures with a {kind}")
+        raise checkpoint.refusal(
+            f"the model prepares its pictures with a {kind}, which glassfold does not support"
+        )
     is_cropped = kind.startswith("ConvNext") if kind else config["model_type"] == "resnet"
     size = settings.get("size", 384 if is_cropped else 224)
     keys = ["shortest_edge"] if is_cropped else ["height", "width"]
     if isinstance(size, dict):
         if {key for key, side in size.items() if side is not None} != set(keys):
-            raise checkpoint.refusal(f"its size is {size}, and should give the {in_prose(keys)}")
+            raise checkpoint.refusal(
+                f"the image processor's size is {size}, but must give the {in_prose(keys)}"
+            )
         size = [size[key] for key in keys]
     height, width = (int(side) for side in (size * 2 if isinstance(size, list) else [size] * 2)[:2])
     shorter = int(height / settings.get("crop_pct", 0.875)) if is_cropped and height < 384 else None
@@ -72,10 +76,10 @@ def _timm_picture_input(settings: dict[str, Any], arguments: dict[str, Any]) -> 
     channels, size = arguments.get("in_chans", channels), arguments.get("img_size", [height, width])
     height, width = size if isinstance(size, list) else (size, size)
     if height != width:
-        raise ValueError(f"its input_size is {height} × {width}, and not square")
+        raise ValueError(f"the model's input_size is {height} × {width}, and not square")
     shorter = int(height / (settings.get("crop_pct") or 0.875))
     if shorter < height:
-        raise ValueError("its crop_pct is over 1")
+        raise ValueError("the model's crop_pct is over 1")
     moments = settings.get("mean") or _IMAGENET[0], settings.get("std") or _IMAGENET[1]
     filter_ = choose("interpolation", settings.get("interpolation") or "bicubic", _FILTERS)
     return PictureInput((height, width, channels), shorter, filter_, True, *moments)

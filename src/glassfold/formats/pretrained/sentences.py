@@ -64,8 +64,9 @@ def check_model_settings(checkpoint: Checkpoint) -> None:
     name = settings.get("default_prompt_name")
     if name and (settings.get("prompts") or {}).get(name) != "":
         raise checkpoint.unreadable(
-            f"its {file} has a default_prompt_name, so it puts a prompt before each text. Take "
-            "that setting out of a copy of the folder, and put the prompt there yourself"
+            f"the model's {file} has a default_prompt_name, so the model puts a prompt before each "
+            "text. Take that setting out of a copy of the folder, and add the prompt to your "
+            "texts yourself"
         )
 
 
@@ -76,7 +77,10 @@ def pooling(checkpoint: Checkpoint) -> Term:
         library, *_, kind = module["type"].split(".")
         expected = ["Transformer", "Pooling", "Normalize"][min(position, 2)]
         if (library, kind) != ("sentence_transformers", expected):
-            raise checkpoint.refusal(f"its modules.json has a {module['type']} module")
+            raise checkpoint.refusal(
+                f"the model's modules.json has a {module['type']} module, which glassfold does not "
+                "support there"
+            )
         file = Path(module["path"], "config.json").as_posix()
         if kind == "Pooling":
             steps.append(_pooling_step(checkpoint, file))
@@ -84,13 +88,18 @@ def pooling(checkpoint: Checkpoint) -> Term:
             _NORMALIZE.require(checkpoint, file, checkpoint.settings(file))
             steps.append(graph(unit_length))
         elif module["path"] not in ("", "."):
-            raise checkpoint.refusal(f"its modules.json puts its encoder in {module['path']}")
+            raise checkpoint.refusal(
+                f"the model's modules.json puts its encoder in {module['path']}, and not in the "
+                "model's own folder"
+            )
     return named("pooling", in_series(*steps or [reduce("mean")]))
 
 
 def _pooling_step(checkpoint: Checkpoint, file: str) -> Term:
     if not (settings := checkpoint.settings(file)):
-        raise checkpoint.unreadable(f"it has no {file}, which says how its tokens are pooled")
+        raise checkpoint.unreadable(
+            f"the model has no {file}, which says how its tokens are pooled"
+        )
     _POOLING.require(checkpoint, file, settings)
     flagged = [
         key.removeprefix("pooling_mode_").removesuffix("s").removesuffix("_token")
@@ -101,5 +110,7 @@ def _pooling_step(checkpoint: Checkpoint, file: str) -> Term:
     mode = stated if isinstance(stated, str) else " and ".join(stated)
     ways = {"mean": reduce("mean"), "cls": first_step, "max": reduce("max")}
     if mode not in ways:
-        raise checkpoint.refusal(f"the pooling_mode in its {file} is {mode}")
+        raise checkpoint.refusal(
+            f"the pooling_mode in its {file} is {mode}, but must be mean, cls or max"
+        )
     return ways[mode]

@@ -36,8 +36,8 @@ class KnownSettings(NamedTuple):
             if name in self.only:
                 if value not in self.only[name]:
                     raise checkpoint.unreadable(
-                        f"its {file} sets {name} to {json.dumps(value)[:80]}, which changes its "
-                        "output in a way that glassfold does not reproduce"
+                        f"the model's {file} sets {name} to {json.dumps(value)[:80]}, which "
+                        "changes its output in a way that glassfold does not reproduce"
                     )
             elif not any(re.fullmatch(pattern, name) for pattern in self.accepted.split()):
                 yield f"{name} in {file}"
@@ -50,8 +50,9 @@ class KnownSettings(NamedTuple):
 def refuse_unknown(checkpoint: Checkpoint, names: Sequence[str], remedy: str = "") -> None:
     if names:
         raise checkpoint.unreadable(
-            f"glassfold does not know the setting {', or '.join(names)}, which may change its "
-            f"output. {remedy}If the setting does no harm, take it out of a copy of the folder"
+            f"glassfold does not know the setting {', or '.join(names)}, which may change the "
+            f"model's output. {remedy}If the setting does no harm, take it out of a copy of the "
+            "folder"
         )
 
 
@@ -190,7 +191,10 @@ def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = F
         _TIMM.require(checkpoint, "config.json", config | config.get("pretrained_cfg", {}))
         return []
     if (checkpoint.folder / "adapter_config.json").is_file() and not is_onnx:
-        raise checkpoint.unreadable("it has an adapter_config.json. Merge the adapter into it")
+        raise checkpoint.unreadable(
+            "the model has an adapter_config.json. Merge the adapter into the model's weights, "
+            "and save it again"
+        )
     # An ONNX file is the model itself, whatever its configuration says.
     known = _ANY_MODEL.plus(".*") if is_onnx else _FAMILIES.get(config["model_type"], _BERT)
     unknown += known.plus("tokenizer_class").unknown(checkpoint, "config.json", config)

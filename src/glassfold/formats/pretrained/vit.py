@@ -32,9 +32,9 @@ _DENSE = (
 def _encoder(
     cut: Term, token: Floats, places: Floats, blocks: list[Architecture], norm: Term
 ) -> Architecture:
-    """Join the patch embedding, the blocks and the last norm into an encoder.
+    """Join a vision transformer's patch embedding, blocks and last norm into an encoder.
 
-    The class token is the same for every picture, so it is added to its position's vector.
+    The class token is the same for every picture, so it is added to the first positional embedding.
     """
     count, width = places.shape[1:]
     shift = places[0] + np.pad(token[0], [(0, count - 1), (0, 0)])

@@ -74,15 +74,17 @@ class Weights:
     def array(self, name: str) -> Floats:
         """Return a tensor in float32, and mark it as read."""
         if (read := self.unread.pop(self.prefix + name, None)) is None:
-            raise self.checkpoint.refusal(f"it has no weights named {self.prefix + name!r}")
+            raise self.checkpoint.refusal(f"the model has no weights named {self.prefix + name!r}")
         if (array := read()).dtype.kind in "iub":
-            raise self.checkpoint.refusal("its weights are quantised")
+            raise self.checkpoint.refusal("the model's weights are quantised")
         return array.astype(np.float32, copy=False)
 
     def check_all_read(self, besides: str = "$^") -> None:
         """Refuse a checkpoint with unread tensors, unless their names match `besides`."""
         if left := [k for k in self.unread if not (_NO_WEIGHTS.search(k) or re.match(besides, k))]:
-            problem = f"it has weights that its architecture does not, {listed(left, most=3)}"
+            problem = (
+                f"the model has weights that its architecture does not use: {listed(left, most=3)}"
+            )
             raise self.checkpoint.refusal(problem)
 
     def weight_and_bias(self, name: str) -> tuple[Floats, Floats | None]:

@@ -85,7 +85,10 @@ class Assertions:
                     union += (more := self.cases(part))
                     check_size(len(union), terms := terms + sum(map(len, more)))
                 return union
-        raise GlassfoldError(f"{excerpt(formula)} is not a comparison, an `and` or an `or`.")
+        raise GlassfoldError(
+            f"{excerpt(formula)} is not a comparison, an `and` or an `or`. Each assertion must be "
+            "one of those."
+        )
 
     def comparison(self, relation: str, left: Expression, right: Expression) -> Limit | Condition:
         is_less, is_strict = relation[0] == "<", len(relation) == 1
@@ -157,7 +160,10 @@ class Assertions:
                 if _varies(part) or part_error:
                     total, error, part, part_error = part, part_error, total, error
                 if _varies(part) or part_error:
-                    raise GlassfoldError(f"{excerpt(term)} is not a linear term.")
+                    raise GlassfoldError(
+                        f"{excerpt(term)} is not a linear term. A variable may only be multiplied "
+                        "by a constant."
+                    )
                 factor = part.get(ONE, Fraction())
                 total, error = _combine([(factor, total)]), _combine([(abs(factor), error)])
             sizes = {variable: abs(coefficient) for variable, coefficient in total.items()}
@@ -206,8 +212,9 @@ def _product(choices: list[list[Case]]) -> list[Case]:
 def check_size(cases: int, terms: int) -> None:
     if cases > PROPERTY_CASES or terms > PROPERTY_TERMS:
         raise GlassfoldError(
-            f"it expands past glassfold's limit of {PROPERTY_CASES:,} cases or "
-            f"{PROPERTY_TERMS:,} terms."
+            f"the property expands past glassfold's limit of {PROPERTY_CASES:,} cases or "
+            f"{PROPERTY_TERMS:,} terms when its `or`s are multiplied out. Split it into smaller "
+            "properties."
         )
 
 
@@ -223,5 +230,5 @@ def _combine(parts: list[tuple[Fraction | int, Sum]]) -> Sum:
     if any(
         max(c.numerator.bit_length(), c.denominator.bit_length()) > 8000 for c in total.values()
     ):
-        raise GlassfoldError("a number has too many digits.")
+        raise GlassfoldError("a number in the property has too many digits.")
     return {variable: coefficient for variable, coefficient in total.items() if coefficient}

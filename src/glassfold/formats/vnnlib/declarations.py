@@ -1,4 +1,4 @@
-"""The variables of a property, and how each version of VNN-LIB writes values for them."""
+"""Reads the variables that a VNN-LIB property declares, and writes counterexamples for them."""
 
 import itertools
 import math
@@ -91,9 +91,9 @@ class Variables:
                 is_checked = len(real) > 1 or real[i].onnx_name is not None
                 if is_checked and tensor.onnx_name not in (None, real[i].onnx_name):
                     raise GlassfoldError(
-                        f"The property ties {tensor.name} to {tensor.onnx_name!r}, which is not "
-                        f"known to be {noun} {i + 1} of the network. Declare the {noun}s in the "
-                        "network's order, without such names."
+                        f"The property ties {tensor.name} to the ONNX name {tensor.onnx_name!r}, "
+                        f"which is not known to be {noun} {i + 1} of the network. Declare the "
+                        f"{noun}s in the network's order, without such names."
                     )
 
 
@@ -131,7 +131,7 @@ def read_declarations(
 ) -> tuple[Variables, list[Expression]]:
     """Return the declared variables, and the formulas that are asserted of them."""
     if not commands:
-        raise GlassfoldError("it is empty.")
+        raise GlassfoldError("the property is empty.")
     constants: set[str] = set()
     networks: list[list[Expression]] = []
     formulas: list[Expression] = []
@@ -145,7 +145,9 @@ def read_declarations(
                 networks.append(parts)
             case ["vnnlib-version", str(version)]:
                 if not _VERSION.fullmatch(version):
-                    raise GlassfoldError(f"its version is {excerpt(version)}, and not 1 or 2.")
+                    raise GlassfoldError(
+                        f"the property's version is {excerpt(version)}, but must be 1 or 2."
+                    )
             case ["check-sat" | "get-model" | "exit" | "set-logic" | "set-info", *_]:
                 pass
             case _:
@@ -153,9 +155,14 @@ def read_declarations(
                     f"{excerpt(command)} is not an assertion and declares no X_n, Y_n or network."
                 )
     if len(networks) > 1:
-        raise GlassfoldError(f"it relates {len(networks)} networks, but only one can be verified.")
+        raise GlassfoldError(
+            f"the property relates {len(networks)} networks, but only one can be verified."
+        )
     if networks and constants:
-        raise GlassfoldError("it mixes declare-const, of version 1, with declare-network.")
+        raise GlassfoldError(
+            "the property mixes declare-const, of version 1, with declare-network, of version 2. "
+            "Use only one of them."
+        )
     if networks:
         return _of_network(networks[0], inputs, outputs), formulas
     x, y = _flat(constants, "X", "input", inputs), _flat(constants, "Y", "output", outputs)
@@ -166,8 +173,8 @@ def _flat(constants: set[str], letter: str, noun: str, size: int) -> Tensor:
     indices = sorted(int(name[2:]) for name in constants if name[0] == letter)
     if indices != list(range(size)):
         raise ShapeMismatch(
-            f"it declares {counted(len(indices), noun)}, but the network has "
-            f"{letter}_0 to {letter}_{size - 1}."
+            f"the property declares {counted(len(indices), noun)}, but the network has {letter}_0 "
+            f"to {letter}_{size - 1}."
         )
     return Tensor(letter, "Real", (size,))
 
@@ -180,18 +187,22 @@ def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables
                 by_side[word.removeprefix("declare-")].append(_tensor(part))
             case ["declare-hidden", *_]:
                 raise GlassfoldError(
-                    "it declares a hidden node, but only inputs and outputs can be constrained. "
-                    "Make that node an output of the network."
+                    "the property declares a hidden node, but only inputs and outputs can be "
+                    "constrained. Make that node an output of the network."
                 )
             case _:
-                raise GlassfoldError(f"{excerpt(part)} does not declare an input or an output.")
+                raise GlassfoldError(
+                    f"{excerpt(part)} does not declare an input or an output, as each entry of "
+                    "declare-network must."
+                )
     names = [tensor.name for tensors in by_side.values() for tensor in tensors]
     if len(set(names)) < len(names):
-        raise GlassfoldError("two of its variables have the same name.")
+        raise GlassfoldError("two of the property's variables have the same name.")
     for (noun, tensors), size in zip(by_side.items(), (inputs, outputs), strict=True):
         if (total := sum(tensor.size for tensor in tensors)) != size:
             raise ShapeMismatch(
-                f"it declares {counted(total, 'entry')} of {noun}, but the network has {size:,}."
+                f"the property declares {counted(total, 'entry')} of {noun}, but the network has "
+                f"{size:,}."
             )
     return Variables(2, by_side["input"], by_side["output"])
 
@@ -202,7 +213,9 @@ def _tensor(declaration: Expression) -> Tensor:
             typed, label = _TYPE.fullmatch(type_), " ".join(map(str, rest))
             if typed and re.fullmatch(r'("\S*")?', label):
                 if typed[1].lower() not in ("real", *_FLOATS):
-                    raise GlassfoldError(f"{name} is {typed[1]}, and not real, float32 or float64.")
+                    raise GlassfoldError(
+                        f"the type of {name} is {typed[1]}, but must be real, float32 or float64."
+                    )
                 shape = tuple(map(int, typed[2].split(","))) if typed[2] else ()
                 if 0 in shape:
                     raise GlassfoldError(
@@ -210,5 +223,5 @@ def _tensor(declaration: Expression) -> Tensor:
                     )
                 return Tensor(name, typed[1], shape, unquote(label[1:-1]) or None)
     raise GlassfoldError(
-        f"{excerpt(declaration)} needs a name, a type and a shape, as X real [1, 5]."
+        f"{excerpt(declaration)} must give a name, a type and a shape, as in `X real [1, 5]`."
     )

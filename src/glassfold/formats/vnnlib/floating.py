@@ -42,7 +42,7 @@ def constant_in(term: Expression, dtype: type[np.floating]) -> float:
     with np.errstate(all="ignore"):
         value = value_of(term, dtype, {})
     if not np.isfinite(value):
-        raise GlassfoldError(f"a number is too large for {dtype.__name__}.")
+        raise GlassfoldError(f"a number in the property is too large for {dtype.__name__}.")
     return float(value)
 
 
@@ -65,9 +65,9 @@ class Inequality(NamedTuple):
         return self._replace(entries=tuple((name, entry - first) for name, entry in self.entries))
 
     def last_float(self, is_upper: bool) -> Fraction:
-        """Return the greatest float that satisfies this inequality in one variable.
+        """Return the greatest float that satisfies this inequality, which has a single variable.
 
-        Without `is_upper`, return the least.
+        If `is_upper` is false, return the least such float.
         """
         bits = f"u{np.dtype(self.dtype).itemsize}"  # as whole numbers, these count floats from 0
         ((_, entry),) = self.entries
@@ -79,7 +79,9 @@ class Inequality(NamedTuple):
         past = int(np.array(np.inf, self.dtype).view(bits))
         last = 1 - past
         if not self.holds_at({entry: float_at(last)}):
-            raise GlassfoldError("no input satisfies it.")
+            raise GlassfoldError(
+                "no input satisfies the property, since no float meets one of its bounds."
+            )
         while past - last > 1:
             middle = (last + past) // 2
             holds = self.holds_at({entry: float_at(middle)})

@@ -23,10 +23,10 @@ Ends: TypeAlias = dict[tuple[int, bool], Limit]  # by the entry, and whether it 
 @final
 @dataclass(frozen=True, eq=False)
 class Unsafe:
-    """A box of inputs, and the cases in which an output there is unsafe.
+    """A box of inputs from a VNN-LIB property, and the cases in which an output is unsafe there.
 
-    A case holds if `coefficients · y + constant ≤ 0` for all its conditions. The box's true ends
-    lie between `outer` and `inner`, each a lower and an upper array.
+    A case holds if `coefficients · y + constant ≤ 0` for all its conditions. `outer` and `inner`
+    are the box's lower and upper bounds, rounded outward and inward to floats.
     """
 
     outer: Floats
@@ -88,13 +88,14 @@ def group_by_box(shared: Case, cases: list[Case], variables: Variables) -> list[
                 i for i in range(inputs) if (i, False) not in ends or (i, True) not in ends
             )
             raise GlassfoldError(
-                f"{variables.names()[loose]} needs both a lower and an upper bound."
+                f"the input {variables.names()[loose]} needs both a lower and an upper bound, but "
+                "the property does not give both."
             )
         if not (is_empty or _is_empty(extra, common)):
             boxes.setdefault(frozenset(extra.values()), []).append(always + _conditions(case))
     if not boxes:
         raise GlassfoldError(
-            "no input satisfies it, since its bounds on the inputs contradict each other."
+            "no input satisfies the property, since its bounds on the inputs contradict each other."
         )
     distinct = dict.fromkeys(map(tuple, boxes.values()))
     check_size(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
@@ -157,14 +158,17 @@ def _nearest(number: Exact) -> tuple[float, int]:
     except OverflowError:
         near = math.inf
     if abs(near) >= _LARGEST:
-        raise GlassfoldError("a number is too large for floating point.")
+        raise GlassfoldError("a number in the property is too large for floating point.")
     exact = Decimal.from_float(near)
     return near, (exact > number) - (exact < number)
 
 
 def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floats]:
     if not all(cases):
-        raise GlassfoldError("it asserts nothing of the outputs.")
+        raise GlassfoldError(
+            "the property asserts nothing of the outputs, in at least one of its cases. It must "
+            "say which outputs are unsafe."
+        )
     shape = len(cases), max(map(len, cases))
     coefficients, constants = np.zeros((*shape, outputs)), np.full(shape, -np.inf)
     for i, case in enumerate(cases):
@@ -178,9 +182,9 @@ def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floa
 
 
 def _exact_factor(coefficients: list[Fraction]) -> int:
-    """Find a factor that turns all the coefficients into numbers that floats hold exactly."""
+    """Find a multiplier that makes every coefficient exactly representable as a float."""
     for factor in (1, math.lcm(*(c.denominator for c in coefficients))):
         scaled = [c * factor for c in coefficients]
         if all(abs(c) < _LARGEST and Fraction(float(c)) == c for c in scaled):
             return factor
-    raise GlassfoldError("a coefficient of an output has more than 15 digits.")
+    raise GlassfoldError("a coefficient of an output has more than 15 digits. Round it to fewer.")

@@ -60,9 +60,9 @@ def export_network(
 ) -> bytes:
     """Return the bytes of the ONNX file for a network.
 
-    `prepare` declares other inputs, and computes the network's input from them. With `classifies`,
-    the outputs are logits and probabilities. With `origin`, the output is a prediction, to which
-    that offset is added.
+    `prepare`, if given, declares the file's inputs and adds the nodes that preprocess them. With
+    `classifies`, the outputs are logits and probabilities. With `origin`, the output is a
+    regression's prediction, to which the offset `origin` is added.
     """
     check_no_code(net, "export", "an ONNX file")
     net, g = net.astype("float32"), OnnxBuilder()
@@ -73,7 +73,10 @@ def export_network(
     else:
         x = prepare(g) if prepare else _declare_inputs(g, dom, "input", (), lengths)
     if not g.inputs:
-        raise GlassfoldError("A network with no input cannot be exported.")
+        raise GlassfoldError(
+            "This network has no input, so it cannot be exported. An ONNX file must have at least "
+            "one."
+        )
     rows = g.Shape(g.inputs[0], end=1)
     steps = None if greedy is None else whole_number("greedy", greedy)
     y = emit(g, net, x, rows) if steps is None else _greedy(g, net, x, rows, steps)

@@ -248,7 +248,10 @@ def _positions(g: OnnxBuilder, node: routing.Positions, x: Value, rows: str) -> 
 def _for_each_step(
     g: OnnxBuilder, x: Padded, lengths: OnnxTensor | None, rows: str
 ) -> OnnxTensor | None:
-    """Repeat each row's length at every step of `x`, as the lengths of its inner sequences."""
+    """Add nodes that repeat each example's entry of `lengths` at every step of the sequence `x`.
+
+    The result gives the lengths of the inner sequences in a sequence of sequences.
+    """
     if lengths is None:
         return None
     spread = g.Expand(g.Unsqueeze(lengths, [1]), g.Concat(rows, g.capacity(x), axis=0))

@@ -50,7 +50,10 @@ def _take(wire: Wire, pattern: Ints) -> Wire:
 
 
 def _strides(pattern: Ints) -> list[tuple[int, int]] | None:
-    """Return the size and stride of each axis that yields these indices, or None if none do."""
+    """Express the flat indices `pattern` as a strided array, with a size and stride for each axis.
+
+    Return None if the indices are not evenly strided.
+    """
     if len(pattern) == 1:
         return []
     gaps = np.diff(pattern)

@@ -1,8 +1,8 @@
 """Constant folding, which computes the outputs of a node whose inputs are all constant.
 
 ONNX's reference evaluator gives some operators the meaning of another opset, or ignores their
-attributes. So it gets only the plain ones, which must also work on whole numbers. Any other is
-computed by the import rule that it has for the network's input.
+attributes. So it computes only the simple operators, which must also work on integers. Every other
+operator is computed by glassfold's own import rule for that operator.
 """
 
 from dataclasses import replace

@@ -32,10 +32,10 @@ def find_varying(nodes: list[OnnxNode], given: Collection[str]) -> set[str]:
 
 
 def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) -> Iterator[OnnxNode]:
-    """Yield the nodes, with those that form one layer merged into one.
+    """Yield the ONNX nodes, merging each run of nodes that forms one layer into a single node.
 
-    A MatMul takes in the Add of its bias. The last Mul and Add of a norm become trainable weights.
-    A Where that replaces NaN becomes an imputer.
+    A MatMul merges with the Add of its bias. The last Mul and Add of a normalisation become
+    trainable weights. A Where that replaces NaN becomes an imputer.
     """
     producers = {name: node for node in nodes for name in node.outputs}
 
@@ -50,14 +50,17 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
         return len(roots) == 2 and any(root and root.kind == "Sqrt" for root in roots)
 
     def split(node: OnnxNode) -> list[str]:
-        """Return a node's varying operand and its constant, or [] unless it has one of each."""
+        """Return the names of a node's input-dependent operand and of its constant operand.
+
+        Return [] unless the node has exactly one of each.
+        """
         pair = sorted(node.inputs, key=lambda name: name not in varying)
         return pair if len(pair) == 2 and pair[0] in varying and pair[1] not in varying else []
 
     def with_earlier_type(node: OnnxNode) -> OnnxNode:
-        """Make a CastLike take its type from a product's input, and not from its result.
+        """Make a CastLike node take its type from a Mul's or MatMul's input, not from its output.
 
-        Then only the Add reads the product, and the two can fuse.
+        Then only the Add of the bias reads that output, so the product and the Add can be merged.
         """
         like = producers.get(node.inputs[1]) if node.kind == "CastLike" else None
         if like is None or like.kind not in ("Mul", "MatMul") or not (pair := split(like)):
@@ -96,9 +99,10 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
 def find_tied_weights(
     nodes: list[OnnxNode], varying: set[str], stored: Collection[str]
 ) -> list[Hashable | None]:
-    """Return a key for each node, which is equal for nodes that share weights, or else None.
+    """Return a key for each ONNX node, such that nodes which share weights have equal keys.
 
-    An Identity makes a new weight: that is how PyTorch stores two that merely have equal values.
+    The key is None for a node that shares no weights. An Identity node's output counts as a new
+    weight, since that is how PyTorch stores two weights that merely have equal values.
     """
     sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in stored}
     keys: list[Hashable | None] = []

@@ -1,7 +1,7 @@
-"""The driver of `gf.from_onnx`, which checks a graph and records it as a network.
+"""The driver of `gf.from_onnx`, which checks an ONNX graph and traces it into a network.
 
-The graph is evaluated with its free axes at one pair of sizes, and again at another. It is taken to
-work at all sizes only if both give the same network.
+The graph is traced twice, with different batch sizes and sequence lengths. It is taken to work at
+all sizes only if both traces give the same network.
 """
 
 import contextlib
@@ -109,13 +109,13 @@ class Importer:
             hint = next((f" {hint}" for cause, hint in HINTS.items() if cause in str(refusal)), "")
             raise GlassfoldError(f"Cannot import {self.name}: {refusal}.{hint}") from refusal
         except KeyError as error:
-            problem = f"it uses {error} without defining it"
+            problem = f"the graph uses {error} without defining it"
             raise GlassfoldError(f"{self.name} is damaged: {problem}.") from error
         except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
             raise_if_ours(error)
             raise GlassfoldError(
-                f"{self.name} is damaged: its parts do not fit together as a valid ONNX graph. "
-                "Export it again."
+                f"{self.name} is damaged: the file's parts do not fit together as a valid ONNX "
+                "graph. Export it again."
             ) from error
         check_size(imported.net, self.name)
         return imported
@@ -154,7 +154,10 @@ class Importer:
         ]
 
     def _trace_at_any_size(self, inputs: list[GraphInput]) -> ImportedGraph:
-        """Trace the graph at two sizes of its dynamic axes, and refuse it if the two differ."""
+        """Trace the ONNX graph into a network that works at any batch size and sequence length.
+
+        The graph is traced at two sizes, and is refused if the two networks differ.
+        """
         has_lengths = any(None in given.shape for given in inputs)
         trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
         stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
@@ -176,7 +179,7 @@ class Importer:
         raise refusals[0]
 
     def _precision(self, inputs: list[GraphInput]) -> list[Float]:
-        """Return the network's float type, followed by any other that the file may convert to."""
+        """Return the network's float type, then any other that the ONNX graph may cast to."""
         kinds = [given.dtype for given in inputs if np.dtype(given.dtype).kind == "f"]
         stored = [
             helper.tensor_dtype_to_np_dtype(t.data_type) for t in self.model.graph.initializer

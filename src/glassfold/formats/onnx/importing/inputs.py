@@ -157,8 +157,8 @@ def _is_like_a_mask(sizes: list[int | None], graph: onnx.GraphProto) -> bool:
 def _infer_token_count(name: str, graph: onnx.GraphProto) -> int | None:
     """Infer an input's vocabulary size from the embedding tables that it indexes.
 
-    That is the rows of the smallest table that takes the whole input, or of the largest if each
-    column has its own. Return None if the input indexes no table.
+    The size is the row count of the smallest table that the whole input indexes. If each column
+    indexes a table of its own, the largest table counts. Return None if no table is indexed.
     """
     rows = {t.name: t.dims[0] for t in graph.initializer if t.dims}
     is_cut, counts = {name: False}, dict[bool, list[int]]({False: [], True: []})

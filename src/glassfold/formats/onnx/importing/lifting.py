@@ -42,12 +42,12 @@ def lift_operator(
     new_steps: int | None = None,
     tie: Hashable = None,
 ) -> View:
-    """Apply `function` to the last `cores` axes of each operand, at every position of the others.
+    """Import an operator on batched ONNX tensors, by adding `function` to one example's network.
 
-    The core axes are as in NumPy's generalised ufuncs. With `is_wide`, the function takes all the
-    positions of one example at once, on leading axes. With `new_steps`, the first operand's core
-    starts with time, and the function gets that sequence whole. Calls with the same `tie` share
-    their weights, if their inputs have the same type.
+    `function` acts on the last `cores[i]` axes of operand i, and is mapped over the other axes, as
+    in NumPy's generalised ufuncs. With `is_wide`, it gets one example's mapped axes too, as leading
+    axes. With `new_steps`, the first operand's core axes start with time, and `function` gets that
+    whole sequence. Calls with the same `tie` share weights, if their inputs have the same type.
     """
     if any(isinstance(x, View) and x.queries for x in operands):
         how: Any = {"is_wide": is_wide, "new_steps": new_steps}
@@ -191,9 +191,10 @@ def _lift(
 
 
 def _order(trace: TraceContext, views: list[View], sequences: list[View]) -> np.ndarray:
-    """Group the positions that an operator is mapped over, as examples × time steps × the rest.
+    """Sort the tensor positions that an operator is mapped over, and return their indices.
 
-    The rest are in the order in which they are stored.
+    The result has the shape examples × time steps × positions. Within a step, the positions are in
+    the order in which the network stores their values.
     """
 
     def shared(among: list[View], part: int, count: int, complaint: str) -> Ints:
@@ -224,9 +225,9 @@ def _check_alike(each: np.ndarray, first: np.ndarray, complaint: str) -> None:
 
 
 def _leading_shape(count: int, x: View) -> tuple[int, ...]:
-    """Return the shape of leading axes that hold `count` positions.
+    """Return a shape with `count` entries, for the leading axes that an operator is mapped over.
 
-    Where the leading axes of `x`'s stored value fit, they are used, which saves a reshape.
+    The leading axes that `x` already has in the network are used if they fit, to save a reshape.
     """
     shape, core = getattr(x.item, "shape", ()), x.shape[1:]
     lead: tuple[int, ...] = shape[: max(0, len(shape) - len(core))]

@@ -1,8 +1,8 @@
 """Imports masks: tensors in which each entry has one of two constant values, off or on.
 
-These two "cases" are constant-folded, and the network computes only a flag for each. A mask becomes
-a number only when it meets other numbers, as the sum of each flag times its case, which is exact
-even where a case is huge.
+The two values, called cases, are constant-folded, and the network computes only a 0/1 flag for
+each. When a mask is combined with other numbers, it is computed as `off flag × off value + on flag
+× on value`, which is exact even if one value is huge.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +69,7 @@ def mask_of(trace: TraceContext, tokens: View, on: Bools, dtype: Any) -> View:
 
 
 def map_cases(x: View, function: Callable[[np.ndarray], np.ndarray]) -> View:
-    """Apply a function to the values that a mask has where it is off, and where it is on."""
+    """Apply a function to the two constants of the mask `x`: its values where off and where on."""
     assert x.cases is not None
     return replace(x, cases=(function(x.cases[0]), function(x.cases[1])))
 

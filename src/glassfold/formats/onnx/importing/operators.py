@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 @final
 @dataclass(frozen=True)
 class NodeCall:
-    """What a rule knows about the node that it is importing, besides its inputs and attributes."""
+    """The context that an import rule gets for one ONNX node, besides its inputs and attributes."""
 
     trace: TraceContext
     wanted: list[bool]  # for each output of the node, whether anything reads it

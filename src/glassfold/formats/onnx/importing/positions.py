@@ -25,7 +25,7 @@ _FIRST_ROWS = 3  # a table may keep a row or two for padding
 def embed_positions(trace: TraceContext, values: Floats, sequence: Wire) -> tuple[Wire, Ints]:
     """Import a constant with a row for each time step as a lookup in a positional embedding.
 
-    Return the sequence of that table's rows, and for each column of `values` its entry in a row.
+    Return the sequence of looked-up rows, and the embedding's column for each column of `values`.
     """
     steps, size = values.shape
     for table, is_learnt in trace.tables:
@@ -40,9 +40,10 @@ def embed_positions(trace: TraceContext, values: Floats, sequence: Wire) -> tupl
 
 
 def as_causal_mask(constant: np.ndarray, scores: View) -> View | np.ndarray:
-    """Return a constant as a causal attention mask, if it is one, and otherwise unchanged.
+    """Convert a constant to a causal attention mask if possible, or else return it unchanged.
 
-    It is one if it has one value on each side of the diagonal of the attention `scores`.
+    The constant must have one value above the diagonal of the attention `scores`, and another
+    below.
     """
     shape = np.broadcast_shapes(constant.shape, scores.shape)
     owner, key, _ = (np.broadcast_to(part, shape) for part in scores.places())

@@ -53,7 +53,9 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         MemoryError,
     ) as error:
         raise_if_ours(error)
-        raise GlassfoldError(f"{path} is damaged: its weights cannot be read ({error}).") from None
+        raise GlassfoldError(
+            f"{path} is damaged: the model's weights cannot be read ({error})."
+        ) from None
     return model
 
 

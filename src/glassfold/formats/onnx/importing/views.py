@@ -1,9 +1,9 @@
-"""Views, which say how an ONNX tensor of a whole batch is laid out in one example's wire.
+"""Tracks where each entry of a batched ONNX tensor lies in the network, which takes one example.
 
-For each position of the tensor, a view holds an id: which example, step and entry lies there. An
-operator that only moves numbers rearranges the ids with NumPy, and adds nothing to the network. One
-that computes is lifted to a function of a single example. So no rule needs to know where the batch
-axis has got to.
+For each position of the tensor, a `View` holds an id: which example, step and entry lies there. An
+operator that only moves numbers rearranges the ids with NumPy, and adds nothing to the network. An
+operator that computes becomes a function of a single example. So no import rule needs to know which
+axis is the batch.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -173,9 +173,9 @@ def map_steps(
 
 
 def select_end_step(x: Any) -> Any:
-    """If a tensor reads only the first or last step of a sequence, add a layer that picks it.
+    """If the tensor `x` holds only a sequence's first or last step, add a layer to pick that step.
 
-    The result is then a plain array and no sequence. Any other value is returned as it is.
+    The result is then a plain array and not a sequence. Any other `x` is returned unchanged.
     """
     if not isinstance(x, View) or not x.is_sequence or x.queries:
         return x

@@ -228,7 +228,7 @@ def _merge_last(x: View, axes: list[int]) -> View:
 
 
 def _split_off_time(x: View, axes: list[int]) -> View | None:
-    """Rearrange the given axes into two last axes: the time steps, and everything else.
+    """Merge the given axes of `x`, and split them into two last axes: time, and everything else.
 
     Return None if those axes do not run over all the time steps.
     """
@@ -241,7 +241,7 @@ def _split_off_time(x: View, axes: list[int]) -> View | None:
 def reduce_axes(
     call: NodeCall, how: str, x: View, axes: Sequence[int], keepdims: bool = True
 ) -> View:
-    """Reduce along these axes. `how` is "sum", "mean" or "max"."""
+    """Reduce the tensor `x` along `axes`, by its "sum", "mean" or "max", as `how` says."""
     axes = sorted({range(x.ndim)[axis] for axis in axes})
     dropped = [size for axis, size in enumerate(x.shape) if axis not in axes]
     times = [axis for axis in axes if x.is_time(axis)][:1]
@@ -261,10 +261,10 @@ def reduce_axes(
 def _register_reduction(
     name: str, how: str, before: Any = None, after: Any = None, is_shifted: bool = False
 ) -> None:
-    """Register a reduction, with the functions to apply to each number `before` and `after` it.
+    """Register the import rule of the ONNX reduction `name`, such as ReduceLogSumExp.
 
-    With `is_shifted`, the maximum is subtracted first and added back last, so that nothing
-    overflows.
+    `before` is applied to each entry of the input, and `after` to each entry of the result. With
+    `is_shifted`, the maximum is subtracted first and added back last, so that nothing overflows.
     """
 
     def rule(

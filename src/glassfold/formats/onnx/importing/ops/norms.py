@@ -52,7 +52,7 @@ def _spans_time(x: View, axes: Sequence[int]) -> bool:
 
 @operator(SCALE_SHIFT)
 def scale_shift(call: NodeCall, x: View, scale: Operand, shift: OptionalOperand = None) -> View:
-    """Multiply by `scale` and add `shift`, as trainable weights where their layout allows."""
+    """Return `x × scale + shift`, making `scale` and `shift` trainable weights where possible."""
     given = [part for part in (scale, shift) if part is not None]
     shape = np.broadcast_shapes((1,) * x.ndim, *(part.shape for part in given))
     axes = [axis for axis, size in enumerate(shape) if size > 1]
@@ -132,7 +132,7 @@ def _scale_channels(call: NodeCall, y: View, scale: Operand, shift: Operand) -> 
 def _instance_norm(
     call: NodeCall, x: View, scale: Operand, shift: Operand, *, epsilon: float = 1e-5
 ) -> View:
-    """Import an instance norm, leaving out a default scale of 1 and shift of 0 from PyTorch."""
+    """Import InstanceNormalization, leaving out the scale 1 and shift 0 that PyTorch fills in."""
     (y,) = _standardise(call, x, 2, epsilon)[:1]
     is_filled_in = call.is_computed[1] and not isinstance(scale, View) and np.all(scale == 1)
     if is_filled_in and not isinstance(shift, View) and not shift.any():

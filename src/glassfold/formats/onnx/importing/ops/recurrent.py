@@ -53,8 +53,10 @@ Results = list[View | None]
 def _join_weights(
     order: list[int], w: Any, r: Any, wb: Floats, rb: Floats
 ) -> tuple[Floats, Floats]:
-    """Join the input and recurrent weights and biases into one dense layer's, with gates in
-    `order`."""
+    """Combine a recurrent cell's weights into the matrix and bias of one dense layer.
+
+    `w` and `wb` act on the input, and `r` and `rb` on the state. The gates are put in `order`.
+    """
     return np.hstack([np.vstack(w[order]), np.vstack(r[order])]), (wb + rb)[order].ravel()
 
 
@@ -284,7 +286,7 @@ def _cut(x: View, shapes: list[tuple[int, ...]]) -> list[View]:
 
 
 def _one_vector(call: NodeCall, x: Operand) -> Wire:
-    """Return the traced value that holds one example's entries of `x`, flattened to a vector."""
+    """Return the tensor `x` as a traced value (a wire) that holds one flat vector per example."""
     count = call.trace.examples
     if not isinstance(x, View) or (count > 1 and x.shape[:1] != (count,)):
         raise UnsupportedGraph(MIXES_EXAMPLES)
