@@ -95,8 +95,8 @@ def test_words_are_tokens_and_the_preparation_is_frozen():
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (ensemble.RandomForestClassifier(2), "it is a RandomForestClassifier"),
-        (svm.SVC(), "it is a SVC"),
+        (ensemble.RandomForestClassifier(2), "the model is a RandomForestClassifier"),
+        (svm.SVC(), "the model is a SVC"),
         (make_pipeline(steps.PolynomialFeatures(), svm.LinearSVC()), "PolynomialFeatures"),
         (make_pipeline(steps.MinMaxScaler(clip=True), svm.LinearSVC()), "clip=True"),
         (make_pipeline(SimpleImputer(missing_values=5), svm.LinearSVC()), "missing_values=5"),

@@ -170,7 +170,7 @@ class Centres(nn.Module):
         (nn.Linear(2, 2), (3,), "must hold a tensor"),
         (nn.Linear(4, 2), torch.ones(4), "must be a batch"),
         (Does(lambda x: x.numpy()), torch.ones(2, 3), "gives no tensor"),
-        (torch.relu, torch.ones(2, 3), "takes a torch.nn.Module"),
+        (torch.relu, torch.ones(2, 3), "must be a torch.nn.Module"),
     ],
 )
 def test_what_is_no_network_is_refused(module, example, message):

@@ -32,7 +32,7 @@ def set_up(data, **options):
 
 def test_a_continuing_test_file_is_scored_on_every_row_with_true_history(model):
     result, values = model.evaluation, DATA["sales"].to_numpy()
-    assert result.rows == 100 and told(model.notes, "does not see 1 step")
+    assert result.rows == 100 and told(model.notes, "leaves out 1 step")
     for name, lag in [("persistence", 1), ("seasonal_persistence", 7)]:
         expected = np.sqrt(np.mean((values[300:] - values[300 - lag : -lag]) ** 2))
         assert result.baselines[name]["rmse"] == pytest.approx(expected, rel=1e-5)

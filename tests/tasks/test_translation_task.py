@@ -86,7 +86,8 @@ def test_a_source_is_never_on_both_sides():
     assert all(sides) and sum(map(len, sides)) == 40
     with notes() as said:
         train, validation, test = split_pairs(lines, None, [("hI 7", "x")], "word", 0)
-    assert len(test) == 1 and len(train + validation) == 117 and told(said, "3 pairs", "held out")
+    assert len(test) == 1 and len(train + validation) == 117
+    assert told(said, "3 pairs", "also in the validation or test file")
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
