@@ -17,7 +17,7 @@ MOST_BYTES = 2**29
 
 
 def use_cache() -> None:
-    """Turn on JAX's compilation cache, unless JAX is loaded already or the user has set one."""
+    """Turn on JAX's compilation cache, unless JAX is loaded already or has a cache folder set."""
     chosen = os.environ.get("GLASSFOLD_CACHE")
     if chosen == "off" or "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
@@ -48,7 +48,7 @@ def remove_damaged_entry(warning: str) -> bool:
 
 
 def is_private(folder: Path) -> bool:
-    """Return whether no other user can enter the folder, or put another in its place."""
+    """Return whether the folder is safe from other users, who can neither enter nor replace it."""
     if not hasattr(os, "getuid"):
         return folder.is_relative_to(Path.home())
     status, sticky = folder.lstat(), 0o1000

@@ -76,9 +76,10 @@ def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
 
 
 def with_options(names: str = "", position: int = 2) -> Callable[[F], F]:
-    """Make a decorator that gives a command the flags of the named training options, or of all.
+    """Make a decorator that adds a flag to a command for each training option in `names`.
 
-    They come after the command's first `position` parameters.
+    With no `names`, every option gets a flag. The flags come after the command's first `position`
+    parameters.
     """
     flags = [
         _flag(each.name, each.metadata["metavar"], each.metadata["help"], each.default)

@@ -76,7 +76,8 @@ def train(
 ) -> None:
     """Train a model, save it, and score it beside its baselines.
 
-    With --vary or --radius it is trained to be provable over that variation.
+    With --vary or --radius it is trained so that its predictions can be proved to hold when the
+    inputs change by that much.
     """
     run = Run(out, options.get("resume", False), restart, coordinator, processes, process, wait)
     check_model_ending(out)

@@ -183,7 +183,7 @@ def report(
     training_data: TrainingData = None,
     as_json: Json = False,
 ) -> None:
-    """Write one HTML file for a reviewer: findings, scores, groups, explanations and proofs."""
+    """Write one HTML file for a reviewer: findings, scores, fairness, explanations and proofs."""
     check_writable(out, [model, data, training_data])
     options: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
     summary = load_model(model).report(
@@ -216,7 +216,7 @@ def compare(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Score two models on the same rows, and say whose answers changed."""
+    """Score two models on the same rows, and say on which rows their answers differ."""
     if out is not None:
         check_ending(out, CSV)
         check_writable(out, [model, other, data, training_data, other_training_data])

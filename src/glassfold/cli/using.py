@@ -66,7 +66,8 @@ def show(
         check_writable(out, [model, data])
     elif (unroll, data, row, step) != (None,) * 4:
         raise GlassfoldError(
-            "--unroll, --data, --row and --step are for a drawing: add --out FILE.svg."
+            "--unroll, --data, --row and --step apply only to a drawing, but no file was given to "
+            "draw in. Add --out FILE.svg, or leave them out."
         )
     if out is None:
         print_output(load_any_model(model).show(depth=depth))

@@ -63,10 +63,10 @@ def describe_kept(task: Any, origin: Origin) -> list[str]:
 
 
 def _keeps_only_common(origin: Origin) -> bool:
-    """Return whether the model keeps no category or word that too few rows hold.
+    """Return whether the model is known to store no rare category or word from its training data.
 
-    That is so if it was trained or cleaned with its data at hand, and only then does it have
-    digests of that data.
+    That is so if it was trained or cleaned with that data at hand. Only then does it have the
+    data's hashes (`row_sets`), which is what this tests.
     """
     return bool(origin.row_sets)
 
@@ -105,8 +105,8 @@ def clean(task: Task, origin: Origin, data: Data | None) -> tuple[Task, Origin, 
     is_learnt = find_seen(origin, task, examples, data).rows
     if not is_learnt.any():
         raise GlassfoldError(
-            f"The model does not recognise {name_of(data)} as the data that it was trained on, "
-            f"which was {origin.name}."
+            f"The model does not recognise {name_of(data)} as the data that it was trained on. "
+            f"Give the unchanged training data, {origin.name}, as --training-data."
         )
     learnt, before = np.flatnonzero(is_learnt), task
     if not origin.imported:
@@ -155,9 +155,9 @@ def _blurred_profile(profile: Profile) -> Profile:
 
 
 def _with_blurred_numbers(task: Any) -> Task:
-    """Blur the numbers in a table's task that could reveal a training row.
+    """Return a table model's task with any numbers that could reveal a training row made coarser.
 
-    They are in its stored typical rows, and in the calibration of its prediction intervals.
+    Those are in the artificial rows that it stores, and in its prediction intervals' calibration.
     """
     if not getattr(task, "stand_ins", ()):
         return task

@@ -321,7 +321,7 @@ class Model:
     ) -> Diagram:
         """Draw the network. With `data` and a `row`, connections are coloured by relevance.
 
-        An additive model is drawn as its shapes, unless an argument is given.
+        With no arguments, an additive model is drawn as one plot of each column's effect instead.
 
         Args:
             data: A file, a folder or a DataFrame like the training data. It goes with `row`.
@@ -531,9 +531,9 @@ class Model:
             )
         if self._origin.profile is None:
             warn(
-                "This model was saved without a profile (histograms) of its training rows, so "
-                "drift was measured against a few made-up rows. Only a large shift will show, "
-                "until the model is trained again."
+                "This model was saved without histograms of its training data, so drift was "
+                "measured against a few made-up rows that resemble that data. Only a large shift "
+                "will show. For a finer check, train the model again."
             )
         with self._reading():
             return measure_drift(self._task, self.net, profile, data)
@@ -666,7 +666,10 @@ class Model:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[list[Note]]:
-        """Within this block, assume the training file's columns and header, and collect notes."""
+        """Within this block, read data as having the training file's layout, and collect any notes.
+
+        The layout is the file's column names, and whether it had a header.
+        """
         layout = {"trained_on": tuple(self._origin.columns), "had_header": self._origin.had_header}
         with assuming(**layout), keeping_notes() as notes:
             yield notes
@@ -677,7 +680,7 @@ class Model:
 
     @property
     def _is_bare(self) -> bool:
-        """Whether this only wraps a network that has no schema, as `bare_model` makes it."""
+        """Whether this model only wraps a network, with no column names, labels or target."""
         return self._task.target is None
 
     def show(self, *, depth: int | None = None) -> str:

@@ -41,7 +41,7 @@ P = ParamSpec("P")
 def _with_arguments_of(
     record: Callable[P, Options],
 ) -> Callable[[Callable[[Options], Model]], Callable[P, Model]]:
-    """Make a decorator by which a function of `Options` takes their fields as its arguments.
+    """Make a decorator that lets a function of one `Options` be called with its fields instead.
 
     The fields appear in the function's signature and in its docstring.
     """
@@ -66,8 +66,8 @@ def train(options: Options) -> Model:
 
     A `time` column makes it a forecast, a `text` column a text task, and a folder an image task.
     In Python, `net` may also be an architecture, or a function from the number of outputs to one,
-    and `vary` a mapping, as for `Model.verify`. With `vary` or `radius`, the model is trained to be
-    provable over that variation.
+    and `vary` a mapping, as for `Model.verify`. With `vary` or `radius`, the model is trained so
+    that its predictions can be proved to hold when the inputs change by that much.
 
     Args:
         data: A file, a folder of pictures, a data frame, or a list of trees or pairs. {options}
@@ -97,8 +97,8 @@ def _train(options: Options) -> Model:
     data, variation = options.data, Variation.of(options.vary, options.radius)
     if variation is not None and variation.has_shares:
         raise GlassfoldError(
-            "In training, --vary takes an amount for each column, not a percentage. Give it in "
-            "the column's own units, as in --vary age=2."
+            "In training, --vary must give an amount for each column, not a percentage. Replace "
+            "each percentage by an amount in the column's own units, as in --vary age=2."
         )
     if options.folds is not None:
         whole_number("folds", options.folds, least=2)

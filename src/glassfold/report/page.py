@@ -41,7 +41,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
     )
 
     def shown(notes: list[Note]) -> list[str]:
-        """Return the notes to print: those that do not repeat a finding.
+        """Return the notes to print, leaving out any that repeat one of the report's findings.
 
         A report that hides its rows also leaves out any note that may quote a cell.
         """
@@ -101,7 +101,10 @@ def _scores(
 
 
 def _proxies(record: TrainingRecord, dossier: Dossier) -> dict[str, list[str]]:
-    """Return each protected column's proxies: the inputs that predict it, here or in training."""
+    """Return each protected column's proxies: the inputs from which it can be predicted.
+
+    Proxies found in the training data and in the report's data both count.
+    """
     here = {groups.column: [p.column for p in groups.proxies] for groups in dossier.audit.groups}
     trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}
     return {

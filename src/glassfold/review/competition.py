@@ -54,8 +54,8 @@ def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None
     """
     if is_property(data) and any(option is not None for option in on_rows):
         raise GlassfoldError(
-            "A VNN-LIB file states its own region and property. Leave out the options that choose "
-            "rows, variations or claims, such as --row, --vary, --radius and --within."
+            "A VNN-LIB file states its own region and property, but options for rows or claims "
+            "were given too (such as --row, --vary, --radius or --within). Leave them out."
         )
     if results is not None and not is_property(data):
         raise GlassfoldError(
@@ -164,7 +164,8 @@ def _of_network(net: "Network") -> _FlatNet:
             return [shape for part in type_ for shape in shapes(part)]
         if not isinstance(type_, Array):
             raise GlassfoldError(
-                f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
+                "To verify a VNN-LIB property, the network's inputs and outputs must be arrays of "
+                f"a fixed size, but the network given is {net!r}."
             )
         return [type_.shape]
 
@@ -187,7 +188,8 @@ def _decide_property(
 ) -> tuple[str, Floats | None, float]:
     """Verify a VNN-LIB property, and return the verdict, any counterexample and the share proved.
 
-    The counterexample is a vector of inputs and then outputs. The share is of the input region.
+    The counterexample is a vector of inputs and then outputs. The share proved is the fraction of
+    the property's input region that is proved safe.
     """
     alike: dict[object, list[Unsafe]] = {}  # boxes with the same cases are one problem
     for unsafe in prop:
@@ -234,7 +236,8 @@ def _union(group: list[Unsafe], graph: FlatGraph) -> Region:
 class _NeverUnsafe(Specification):
     """The claim that a VNN-LIB property's unsafe outputs never occur.
 
-    Its matrices are rounded, so a counterexample is checked against the file's exact conditions.
+    The claim's coefficients are rounded, so a counterexample is checked against the exact
+    conditions in the property's file.
     """
 
     unsafe: Unsafe

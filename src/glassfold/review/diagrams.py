@@ -19,8 +19,8 @@ def draw_model(
 ) -> Diagram:
     if (data is None) != (row is None):
         raise GlassfoldError(
-            "To colour the diagram by relevance, give both the data and a row of it (--data and "
-            "--row)."
+            "Only one of --data and --row was given. Give both to colour the diagram by what "
+            "drives that row's prediction, or neither for a plain diagram."
         )
     if step is not None and row is None:
         raise GlassfoldError(

@@ -121,7 +121,10 @@ class Evaluation:
         return [aligned(_rows(heading, metrics, rows)) for heading, rows in tables.items() if rows]
 
     def _beside_boosting(self, standing: str) -> str:
-        """Return any clause of the verdict that compares the network with gradient boosting."""
+        """Return the verdict's clause on how the network compares with gradient boosting.
+
+        It is empty if there is no such baseline, or if the verdict so far, `standing`, names it.
+        """
         main = next(iter(self.metrics))
         if "boosting" not in self.baselines or "boosting" in standing:
             return ""

@@ -151,9 +151,10 @@ class Explainer:
 
     @property
     def _view(self) -> Subject:
-        """The network and rows to explain.
+        """The network and rows on which the attribution method is run.
 
-        A method that uses a baseline starts from the embeddings, if the model has any.
+        For a method that uses a baseline input, such as DeepLIFT, these are the embedded rows and
+        the layers after the embeddings, if the model has any.
         """
         embedded = self.subject.embedded
         return embedded if embedded and method_for(self.method).uses_baseline else self.subject
@@ -169,9 +170,10 @@ class Explainer:
         outputs = self.subject.outputs
         if self.label is None and _is_embedding(outputs):
             raise GlassfoldError(
-                "This model gives an embedding, and none of its numbers means much alone. Say "
-                "what to compare each row with: --similar-to TEXT, or a picture's path, explains "
-                "their cosine similarity. --output N explains number N."
+                "This model gives an embedding (a vector), and not a prediction to explain. Say "
+                "what to compare each row with: give --similar-to with a text or a picture's "
+                "path, to explain their cosine similarity. Or give --output N, to explain entry N "
+                "of the vector."
             )
         if self.label is None:
             return outputs.default
@@ -242,8 +244,8 @@ class Explainer:
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     if subject.background is None:
         raise GlassfoldError(
-            f"This model takes no --baseline, since its baseline can only be {subject.baseline}. "
-            "Leave that option out."
+            "This model takes no --baseline, since its explanations always compare the input with "
+            f"{subject.baseline}. Leave that option out."
         )
     rows = Explainer(reference)
     positions = rows.sample(rows.subject.usable(), MOST_BASELINES)
@@ -253,12 +255,16 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
 
 
 def with_comparison(subject: Subject, read_other: Callable[[], Subject], name: object) -> Subject:
-    """Change what is explained to the cosine similarity of two embeddings.
+    """Return `subject` with its output replaced by a cosine similarity, for `--similar-to`.
 
-    One is the explained row's, and the other is that of the text or picture from `read_other`.
+    The similarity is between the embedding of the explained row and the embedding of the text or
+    picture that `read_other` reads.
     """
     if not _is_embedding(subject.outputs):
-        raise GlassfoldError("Only a model that gives an embedding takes --similar-to.")
+        raise GlassfoldError(
+            "--similar-to needs a model that gives an embedding (a vector that stands for a text "
+            "or picture), and this model does not. Leave that option out."
+        )
     net = subject.outputs.net
     (vector,) = np.asarray(net.batch(read_other().inputs(np.array([0]))[0]))
     direction = layer([[*vector / np.linalg.norm(vector), 0.0]])

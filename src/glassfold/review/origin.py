@@ -45,7 +45,7 @@ class RowSet:
         return len(checksums) == self.rows and _digest(checksums) == self.digest
 
     def learnt_among(self, checksums: Checksums) -> Bools:
-        """Given the checksums of this set's rows, return whether the model learnt from each."""
+        """Return which of this set's rows the model learnt from, given all their checksums."""
         return unpack_bits(self.learnt)[np.argsort(np.argsort(checksums, kind="stable"))]
 
 

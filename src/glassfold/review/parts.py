@@ -1,4 +1,4 @@
-"""The parts of a model that the functions of `review` work on."""
+"""Holds what a review needs of a model: its task, network, baselines and training record."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -30,11 +30,12 @@ class ModelParts(NamedTuple):
     def perturbation(self, variation: Variation | None) -> Perturbation:
         """Convert the user's `vary` and `radius` into a perturbation of the network's input.
 
-        With no `variation`, use the one that the model was trained for.
+        If the user gave neither (`variation` is None), use those that the model was trained with.
         """
         if (variation := variation or self.trained_for) is None and self.default_variation():
             raise GlassfoldError(
-                "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
+                "The proof needs to know how the rows' inputs may change. Say what may vary, with "
+                "--vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
             )
         return perturbation_of(self.task, variation or Variation())
 

@@ -37,8 +37,8 @@ def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
     ending = Path(Path(path).name.lower().removesuffix(".gz")).suffix or endings[0]
     if ending not in endings:
         raise GlassfoldError(
-            f"Cannot write {path}: this counterexample needs {', '.join(endings[:-1])} or "
-            f"{endings[-1]}."
+            f"Cannot write {path}: the file's name must end in {', '.join(endings[:-1])} or "
+            f"{endings[-1]} for this counterexample."
         )
     return ending
 

@@ -107,7 +107,7 @@ class Proofs:
         )
 
     def _entry_names(self) -> list[str]:
-        """Name the entries of a counterexample that is an array."""
+        """Return a name, such as X_0, for each number in a counterexample that is an array."""
         count = self.counterexample.size
         if self._witness is None:
             return [f"X_{i}" for i in range(count)]

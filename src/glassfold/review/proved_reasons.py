@@ -25,9 +25,9 @@ def explain_with_proof(
     case = ProofOptions(**options)
     if row is None or has_score_options:
         raise GlassfoldError(
-            "--sufficient and --counterfactual explain one row, so name it with --row. They take "
-            "none of the options for scores of features: --method and its settings, --output, "
-            "--baseline, --sample, --similar-to and --check."
+            "--sufficient and --counterfactual explain one row, so you must name it with --row. "
+            "You must also give none of the options for scores of features: --method and its "
+            "settings, --output, --baseline, --sample, --similar-to and --check."
         )
     prepared = as_proof_model(model.at_first_step(step, data, row))
     return case.of(prepared, data, row, whole_number("seed", seed, least=0))

@@ -156,12 +156,12 @@ def merge_proofs(each: list[Proofs]) -> Proofs:
 def _regions(
     net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None
 ) -> Iterator[tuple[Ints, TypedRegion]]:
-    """Yield groups of rows, each with the box of perturbed inputs around every row.
+    """Yield batches of rows to verify together, with the box of perturbed inputs around each row.
 
-    The rows of a group agree on which inputs are integers and which are copies. A copied input
-    moves only with the input that `originals` names, and a fractional value is not held to integer
-    steps. The file's numbers were rounded on their way to the network, so the box to prove is
-    slightly larger than asked, and the box for counterexamples slightly smaller.
+    The rows of a batch agree on which inputs are integers and which are copies of other inputs. A
+    copy moves only with the input that `originals` names, and a fractional value is not held to
+    integer steps. The file's numbers were rounded on their way to the network, so the box to prove
+    is slightly larger than asked, and the box for counterexamples slightly smaller.
     """
     dom, dtype = net.dom, precision_of(net)
     wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
@@ -192,9 +192,9 @@ def _regions(
 def _verify_groups(
     net: Network, groups: list[tuple[Ints, TypedRegion]], claim: Claim, clock: Clock, seed: int
 ) -> Verification:
-    """Verify the claim on each group of rows in turn, and merge the results.
+    """Verify the claim on each batch of rows in `groups` in turn, and merge the results.
 
-    A group may use up to four times its proportional share of the time that is left.
+    A batch may use up to four times its proportional share of the time that is left.
     """
     verifier, sizes, each = Verifier(net), [len(rows) for rows, _ in groups], []
     for done, (_, typed) in enumerate(groups):

@@ -12,10 +12,11 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)"
 
 
 def redact_notes(notes: Iterable[Note], origin: Origin, target: object) -> list[Note]:
-    """Return the notes with "…" for each cell that they quote, and files without their folders.
+    """Return the notes with quoted cells replaced by "…", and folders removed from file paths.
 
-    Whatever is in quotes goes, unless it names a column or a class, which the model holds anyway,
-    or is a word for a blank. The numbers of the rows stay, so that the cells can be looked up."""
+    All quoted text is replaced, unless it names a column or a class, which the model holds anyway,
+    or is a word for a blank. Row numbers stay, so that the cells can be looked up.
+    """
     public = {*origin.columns, getattr(target, "name", ""), *getattr(target, "labels", ())}
     options = origin.recipe["options"] if origin.recipe else {}
     files = [origin.name, *options.get("test", ()), *options.get("validation", ())]

@@ -44,7 +44,7 @@ def check_verdict(
             return
         _check_alike(graph, np.array(points, graph.dtype), np.array(ys, float), prop)
         if is_proved and any(map(unsafe.holds_at, ys)):
-            raise _refusal("it reaches the unsafe case, which glassfold's reading cannot")
+            raise _refusal("the output is unsafe, though glassfold proved that it cannot be")
 
 
 def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Property) -> None:

@@ -88,8 +88,8 @@ def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
 def _with_margin(chance: float) -> float:
     """Return an upper estimate of the chance that a new row equals a training row.
 
-    It is about double the measured `chance`, which comes from altered rows, and those are less
-    often common ones than real rows are.
+    It is about double the measured `chance`. That was measured on artificially altered rows, which
+    match other rows less often than real rows do.
     """
     return min(1, 2 * chance + 1e-3)
 
@@ -107,9 +107,10 @@ def find_test_rows(origin: Origin, task: Task, examples: Examples, data: Data) -
 def _recognise(
     origin: Origin, examples: Examples, checksums: Checksums, data: Data
 ) -> tuple[Bools, Bools]:
-    """Return two masks: the rows that were given to training, and those that it learnt from.
+    """Return two masks of the rows: those in the data given to training, and those learnt from.
 
-    The rows are recognised even if the file has since grown at its start or its end.
+    The second leaves out the held-out test rows. The rows are recognised even if the file has since
+    grown at its start or its end.
     """
     is_known, is_learnt = np.zeros((2, len(checksums)), bool)
     if _knows_keys(origin, examples) and fingerprint(data) == origin.fingerprint:
@@ -122,9 +123,10 @@ def _recognise(
 
 
 def _knows_keys(origin: Origin, examples: Examples) -> bool:
-    """Tell whether `origin.set_aside` identifies the test rows by the keys of these examples.
+    """Tell whether the model's list of test rows (`origin.set_aside`) can be matched to `examples`.
 
-    It does if the keys are row numbers. Only an older model stores the names of test pictures.
+    It can if the examples are identified by row number. Pictures are identified by name, and only
+    an older model stores the names of its test pictures.
     """
     return bool(origin.fingerprint) and (origin.sketch is None or examples.keys.dtype.kind in "iu")
 

@@ -45,19 +45,20 @@ class Sketch:
         return Sketch(len(members), pack_bits(bits))
 
     def agrees(self, checksums: Checksums) -> Bools:
-        """Return whether each row's hashed bit equals the sketch's bit in that row's bucket.
+        """Return, for each row, whether it passes the sketch's noisy test of membership in the set.
 
-        That is so for about three in four of the rows in the set, and for half of any others.
+        A row passes if the bit hashed from it equals the bit in its bucket. About three in four of
+        the set's rows pass, and half of any others.
         """
         bits = unpack_bits(self.bits)
         buckets, votes = _votes(checksums, len(bits))
         return bits[buckets] == votes
 
     def estimate_share(self, checksums: Checksums, by_chance: float) -> float:
-        """Estimate the share of these distinct rows that are in the sketched set.
+        """Estimate what share of the distinct rows in `checksums` are in the set that was sketched.
 
-        Return 0 unless it is significantly (at the 1% level) above the share that may match
-        `by_chance`.
+        Return 0 unless the estimate is significantly (at the 1% level) above `by_chance`, the share
+        that may match by coincidence.
         """
         import scipy
 

@@ -55,7 +55,10 @@ class VerifyOptions:
 
     @property
     def claims(self) -> Claims:
-        """The claims that these options ask to prove, except `agrees_with`, which needs loading."""
+        """The claims that these options ask to prove.
+
+        `agrees_with` is left out, since the other model must be loaded first.
+        """
         about_columns = self.increasing, self.decreasing, self.ignores
         return Claims(
             *about_columns, self.range, self.always, None, self.within, self.where, self.output
@@ -88,9 +91,9 @@ def as_proof_model(model: ModelParts) -> ProofModel:
     """Return the model as a `ProofModel`, for proofs about columns. A bare network is refused."""
     if model.task.target is None:
         raise GlassfoldError(
-            "A bare network has no columns and no domain, so this command cannot prove claims "
-            "about it. In Python, use gf.verify with gf.increasing, gf.decreasing, gf.ignores, "
-            "gf.in_range, gf.keeps_class or gf.refines."
+            "This is a bare network, with no columns and no domain (the range of each "
+            "input), so this command cannot prove claims about it. In Python, use gf.verify with "
+            "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class or gf.refines."
         )
     return ProofModel(model.task, model.net, model.origin.columns, model.origin.proxies)
 
@@ -100,7 +103,8 @@ def _each_step(
 ) -> Iterator[tuple[int, ModelParts, float]]:
     """Yield each forecast step to verify, the model for that step, and its time limit in seconds.
 
-    Rows whose target is known are verified at the first step only. Any other model has one step.
+    Rows whose target is known are verified at the first step only. A model that does not forecast
+    has just one step.
     """
     steps, clock = model.steps(options.step, data, options.row), Clock(options.timeout)
     for done, step in enumerate(steps):
@@ -138,9 +142,10 @@ def _prove_claims(
             return prove_substitutions(model, data, row, vary, claims.within, clock, seed)
         if vary or options.radius is not None:
             raise GlassfoldError(
-                "--vary and --radius test whether the predictions for the rows of DATA hold when "
-                "their inputs change. They need DATA, and go with no claim (such as "
-                "--increasing), no --where and no --output."
+                "--vary and --radius must be given with DATA, and must go with no claim (such as "
+                "--increasing), no --where and no --output. They test whether each row's "
+                "prediction holds when its inputs change. Prove any other claim in a separate "
+                "command."
             )
         return prove_claims(model, claims, data, row, clock, seed)
 

@@ -152,8 +152,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> tuple[Floats, np.ndarray, Floats | None]:
         """Drop the rows whose weight is zero, and scale the weights to a mean of 1.
 
-        If the rest fit in one batch, their order does not matter. Then copies are merged and the
-        rows are sorted, so that a weight of 2 gives exactly the same result as a copy.
+        If the remaining rows fit in one batch, their order does not matter. Then duplicates are
+        merged and the rows are sorted, so that a weight of 2 gives exactly the same result as a
+        repeated row.
         """
         if weights is not None:
             xs, ys, weights = (each[weights > 0] for each in (xs, ys, weights))

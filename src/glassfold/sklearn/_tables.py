@@ -56,8 +56,8 @@ def as_frame(X: Any, names: np.ndarray | None) -> pd.DataFrame:
 def label_texts(classes: np.ndarray) -> list[str]:
     """Return each class as text, for the target column that `gf.train` reads.
 
-    If it would merge two classes, or take one for a missing value, each text gets its class's index
-    in front.
+    If `gf.train` would read two texts as one class, or a text as a missing value, each text gets
+    its class's index in front.
     """
     keys = {FLAGS.get(key, key).rstrip(".") for key in (category_key(str(c)) for c in classes)}
     are_clear = len(keys - {""}) == len(classes)
@@ -69,8 +69,8 @@ def fit_table(
 ) -> Model:
     """Train a Model on all the rows. An option may name a column by its position.
 
-    A column with a numeric dtype is never left out as a key. No rows are held out, so the model's
-    test scores are of rows that it learnt from, and they say so.
+    A column with a numeric dtype is never dropped for looking like a row identifier. No rows are
+    held out, so the model's test scores are of rows that it learnt from, and are marked as such.
     """
 
     def names(given: Any) -> list[Any]:

@@ -47,7 +47,7 @@ def as_given(cells: Cells, column: Column, share: ColumnEffect) -> pd.Series:
 def odd_cells(given: Sequence[pd.Series], shares: Sequence[ColumnEffect]) -> pd.DataFrame:
     """Return a table that marks each cell that is blank or an unknown category.
 
-    Such a cell holds its value's `repr`, and any other holds "".
+    A marked cell holds the `repr` of the value given, and every other cell is an empty string.
     """
 
     def spelt(cells: pd.Series, share: ColumnEffect) -> pd.Series:
@@ -68,7 +68,10 @@ def compare_on_rows(
         positions, theirs = _run_on_accepted_rows(name, source, table, odd)
     is_answered = np.isfinite(theirs).reshape(len(theirs), -1).all(1)
     if not is_answered.any():
-        raise GlassfoldError(f"{name} gives no finite output for any row of {table.source}.")
+        raise GlassfoldError(
+            f"The import cannot be checked, since {name} gives no finite output for any row of "
+            f"{table.source}. Give data on which the original model works."
+        )
     positions, theirs = positions[is_answered], theirs[is_answered]
     rows = f"{counted(len(positions), 'row')} of {table.source}"
     if others := len(table) - len(positions):
@@ -108,9 +111,10 @@ def _run_on_accepted_rows(
 
 
 def run_onnx(path: PathLike, numbers: Floats, takes_blank: Sequence[bool]) -> Source:
-    """Return a function that gives an ONNX file's first output for some rows, by onnxruntime.
+    """Return a function that runs an ONNX file in onnxruntime, on chosen rows of `numbers`.
 
-    A blank is valid only in the columns marked in `takes_blank`, which the graph tests for NaN.
+    It gives the file's first output. That is NaN for a row with a blank in a column where the file
+    does not test for one (where `takes_blank` is False).
     """
     import onnxruntime
 

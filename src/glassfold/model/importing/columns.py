@@ -35,7 +35,8 @@ from glassfold.tasks.table.layout import Layout
 class RowEncoding(NamedTuple):
     """An imported model of a table, split into its preprocessing and the network after that.
 
-    The network, `body`, runs on `constant` plus one vector from each column, as `shares` describes.
+    The network, `body`, takes the sum of `constant` and one vector for each column. `shares` says
+    how each column's cell becomes its vector.
     """
 
     shares: list[ColumnEffect]
@@ -51,8 +52,8 @@ def encoding_by_position(file: CheckedImport, table: Table, names: list[str]) ->
     net, codes, flags = file.net, file.codes, file.blanks
     if not all(isinstance(atom, Array) for atom in atoms(net.dom)):
         raise GlassfoldError(
-            f"This network takes {net.dom}, which is not one row of numbers. If it looks columns "
-            "up in embeddings, import its ONNX file."
+            "To be imported as a model of a table, a network must take one row of numbers, but "
+            f"this one takes {net.dom}. If it looks columns up in embeddings, import its ONNX file."
         )
     units = np.eye(sum(atom.size for atom in atoms(net.dom)))
     size = len(units) - len(flags)
@@ -97,8 +98,8 @@ def column_of(
 ) -> tuple[Column, ColumnEffect]:
     """Return the schema of one input column, and its effect on the imported model's first layer.
 
-    A numeric effect is made categorical if the column is. `cells` are from the rows that the
-    baselines learn from, and `whole` has all the file's.
+    If the column is categorical but the model reads it as a number, the effect is tabulated for
+    each value. `cells` holds the column in the baselines' training rows, and `whole` in all rows.
     """
     if share.slope is None:
         return _categories(share, whole), share
@@ -125,8 +126,7 @@ def column_of(
 def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
     """Return a categorical column that maps cells to categories as the original model does.
 
-    Another spelling of a category counts as that category only where the source would refuse the
-    cell.
+    A differently spelt cell is matched to a category only if the original model would reject it.
     """
     spelt = [_spelling(value) for value in share.categories]
     levels = [
@@ -213,8 +213,9 @@ def first_output(net: Network) -> Network:
 def fit_outputs_to_target(
     net: Network, target: Target, run: Callable[[Network], Floats]
 ) -> Network:
-    """Adapt an imported network to output a logit for each class, or the target less its offset.
+    """Adapt an imported network's outputs to the form that glassfold uses for the target.
 
+    That is a logit for each class, or the predicted number minus the constant `target.origin`.
     `run` tries a network on some rows, to tell probabilities from logits.
     """
     count = math.prod(net.cod.shape)  # type: ignore[union-attr]
@@ -233,9 +234,9 @@ def fit_outputs_to_target(
     if are_chances and not np.allclose(probabilities(run(logits)), chances, atol=1e-4):
         if count == 1:
             raise GlassfoldError(
-                "The network's output stays between 0 and 1, but it does not end in a sigmoid, so "
-                "it may be a probability or a logit. To take it as it is, choose the kind "
-                "regression."
+                "Cannot tell whether the network's output is a probability or a logit: it stays "
+                "between 0 and 1, but the network does not end in a sigmoid. To import the output "
+                "as a plain number, give --kind regression."
             )
         logits = (net >> graph(lambda p: activation("log")(p + 1e-30))).init()
     what = "probability" if are_chances else "logit"

@@ -109,7 +109,8 @@ def _with_baselines(loaded: LoadedSource, options: Options) -> LoadedSource:
     task: Any = loaded.task
     if isinstance(task, PretrainedTextTask) and options.target is None:
         raise GlassfoldError(
-            "Name the column of the data that has the labels, as the target (--target COLUMN)."
+            "Data was given without a target. Name the column that has the labels, with --target "
+            "COLUMN."
         )
     examples: Examples = task.examples(options.data)
     if isinstance(target := task.target, Quantity):

@@ -41,13 +41,16 @@ from glassfold.tasks.table.task import TableTask
 def read(source: Any, options: Options) -> LoadedSource:
     if options.text is not None:
         raise GlassfoldError(
-            "A model of text needs its tokenizer. Keep its config.json and tokenizer.json in the "
-            "folder of the ONNX file."
+            "--text was given, but no tokenizer was found for this model. Put config.json and "
+            "tokenizer.json in the folder of its ONNX file, or leave out --text."
         )
     if options.data is not None:
         return _load_with_table(source, options)
     if any(value is not None for value in (options.target, options.kind, options.ignore)):
-        raise GlassfoldError("The options target, kind and ignore describe a table: give --data.")
+        raise GlassfoldError(
+            "--target, --kind and --ignore describe a table, but none was given. Add --data, or "
+            "leave them out."
+        )
     if _is_module(source):
         raise GlassfoldError(
             "To import a PyTorch module, gf.import_model needs data and a target. Without data, "
@@ -88,7 +91,8 @@ def _network(source: Any) -> Network:
 def _load_with_table(source: Any, options: Options) -> LoadedSource:
     if not isinstance(table := options.data, Table):
         raise GlassfoldError(
-            "Name the column of the table that the model predicts, as the target (--target COLUMN)."
+            "The data must be a table with a named target. Name the column of the table that the "
+            "model predicts, with --target COLUMN."
         )
     roles = Roles.of(table, name := rows.target_column(table, options), options)
     names = [each for each in table.names if each != name and each not in roles.left_out()]
@@ -164,7 +168,10 @@ def _load_estimator(
     labels = getattr(translation.estimator, "classes_", None)
     options = replace(options, kind="regression" if labels is None else "classification")
     if labels is not None and not translation.has_probabilities:
-        note("The estimator gives no probabilities, so those shown are a softmax of its scores.")
+        note(
+            "The estimator gives no probabilities, so glassfold computes them as a softmax of its "
+            "decision scores. They may not be calibrated."
+        )
 
     def finish(net: Network, target: Target, xs: Any) -> Network:
         if labels is None or net.cod.size != len(labels):  # type: ignore[union-attr]
@@ -211,7 +218,7 @@ def _with_schema(
 ) -> tuple[LoadedSource, Network]:
     """Build a table model around an imported network, with a schema and baselines from the data.
 
-    Return it, and also the network as it was before `finish` adapted its outputs to the target.
+    Return that model, and the network as it was before `finish` adapted its outputs to the target.
     `labels` are the original model's classes in the order of its outputs, if they are known.
     """
     target, fitting, choosing, tested = rows.split_table(options.data, options)
@@ -227,8 +234,9 @@ def _with_schema(
         column.name for column in cells if column.name in {*roles.left_out(), target.name}
     ]:
         raise GlassfoldError(
-            f"The imported model reads {listed(clashes)}, so that must stay an input. It cannot be "
-            "the target, or be left out by ignore, id or protected."
+            f"The imported model reads {listed(clashes)}, which you also named as --target, "
+            "--ignore, --id or --protected. A column that it reads must stay an input, so take it "
+            "out of that option."
         )
     pairs, whole_table = zip(encoding.shares, cells, strict=True), read_table(options.data)
     schema, shares = zip(

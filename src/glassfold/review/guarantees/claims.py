@@ -71,11 +71,15 @@ def prove_claims(
             "names the class whose probability is meant. Leave it out, or add one of those."
         )
     if row is not None and data is None:
-        raise GlassfoldError("To prove a claim about one row, give the data that holds it.")
+        raise GlassfoldError(
+            "--row was given without data. To prove a claim about one row, give the data that "
+            "holds it."
+        )
     if not claims and not (claims := replace(claims, **trained_claims_of(model.task))):
         raise GlassfoldError(
-            "Say what is claimed: --increasing, --decreasing, --ignores, --range, --always or "
-            "--agrees-with. Or give DATA, and say how its rows may vary."
+            "No claim was given to prove. Give --increasing, --decreasing, --ignores, --range, "
+            "--always or --agrees-with. Or give DATA with --vary or --radius, to prove that its "
+            "predictions hold when the inputs change."
         )
     source, proofs = None if data is None else name_of(data), list[Proof]()
     data = None if data is None else model.task.read(data)
@@ -161,7 +165,10 @@ class _ClaimProver:
         field = self.space.fields[places[0]]
         if field.seconds or (field.labels and not field.is_flag):
             why = "a date, whose month and weekday repeat" if field.seconds else "a category"
-            raise GlassfoldError(f"{column!r} is {why}, so it has no order for the model to keep.")
+            raise GlassfoldError(
+                "--increasing and --decreasing must name a column with ordered values, but "
+                f"{column!r} is {why}, so it has no order."
+            )
         return self._region(column, is_ordered=True)
 
     def _answer(
@@ -171,8 +178,11 @@ class _ClaimProver:
         ask: Callable[[ProofJob], Result],
         decides: bool = False,
     ) -> Result:
-        """Run the proof `ask` on each group of the region's rows, and merge the results. The first
-        group usually has most of the rows, so it may take most of the time."""
+        """Run the proof `ask` over the whole region, and return one merged result.
+
+        Rows in which the varied column has the same range are proved together, as one group. The
+        first group usually has most of the rows, so it may take most of the time.
+        """
         network, groups = self.model.encoded_net(region.space.encoders[0], decides), region.groups
 
         def of_group(group: Group, clock: Clock) -> Result:
@@ -273,8 +283,11 @@ class _ClaimProver:
         clock: Clock,
         *others: ProofModel,
     ) -> Guarantee:
-        """Prove or refute that two predictions agree, or differ by at most `within`. If the region
-        gets a single verdict, also bound their greatest difference."""
+        """Prove or refute that two predictions are the same class, or at most `within` apart.
+
+        If the claim is about the whole domain or just one row, also bound their greatest
+        difference.
+        """
         is_one = region.size == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None:

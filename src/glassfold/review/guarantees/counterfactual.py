@@ -109,7 +109,10 @@ def _goal(model: ProofModel, space: Space, to: Any) -> tuple[EncodedNet, Specifi
     that exactly the wanted outputs violate, and the wanted prediction in words."""
     (encoder,), classes = space.encoders, model.classes
     if classes is None and to is None:
-        raise GlassfoldError("Say what the prediction is to become, with --to LOW:HIGH.")
+        raise GlassfoldError(
+            "This model predicts a number, so a counterfactual needs the range that the "
+            "prediction should reach. Give it with --to LOW:HIGH."
+        )
     is_range = np.ndim(to) > 0 or ":" in str(to)
     if classes is not None and (not is_range or str(to) in classes.labels):
         network = model.encoded_net(encoder, decides=True)

@@ -82,9 +82,11 @@ class Guarantee:
 
     @property
     def _rows_to_save(self) -> Any:
-        """The counterexample as rows to write to a file: both inputs, if it is a pair of table
-        rows. Of a pair of forecast windows only the second is given, since their dates would
-        repeat."""
+        """The counterexample, as rows to write to a file.
+
+        A counterexample may be a pair of inputs. Two table rows are both written. Of two stretches
+        of a time series only the second is written, since their dates would repeat.
+        """
         is_row = isinstance(self.counterexample, dict)
         return (
             self.counterexample_pair if is_row and self.counterexample_pair else self.counterexample
@@ -142,8 +144,10 @@ class Guarantee:
 
     @property
     def _extent(self) -> str:
-        """The printed sentences on the proved and found worst case, and for an unknown verdict, on
-        how much of the region is proved."""
+        """The printed sentences that give the proved bounds, and the extremes that search reached.
+
+        If the verdict is unknown, they also say what share of the inputs is proved.
+        """
         lines = []
         if self.verdict == UNKNOWN:
             lines.append(share_in_words(self.proved_share))
@@ -181,8 +185,10 @@ class Guarantee:
 
     @property
     def _table(self) -> list[list[str]]:
-        """The counterexample as a table to print: its columns, with those that differ within a pair
-        first, and then the model's predictions."""
+        """The counterexample as a table to print: a line for each column, then the predictions.
+
+        If it is a pair of inputs, the columns in which they differ come first.
+        """
         rows = [*map(cells_of, self.counterexample_pair or [self.counterexample])]
         names = sorted(rows[0], key=lambda name: rows[0][name] == rows[-1][name])
         table = [[name, *(cell(row[name]) for row in rows)] for name in names]

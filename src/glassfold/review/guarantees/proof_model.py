@@ -86,9 +86,11 @@ class ProofModel:
         return bool(self.net == other.net) and mine == theirs
 
     def from_origin_of(self, other: "ProofModel") -> "ProofModel":
-        """Return this regression model with its network's output shifted, so that it is relative to
-        the same constant (the target's `origin`) as the other model's, and the two can be
-        compared."""
+        """Return this regression model, shifted so that its output is comparable with `other`'s.
+
+        Each network outputs its prediction minus a constant (`target.origin`). The network returned
+        subtracts the same constant as `other`'s does.
+        """
         shift = self.to_units(0.0) - other.to_units(0.0)
         if not shift:
             return self
@@ -99,12 +101,19 @@ class ProofModel:
         None for a regression model."""
         if self.classes is None:
             if given is not None:
-                raise GlassfoldError(f"{self.target.name!r} is a quantity, so it has no classes.")
+                raise GlassfoldError(
+                    f"The class {given!r} was named, but the model predicts a quantity, "
+                    f"{self.target.name!r}, so it has no classes. Leave out --output, and use "
+                    "--range in place of --always."
+                )
             return None
         if given is not None:
             return self.classes.named(given)
         if self.classes.positive_class is None:
-            raise GlassfoldError("Name the class whose probability is meant, with --output.")
+            raise GlassfoldError(
+                "This model has several classes and no positive class, so you must say whose "
+                "probability the claim is about. Name the class with --output."
+            )
         return self.classes.positive_class
 
     def measure(self, label: int | None) -> str:
@@ -139,8 +148,8 @@ class ProofModel:
             )
         if low > 1 or high < 0 or 1 < high < np.inf:
             raise GlassfoldError(
-                "A model of classes gives a probability, which is from 0 to 1. Give a range "
-                "within that, such as 0.2:0.8."
+                "This model predicts a probability, so the range must be from 0 to 1, such as "
+                f"0.2:0.8, but it is {low:g}:{high:g}."
             )
         ends = np.clip([_as_printed(low, -1), _as_printed(high, 1)], 0, 1)
         ends = scipy.special.logit(ends) if self.has_odds else ends
@@ -157,9 +166,11 @@ class ProofModel:
 
 
 def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
-    """Return the network output at which the number that `predict` prints crosses `end`, a limit of
-    a claimed range. That is not quite `end`, since `predict` rounds to float32 and prints the
-    shortest decimal. `outward` is 1 for an upper limit and −1 for a lower."""
+    """Convert `end`, a limit on the printed prediction, to a limit on the network's output.
+
+    Apart from the offset `origin`, they differ because `predict` rounds to float32 and prints the
+    shortest decimal. `outward` is 1 for an upper limit and −1 for a lower.
+    """
     if not abs(end - origin) < np.finfo(np.float32).max / 2:
         return end - origin
     near, beyond = np.float32(end - origin), np.float32(outward * np.inf)
@@ -182,8 +193,8 @@ def parse_range(given: Any) -> tuple[float, float]:
         low = high = math.nan
     if not (low <= high and low < math.inf and high > -math.inf):
         raise GlassfoldError(
-            f"Write a range as LOW:HIGH with the lower end first, such as 0:0.5 or 100:, and not "
-            f"as {given!r}."
+            "A range must be LOW:HIGH with the lower end first, such as '0:0.5' or '100:', but it "
+            f"is {given!r}."
         )
     return low, high
 

@@ -16,7 +16,7 @@ WHOLE = "every input in the model's domain"
 
 
 class Group(NamedTuple):
-    """Data rows in which the varied column has the same range, so that one proof can cover them."""
+    """Data rows that one proof can cover, since the claim's column varies over one range in all."""
 
     positions: Ints  # among all the rows
     region: Region
@@ -51,9 +51,10 @@ def region_of(
 ) -> ClaimRegion:
     """Return the inputs on which a claim is to be proved, with their description in words.
 
-    With no data that is the model's domain, narrowed by the `conditions`. With data it is each row
-    that meets them, in which only the column `free` varies, within any condition on it. If the
-    claim `is_ordered`, that column takes only values that have an order.
+    With no data, these are all the inputs in the model's domain that meet the `conditions`. With
+    data, they are the rows that meet the conditions, with only the column named `free` allowed to
+    vary. If the claim `is_ordered` (monotonicity), values with no order, such as a blank, are left
+    out of that column.
     """
     places = space.columns.get(free or "", [])
     if is_ordered:
@@ -69,7 +70,10 @@ def region_of(
     for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
-            raise GlassfoldError(f"There is no row of {source}{where}. Loosen --where.")
+            raise GlassfoldError(
+                f"There is no row of {source}{where}, so there is nothing to prove. Give --where "
+                "conditions that some row meets."
+            )
     numbers = space.numbers
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{where}" + (f", with {free} free" if free else ", as it is")]
@@ -87,8 +91,10 @@ def region_of(
 
 
 def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats:
-    """Return the rows' values in the fields at `places` that lie outside the model's domain, as
-    rows × fields, with −∞ for each value that lies inside."""
+    """Return each row's values that lie outside the model's domain, for the inputs at `places`.
+
+    The array is rows × inputs, with −∞ in place of each value that lies inside the domain.
+    """
     extras = np.full((len(space.rows), len(places) + 1), -np.inf)  # never without a column
     for column, place in enumerate(places):
         field, values = space.fields[place], space.rows[:, place]
@@ -102,8 +108,11 @@ def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats
 
 
 def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> Group:
-    """Build the region for the rows at `positions`, in which only the fields at `places` vary.
-    Those range over the model's domain, and also the `extras`: the rows' own values outside it."""
+    """Build the proof region for the rows at `positions`, varying only the inputs at `places`.
+
+    Those inputs range over the model's domain, widened to include `extras`, the rows' values that
+    lie outside it.
+    """
     is_lone = len(space.rows) == 1
     added = {place: x for place, x in zip(places, extras.tolist(), strict=False) if x > -np.inf}
     space = space.at(positions).changed([*added], lambda i, f: f.variable.including(added[i]))

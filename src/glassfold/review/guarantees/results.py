@@ -26,7 +26,9 @@ def summarise(
     label: int | None = None,
 ) -> Guarantee:
     """Turn the verifier's result into a `Guarantee`, with any counterexample in the user's columns.
-    If that compares two predictions, `breach` is set to their difference."""
+
+    If the counterexample compares two predictions, the guarantee's `breach` is their difference.
+    """
     space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
     numbers = space.numbers.tolist()
     rows = [

@@ -41,13 +41,13 @@ class ProofOptions:
 
     def __post_init__(self) -> None:
         if self.sufficient and self.counterfactual:
-            raise GlassfoldError("Ask for a sufficient reason or a counterfactual, not both.")
+            raise GlassfoldError("Give --sufficient or --counterfactual, not both.")
         for name in (f.name for f in fields(self)[2:] if getattr(self, f.name) is not None):
             kinds = [kind for kind, options in _OPTIONS.items() if name in options]
             if not any(getattr(self, kind) for kind in kinds):
                 raise GlassfoldError(
-                    f"The option {name} goes with {' or '.join(kinds)}. Ask for such an "
-                    f"explanation, or leave {name} out."
+                    f"The option {name} goes with {' or '.join(kinds)}, which you did not ask for. "
+                    f"Add --{' or --'.join(kinds)}, or leave {name} out."
                 )
 
     def _clock(self, usual: float) -> Clock:
@@ -60,8 +60,8 @@ class ProofOptions:
         if self.sufficient and task.name == "image":
             if self.radius is None or self.within is not None or self.where is not None:
                 raise GlassfoldError(
-                    "For a picture, give --radius AMOUNT: how far a pixel may move. --within and "
-                    "--where do not apply to pictures."
+                    "For a picture, --sufficient must have --radius AMOUNT (how far a pixel's "
+                    "value may change), and must not have --within or --where."
                 )
             near = perturbation_of(task, Variation.of(None, self.radius) or Variation())
             subject, clock = (
@@ -71,8 +71,8 @@ class ProofOptions:
             return sufficient.sufficient_pixels(model.net, subject, row, near, clock, seed)
         if self.radius is not None:
             raise GlassfoldError(
-                "A radius is for pictures, so leave --radius out. To limit the values that a "
-                "column may take, use --where."
+                "--radius is for pictures, but this model does not read pictures. Leave it out. "
+                "To limit the values that a column may take, use --where."
             )
         space = model.space(data, row)
         conditions = conditions_of(space, self.where)

@@ -32,7 +32,10 @@ def prove_substitutions(
     seed: int,
 ) -> Guarantee:
     if model.classes is None and within is None:
-        raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
+        raise GlassfoldError(
+            "This model predicts a number, so the proof needs a tolerance. Say how far the "
+            "prediction may move, with --within AMOUNT."
+        )
     spaces = SwapsWords.require(model.task, "Swapping words").substitution_spaces(data, row, vary)
     clock.restart()
     varying = [space for space in spaces.values() if space is not None]

@@ -74,16 +74,21 @@ class SufficientReason:
 def stability_claim(
     model: ProofModel, space: Space, within: float | None
 ) -> tuple[EncodedNet, Specification]:
-    """Return the network and the specification for the claim that the class predicted for the one
-    row in `space` does not change. With `within`, the claim is that the predicted number, or that
-    class's probability, moves by at most so much."""
+    """Return the network and specification for the claim that one row's prediction stays the same.
+
+    The row is the one in `space`. Without `within`, its predicted class must not change. With it,
+    the predicted number, or that class's probability, may move by at most `within`.
+    """
     (encoder,), count = space.encoders, model.target.outputs
     deciding = model.encoded_net(encoder, decides=True)
     label = int(deciding.run(space.rows).argmax()) if model.classes else None
     if within is None and label is not None:
         return deciding, specifications.always(label, count)
     if within is None:
-        raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
+        raise GlassfoldError(
+            "This model predicts a number, so the proof needs a tolerance. Say how far the "
+            "prediction may move, with --within AMOUNT."
+        )
     net, scores, within = model.encoded_net(encoder), model.scores(label), amount("within", within)
     value = float(model.to_units(net.run(space.rows)[0] @ scores))
     ends = value - within, min(value + within, 1 if model.classes else np.inf)

@@ -20,8 +20,9 @@ _RANK_LEVELS = 32  # into which the test of significance cuts a number
 class Association(NamedTuple):
     """How well one column predicts a target.
 
-    The `strength` is 0 for guessing and 1 for certainty. For two classes it is 2 AUC − 1, and
-    otherwise the share of the variance explained, of the classes or of the ranks.
+    The `strength` is 0 for guessing and 1 for certainty. For two classes it is 2 AUC − 1. For more
+    it is the Brier skill score, and for a numeric target the share of its ranks' variance that the
+    column explains.
     """
 
     column: str
@@ -53,7 +54,7 @@ def rank_associations(features: list[FeatureValues], target: FeatureValues) -> l
 
 
 def _rank_by_frequency(codes: Ints) -> Ints:
-    """Renumber codes from 0 by frequency, merging the rarest if there are very many."""
+    """Renumber category codes, commonest first, merging the rarest if there are very many."""
     _, codes, counts = np.unique(codes, return_inverse=True, return_counts=True)
     return np.minimum(np.argsort(np.argsort(-counts, kind="stable"))[codes], _MOST_LEVELS)
 
@@ -105,10 +106,10 @@ def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) 
 
 
 def _scores(counts: Floats, is_ranked: bool) -> Floats:
-    """Return how strongly each bin of a column predicts each level of the target.
+    """Return how strongly each bin of a column predicts each class or rank of the target.
 
-    `counts` and the result are bins × levels. For classes, a score is the class's smoothed share of
-    the bin. For ranks, it is the bin's mean rank times the level.
+    `counts` and the result are bins × target values. For classes, a score is the class's smoothed
+    share of the bin. For ranks, it is the bin's mean rank multiplied by the rank being scored.
     """
     usual = counts.sum(axis=0) / counts.sum()
     shares = (counts + usual[None]) / (counts.sum(axis=1, keepdims=True) + 1)

@@ -68,7 +68,10 @@ class DataChecks:
 @final
 @dataclass(frozen=True)
 class Audit:
-    """The checks of the predictions: weak slices, groups, wrong labels and calibration."""
+    """The results of a report's checks on the model's predictions.
+
+    They cover subgroups with high error, protected groups, likely wrong labels and calibration.
+    """
 
     slices: list[Slice] | None  # None for a series
     counts_mistakes: bool  # whether a slice's loss is its error rate, and not its mean error

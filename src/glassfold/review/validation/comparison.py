@@ -169,12 +169,15 @@ class _Scored(NamedTuple):
 def compare(
     both: list[Contender], data: Data, reads: list[Data], within: float | None
 ) -> Comparison:
-    """Compare two models on the rows that both can score. `reads` is the data as each read it."""
+    """Compare two models on the rows that both can score.
+
+    `reads` holds `data` twice, as read by the first model and by the second.
+    """
     first, second = (one.task for one in both)
     if within is not None and not isinstance(first.target, Quantity):
         raise GlassfoldError(
-            "`within` is for a quantity, and these models do not predict one. Leave it out: their "
-            "answers are either the same or different."
+            "`within` was given, but it applies only to models that predict a number, and these "
+            "do not. Leave it out."
         )
     if isinstance(first.target, Quantity):
         within = _USUAL_SHARE * first.target.scale if within is None else amount("within", within)

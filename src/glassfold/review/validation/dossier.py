@@ -165,7 +165,7 @@ def _run_checks(
     whole = evaluate(task, answers, examples, is_seen, (net, baselines))
     whole = replace(whole, is_imported=bool(origin.imported), seen_estimate=seen.estimate)
     if whole.seen:
-        sequel = "uses only the others" if whole.unseen else "may flatter it"
+        sequel = "uses only the other rows" if whole.unseen else "may flatter the model"
         warn(
             f"{whole._learner} saw {whole.seen:,} of these rows in training, so the report "
             f"{sequel}."
@@ -251,7 +251,10 @@ def _run_checks(
 def _overlap_findings(
     record: TrainingRecord, whole: Evaluation, is_test: bool, source: str
 ) -> list[Finding]:
-    """Return a finding if rows repeat training rows: the report's rows, or else the test rows."""
+    """Return a finding if too many of the report's rows are copies of training rows.
+
+    If they are not, the model's test rows are checked in the same way.
+    """
     if whole.seen_estimate:
         message = describe_estimate(whole.seen_estimate, whole.rows - whole.seen)
         return [Finding("overlap", [], message, "high")]
@@ -283,7 +286,10 @@ def _prove_sample(
     try:
         check_boundable(net)
     except GlassfoldError as error:
-        note(f"Nothing was proved. {error}")
+        note(
+            "The report has no proofs that the rows' predictions hold when their inputs vary. "
+            f"{error}"
+        )
         return None
     subject = explainer.subject
     rows = explainer.sample(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))

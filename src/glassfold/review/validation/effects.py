@@ -33,7 +33,7 @@ class Effects(NamedTuple):
 
 
 class _Prober(NamedTuple):
-    """Runs the network on rows that each have a few columns taken from other rows."""
+    """Runs the network on rows with some columns' values swapped in, for partial dependence."""
 
     task: Tabular
     net: Network

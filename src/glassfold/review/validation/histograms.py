@@ -104,7 +104,7 @@ class Histogram:
         return np.bincount(bins, minlength=last + 1)
 
     def _edges(self) -> Floats:
-        """Return the bins' edges, each moved a thousandth of the way up to the next known value.
+        """Return the bins' edges, each raised by 0.1% of the gap to the next edge or quantile.
 
         An edge is often a value that many rows have, and a rounding error must not move those rows
         into the next bin.
@@ -119,8 +119,7 @@ class Histogram:
         return np.maximum.accumulate(cuts + slack)
 
     def _expected(self, now: Ints) -> Floats:
-        """Return the training counts to compare with the new counts `now`, allowing for rare
-        values.
+        """Return each bin's training count, adjusted for comparison with the new counts `now`.
 
         New rows fall in the last bin (rare and new categories) more often than training rows do, by
         up to the leave-one-out estimate (Good, 1953). So up to `borderline` training rows are moved
@@ -149,7 +148,7 @@ class Histogram:
         )
 
     def _describe_change(self, before: Floats, after: Floats) -> str:
-        """Describe the set of values whose share changed most."""
+        """Say in words which values' share of the rows changed most from `before` to `after`."""
         if self.kind == "category":
             sets = [(f"{label!r}", [i]) for i, label in enumerate(self.cuts)]
             sets.append(("rare or new values", [len(before) - 1]))
@@ -177,7 +176,7 @@ class Histogram:
         return figure(cut, 4) if abs(cut) < 1000 else f"{cut:.10g}"
 
     def restored(self, feature: FeatureValues) -> FeatureValues:
-        """Return the feature with each value replaced by the training value of the same rank."""
+        """Undo a feature's drift: map each value to the training value at the same quantile."""
         ranks = np.argsort(_sort_order(feature))
         places = ((ranks + 0.5) / len(ranks) * len(self.quantiles)).astype(int)
         if self.kind == "category":
@@ -202,7 +201,10 @@ def without_rare_values(feature: FeatureValues) -> FeatureValues:
 
 
 def _choose_cuts(feature: FeatureValues) -> Floats:
-    """Return a histogram's bin edges. If most rows share a value, the rest still get bins."""
+    """Return a histogram's bin edges.
+
+    If most rows have the same value, extra edges are added to spread out the other rows.
+    """
     middle = np.nanmedian(feature.values) if not np.isnan(feature.values).all() else np.nan
     is_other = feature.values != middle
     rest = feature.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)

@@ -66,8 +66,8 @@ def overlap_findings(
 ) -> list[Finding]:
     """Return a finding if more rows repeat training rows than chance explains.
 
-    `seen` of the `rows` do. `chance` is the share expected by chance, or None if the data is not a
-    table.
+    `seen` counts the repeats among all `rows`. `chance` is the share expected by chance, or None if
+    the data is not a table.
     """
     if seen < _LEAST_REPEATED * rows or not is_beyond_repeating(seen, rows, chance or 0):
         return []

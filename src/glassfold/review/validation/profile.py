@@ -80,8 +80,9 @@ class Profile:
 
     @staticmethod
     def of_stand_ins(task: Task) -> "Profile | None":
-        """Build histograms from a model's stored typical rows, if it kept none of its training
-        data.
+        """Build rough histograms of the training data, for a model that was saved without any.
+
+        They come from the few artificial rows that a table model stores. Other models give None.
         """
         features = task.typical_features() if isinstance(task, Tabular) else []
         return Profile([*map(Histogram.of, features)]) if features else None
@@ -96,7 +97,7 @@ def affordable_rows(net: Network, rows: int) -> int:
 
 
 def target_feature(task: Task, examples: Examples) -> FeatureValues | None:
-    """Return the target as a feature, or None for a translation or a forecast."""
+    """Return the target's values as a column to check, or None for a translation or a forecast."""
     target, ys = task.target, examples.ys
     if isinstance(target, Classes):
         labels = (*target.labels, "a class not seen in training")

@@ -95,8 +95,8 @@ def _row_sets(
 ) -> tuple[RowSet, ...]:
     """Return one hash for each file given to training, by which its rows are recognised later.
 
-    The test rows and the other rows also get a hash each, since a folder of pictures may keep them
-    apart.
+    The test rows together get one more hash, and so do the remaining rows, since a folder of
+    pictures may keep the two in separate subfolders.
     """
     checksums, sizes = np.concatenate(parts), [*map(len, parts)]
     keys = np.concatenate([part.keys for part in (setup.train, setup.validation, setup.test)])

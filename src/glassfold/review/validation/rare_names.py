@@ -13,8 +13,8 @@ from glassfold.tasks.protocol import Task
 def hide_rare_names(task: Task, profile: Profile | None) -> Task:
     """Return the task with each rare class or category renamed, as "(rare 3)", for a report.
 
-    A model can hold such a name as a class, as a category of an imported encoder, or as any
-    category if it is older. If it holds none, the same task object is returned.
+    A rare name can be a class, a category of an imported encoder, or any category of a model from
+    an earlier release. If there is no rare name, the same task object is returned.
     """
     if profile is None:
         return task
@@ -37,7 +37,7 @@ def hide_rare_names(task: Task, profile: Profile | None) -> Task:
 
 
 def numbered_unless(common: Collection[str], names: Sequence[str]) -> tuple[str, ...]:
-    """Replace each name that is not `common` by its number.
+    """Replace each name that is not in `common` by "(rare N)", where N is its position from 1.
 
     >>> numbered_unless({"red"}, ["", "red", "teal"])
     ('', 'red', '(rare 3)')

@@ -88,7 +88,10 @@ def calibration_findings(calibration: Calibration) -> list[Finding]:
 
 
 class Threshold(NamedTuple):
-    """The confusion matrix at one decision threshold. Rows count by weight, which averages 1."""
+    """The confusion matrix at one decision threshold.
+
+    Each count is a sum of row weights, which are scaled to a mean of 1.
+    """
 
     value: float
     is_chosen: bool

@@ -39,7 +39,7 @@ class Slice(NamedTuple):
 class _Conditions(NamedTuple):
     """The conditions on one feature that could define a slice (a subgroup of rows).
 
-    Each selects the feature's bins from one of `starts` to the matching one of `stops`.
+    Condition i selects the rows whose value is in bins `starts[i]` to `stops[i] - 1`.
     """
 
     feature: FeatureValues
@@ -97,9 +97,10 @@ class _Loss:
         self.scores = self.values if self.is_share else pd.Series(values).rank().to_numpy()
 
     def p(self, among: Ints | Bools, counts: Floats, sums: Floats) -> Floats:
-        """Return the chance that `counts` random rows from `among` have a total score ≥ `sums`.
+        """Return each subgroup's p-value: the chance that random rows do at least as badly.
 
-        A row's score is 1 for a mistake, or else the rank of its error.
+        A subgroup has `counts` rows, whose scores total `sums`. A row's score is 1 for a wrong
+        class, or the rank of its numeric error. The random rows are drawn from `among`.
         """
         scores = self.scores[among]
         total = len(scores)
@@ -136,7 +137,7 @@ def find_slices(features: list[FeatureValues], losses: np.ndarray) -> list[Slice
     count = sum(len(one.starts) for one in each)
 
     def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
-        """Yield, for each feature, the condition that best narrows `parent` to high-loss rows."""
+        """Yield high-loss subgroups of `parent`, each made by adding a condition on one feature."""
         parts = parent.parts if parent else ()
         rows = np.flatnonzero(parent.holds() if parent else everyone)
         for one in (one for one in each if not any(one is other for other, _ in parts)):

@@ -18,7 +18,7 @@ _TRIVIAL = {
 
 
 def baseline_findings(scores: Evaluation, draws: dict[tuple[str, str], Floats]) -> list[Finding]:
-    """Report a significant loss to any baseline, or no clear win over a trivial one."""
+    """Return findings if the model clearly loses to a baseline, or does not beat a trivial one."""
     findings, main = [], next(iter(scores.metrics))
     if scores.rows < FEWEST_ROWS:
         message = (

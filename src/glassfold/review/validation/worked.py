@@ -49,7 +49,10 @@ def work_examples(
         try:
             reason, other = (case.of(model, data, position + 1, 0) for case in _cases(outcomes, i))
         except GlassfoldError as error:
-            note(f"Nothing was proved of the worked examples. {error}")
+            note(
+                "The report's example rows are shown without sufficient reasons or "
+                f"counterfactuals. {error}"
+            )
             return result
         return result._replace(sufficient=reason, counterfactual=other)
 
