@@ -27,7 +27,7 @@ _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
 def resolve_term(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str
 ) -> Architecture:
-    """Return the architecture that the user chose, by name, file, function or as an object.
+    """Return the architecture that `choice` gives: a name, Python file, function or architecture.
 
     `named` has the task's built-in networks, with the default first.
     """
@@ -68,7 +68,8 @@ def _with_readout(net: Network, outputs: int, site: BuildSite, quietly: bool) ->
         return net
     if not isinstance(last, Array) or len(last.shape) != 1:
         raise GlassfoldError(
-            f"The network gives {cod}, but must end in a vector: Array({outputs})."
+            f"The network given as --net must end in a vector, such as Array({outputs}), but its "
+            f"output is {cod}."
         )
     if not quietly:
         note(
@@ -84,7 +85,10 @@ def _call_maker(function: Callable[..., Any], outputs: int) -> Term:
     takes_outputs = first is not None and (first.default is first.empty or first.name == "outputs")
     term = function(outputs) if takes_outputs else function()
     if not isinstance(term, Architecture | Network):
-        raise GlassfoldError(f"The function must return an architecture, not {term!r}.")
+        raise GlassfoldError(
+            "The function given as --net must return an architecture, such as gf.dense(3), but "
+            f"it returned {term!r}."
+        )
     return term
 
 

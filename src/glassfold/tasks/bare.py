@@ -44,7 +44,10 @@ class BareTask(Perturbable):
         return [("x", str(self.dom))]
 
     def examples(self, data: Data) -> Examples:
-        raise GlassfoldError("A bare network has no target, so it cannot be scored.")
+        raise GlassfoldError(
+            "This network was saved or imported without a target column, so it cannot be scored. "
+            "To get its outputs, use predict."
+        )
 
     def unlabelled_examples(self, data: Data) -> Examples:
         xs, _ = self._read_inputs(data)
@@ -83,7 +86,10 @@ class BareTask(Perturbable):
             raise GlassfoldError("Say how far each input may move, with --radius AMOUNT.")
         radius = variation.only_radius("A bare network")
         if self._has_tokens:
-            raise GlassfoldError("This network reads tokens. Use gf.verify on it, from Python.")
+            raise GlassfoldError(
+                "This network reads tokens (integer indices), which a radius cannot move. To "
+                "verify it, use gf.verify on it, from Python."
+            )
         return around_numbers(radius)
 
     def _read_inputs(self, data: Any) -> tuple[Any, list[str] | None]:
@@ -92,7 +98,8 @@ class BareTask(Perturbable):
         item = dom.item if isinstance(dom, Seq) else dom
         if not isinstance(item, Array | Token):
             raise GlassfoldError(
-                f"This network takes {dom}, which one array cannot hold. Use it from Python."
+                f"This network takes {dom}, which cannot be read from a file of one array. Load "
+                "the network in Python and call it on such a value."
             )
         (array, names), shape = read_array(data), item.shape if isinstance(item, Array) else ()
         rank = len(shape) + isinstance(dom, Seq)

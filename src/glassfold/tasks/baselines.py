@@ -53,7 +53,7 @@ def trivial(
 def linear(
     target: Target, features: Network, train: Examples, validation: Examples
 ) -> dict[str, Network]:
-    """Fit logistic or ridge regression to the outputs of `features`."""
+    """Fit the linear baseline: logistic or ridge regression after the network `features`."""
     fitting, choosing = (
         Design(np.asarray(features.batch(e.xs)), e.ys) for e in (train, validation)
     )
@@ -63,7 +63,10 @@ def linear(
 def linear_from_designs(
     target: Target, features: Network, fitting: Design, choosing: Design
 ) -> dict[str, Network]:
-    """Fit the linear baseline, given the outputs of `features` as design matrices."""
+    """Fit the linear baseline to design matrices of the outputs of the network `features`.
+
+    `fitting` has the training rows, and `choosing` the validation rows that choose the penalty.
+    """
     return {
         "linear": outputs.in_units(
             target, features >> layer(fit_linear_map(target, fitting, choosing))

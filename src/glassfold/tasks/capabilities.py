@@ -49,7 +49,10 @@ class Tabular(Capability):
 
     @abc.abstractmethod
     def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
-        """Return `xs` with the values of `others` where the rows × columns `is_taken` is true."""
+        """Return the inputs `xs`, with the cells marked in `is_taken` copied from `others`.
+
+        `is_taken` is a mask of rows × table columns.
+        """
 
     @abc.abstractmethod
     def typical_features(self) -> list[FeatureValues]:
@@ -73,7 +76,11 @@ class GivesReasons(Capability):
     def predict_annotated(
         self, net: Network, data: Data, reasons: int | None, coverage: float | None
     ) -> Iterator[Predictions]:
-        """Yield predictions in batches, with `reasons` reason codes and `coverage` intervals."""
+        """Yield batches of predictions, with reason codes and prediction intervals if asked.
+
+        `reasons` is the most columns to name for each row, and `coverage` is the share of true
+        values that the intervals should contain.
+        """
 
 
 class HasShapes(Capability):
@@ -152,7 +159,7 @@ class Perturbable(Capability):
 
     @abc.abstractmethod
     def perturbation(self, variation: Variation) -> Perturbation:
-        """Translate a variation, in the user's columns and units, to the network's inputs."""
+        """Convert the changes allowed in the user's columns to a region of network inputs."""
 
     def default_variation(self) -> Variation | None:
         """Return a small change of the inputs for a report to verify by default, or None."""
@@ -166,9 +173,10 @@ class HasDomain(Capability):
 
     @abc.abstractmethod
     def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
-        """Return the model's input domain, holding one `row` of `data`, or all its rows, as points.
+        """Return the input domain (the values that each column can take), with example points.
 
-        If two models are compared, `other` is the task of the second.
+        The points are row number `row` of `data`, or all its rows if `row` is None. If two models
+        are compared, `other` is the task of the second.
         """
 
     @property
@@ -190,11 +198,17 @@ class SwapsWords(Capability):
     def substitution_spaces(
         self, data: Data, row: int | None, vary: Any
     ) -> dict[int, Space | None]:
-        """Return, by row number, the texts that word substitutions can make, or None if none."""
+        """Return, by row number, the set of texts made by swapping words as `vary` lists.
+
+        A row in which no word can be swapped has None.
+        """
 
 
 def perturbation_of(task: Task, variation: Variation) -> Perturbation:
-    """Translate a variation to the network's inputs, or raise an error if the task reads words."""
+    """Convert the changes that the user allows in the data to a region of network inputs.
+
+    Raise an error if the task's inputs are words, which cannot move by an amount.
+    """
     if not isinstance(task, Perturbable):
         raise GlassfoldError(
             "This model reads words, which cannot move by an amount or a radius. "

@@ -20,7 +20,10 @@ def feature_of(column: Column, cells: Cells) -> FeatureValues:
 
 
 def _category(column: CategoryColumn, cells: Cells) -> FeatureValues:
-    """Read a categorical column as a feature. Values unknown to the model get labels at the end."""
+    """Convert a categorical column's cells to label indices, by which reports group rows.
+
+    A category that the model does not know gets a new label, after the known ones.
+    """
     labels = [name or MISSING for name in (*column.names, *column.rare)]
     known, new = len(labels), dict[str, int]()
 

@@ -50,8 +50,8 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
         difference = largest_difference(trial.run(content, given), _expected(deployment, xs))
         if not np.isfinite(difference):
             raise GlassfoldError(
-                "The ONNX file was not written, since in onnxruntime it gives a different result "
-                "from the model."
+                "The ONNX file was not written, since in a trial in onnxruntime it gave a "
+                "different result from the model. The model itself is unchanged."
             )
     write_zipped_if_named(path, content)
     return difference

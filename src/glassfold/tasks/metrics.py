@@ -89,7 +89,8 @@ def _share(where: Bools, shares: Floats) -> float:
 def _probability_metrics(chances: Floats, ys: Ints, shares: Floats) -> dict[str, float]:
     """Return the log loss, the Brier score and the expected calibration error.
 
-    With two classes, calibration is that of the second class, and with more, of the likeliest.
+    The calibration error is measured on the second class's probability if there are two classes,
+    and otherwise on the probability of each row's likeliest class.
     """
     rows, is_binary = np.arange(len(ys)), chances.shape[1] == 2
     of_truth, stated = chances[rows, ys], np.ones_like(ys) if is_binary else chances.argmax(axis=1)

@@ -31,10 +31,10 @@ def names_in(columns: Any) -> list[str]:
 
 
 def option(metavar: str | None, text: str, tasks: str = "", default: object = None) -> Any:
-    """Declare a field of `Options`, with its help text.
+    """Declare a training option (a field of `Options`), with its help text.
 
-    `metavar` also decides the flag's type, and is None if there is no flag. `tasks` names those
-    that read the option, if not all do.
+    `metavar` is the flag's placeholder in `--help` and decides its type; None means no flag.
+    `tasks` names the tasks that use the option, and is empty if all do.
     """
     return field(default=default, metadata={"metavar": metavar, "help": text, "tasks": tasks})
 

@@ -92,10 +92,10 @@ def decisions(target: Classes, logits: Numeric) -> Ints:
 
 
 def explained(target: Target, net: Network) -> Outputs:
-    """Return the outputs that an explanation accounts for: the quantity, or each class's log-odds.
+    """Return the outputs to be explained: the predicted number, or each class's log-odds.
 
-    Log-odds are a logit minus the mean of the others. Adding one number to all the logits changes
-    no prediction, so it must change no attribution.
+    A class's log-odds are its logit minus the mean of the other logits. Adding one number to all
+    the logits changes no prediction, so it must change no attribution.
     """
     if not isinstance(target, Classes):
         return Outputs(
@@ -144,7 +144,7 @@ def check_finite(outputs: Numeric, first_row: int = 1) -> Floats:
     if broken.any():
         raise GlassfoldError(
             f"The network overflows on row {np.argmax(broken) + first_row}: an input there lies "
-            "far outside anything in training."
+            "far outside anything in training. Check that row for a mistyped or huge value."
         )
     return array
 

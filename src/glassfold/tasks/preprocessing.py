@@ -13,7 +13,10 @@ from glassfold.ndarrays import Floats
 def moments(
     numbers: np.ndarray, axis: int | tuple[int, ...] = 0, weights: Floats | None = None
 ) -> tuple[Floats, Floats]:
-    """Return the mean and the standard deviation, which is 1 for a constant."""
+    """Return the mean and standard deviation of `numbers` along `axis`, to standardise them.
+
+    Where the numbers do not vary, the standard deviation is given as 1.
+    """
     if weights is None:
         mean, spread = numbers.mean(axis, dtype=np.float64), numbers.std(axis, dtype=np.float64)
     else:

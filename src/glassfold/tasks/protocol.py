@@ -151,9 +151,12 @@ class Task(abc.ABC):
         yield self.predict(net, data)
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
-        """Yield sample inputs to predict on, so that data like `data` needs no JIT compiling."""
+        """Yield sample data to predict on in advance, so that later calls need no JIT compiling."""
         if data is None:
-            raise GlassfoldError(f"To warm up, {self.title} needs some data like what is to come.")
+            raise GlassfoldError(
+                f"To warm up (compile in advance), {self.title} needs some data, but none was "
+                "given. Pass a sample of the data that it will predict on."
+            )
         yield data
 
     def answers(self, net: Network, examples: Examples) -> Any:
@@ -171,7 +174,7 @@ class Task(abc.ABC):
         return metrics(self.target, answers, ys, main_only, weights)
 
     def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
-        """Compare each example's answer with its target."""
+        """Return each example's prediction beside its true value, formatted for a report."""
         return outputs.outcomes(self.target, answers, examples.ys)
 
     def deployment(self, net: Network) -> Deployment:

@@ -47,7 +47,10 @@ class RowByRow(Trainable, HasGroups):
     ) -> list[FeatureValues]:
         table, named = rows_of(examples, data), self._protected
         if absent := [name for name in named if not table.matches(name)]:
-            note(f"{table.source} lacks {listed(absent)}, so those groups were not compared.")
+            note(
+                f"{table.source} lacks {listed(absent)}, which training named as protected, so "
+                "those groups were not compared for fairness."
+            )
         columns = map(table.column, [*filter(table.matches, named), *more])
         return [*map(unread_feature, {cells.name: cells for cells in columns}.values())]
 
@@ -126,9 +129,9 @@ def assign_blocks(table: Table, options: Options) -> Rows | None:
 
 
 def cross_validation_rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
-    """Yield each fold's training and held-out rows, never the test rows.
+    """Yield the training and held-out rows of each cross-validation fold, leaving out test rows.
 
-    With a split in time, a round learns only from earlier rows.
+    With a split in time, each fold trains only on rows earlier than its held-out ones.
     """
     target, table, validation, _ = split_table(data, options)
     table = table.merged(validation) if options.validation is None else table

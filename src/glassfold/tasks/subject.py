@@ -32,7 +32,11 @@ class Outputs:
 @final
 @dataclass(frozen=True)
 class Subject:
-    """A file's rows, ready to explain or verify: their inputs, baseline and display forms."""
+    """The rows of a data file, prepared to be explained or verified.
+
+    It has their network inputs, the baseline input that attributions are measured from, and how to
+    display each row.
+    """
 
     outputs: Outputs
     keys: np.ndarray  # each row's id, as in `Examples.keys`

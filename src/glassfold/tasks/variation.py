@@ -66,7 +66,7 @@ class Variation:
         return any(str(by).endswith("%") for _, by in self.vary)
 
     def by_column(self, names: Sequence[str]) -> dict[str, float | str]:
-        """Return how far each column may move, keyed by its spelling in the model's `names`."""
+        """Return how far each column may move, keyed by the column's name as `names` spells it."""
         amounts: dict[str, float | str] = {}
         for given, by in self.vary:
             alike = [name for name in names if name_key(name) == name_key(given)]
@@ -87,7 +87,9 @@ class Variation:
 
 def amount(what: str, given: Any) -> float:
     if str(given).endswith("%"):
-        raise GlassfoldError(f"{what} is an amount here, and cannot be a percentage.")
+        raise GlassfoldError(
+            f"{what} must be a plain number, not a percentage, but it is {given!r}."
+        )
     try:
         number = float(given)
     except (TypeError, ValueError):
@@ -113,7 +115,10 @@ def amount_and_share(by: float | str) -> tuple[float, float]:
 
 
 def usual_amount(values: np.ndarray) -> float:
-    """Return a default amount to vary a column by: 1% of its range, and 1 or more if whole."""
+    """Return the default amount by which a robustness check moves a column with these values.
+
+    It is about 1% of their range, and at least 1 if they differ by whole numbers.
+    """
     share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
     return max(share, 1.0) if share and np.all(np.diff(values) % 1 == 0) else share
 
@@ -166,7 +171,8 @@ def around_pixels(variation: Variation) -> Perturbation:
     radius = variation.only_radius("A picture")
     if radius > 1:
         raise GlassfoldError(
-            f"Pixels run from 0 to 1. For {radius:g} of 255, give the radius {radius / 255:.3g}."
+            f"The radius {radius:g} is too large, since pixels run from 0 to 1. For {radius:g} of "
+            f"255, give the radius {radius / 255:.3g}."
         )
     return _around(f"each pixel, from 0 to 1, moves by up to {radius:g}", radius, 0, 1)
 

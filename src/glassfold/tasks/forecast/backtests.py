@@ -30,7 +30,10 @@ def thin_origins(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
 
 
 def keep_whole_horizons(scored: Origins) -> Origins:
-    """Keep the forecast origins whose whole horizon can be scored, and each series' first one."""
+    """Drop the forecast origins that are too near their series' end to score every step ahead.
+
+    Each series keeps its first origin even so.
+    """
     positions = pd.Series(scored.positions).groupby(scored.owners)
     last = np.maximum(
         positions.transform("max") + 1 - scored.layout.horizon, positions.transform("min")
@@ -39,9 +42,9 @@ def keep_whole_horizons(scored: Origins) -> Origins:
 
 
 def naive_errors(stack: SeriesStack, stops: np.ndarray | None = None) -> list[float | None]:
-    """Return each series' seasonal naive error up to its position in `stops`: the scale of MASE.
+    """Return each series' mean absolute error under the seasonal naive forecast, to scale MASE.
 
-    A series that never changes gives None.
+    Only the steps before the series' position in `stops` count. A constant series gives None.
     """
     scales = []
     for owner, length in enumerate((stack.stops if stops is None else stops) - stack.starts):

@@ -46,7 +46,7 @@ def calibrate_intervals(task: Windowed, net: Network, origins: Origins) -> Windo
 
 
 def _conformal_margin(errors: Floats) -> float:
-    """Return the conformal quantile of the errors: a bound on a new one, with chance `COVERAGE`.
+    """Return the conformal quantile of past errors, which bounds a new error at rate `COVERAGE`.
 
     With fewer than nine errors even the largest is exceeded too often. The result is then at least
     Student's prediction interval, which is exact for normal errors around zero.

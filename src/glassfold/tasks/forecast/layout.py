@@ -20,7 +20,10 @@ NUMBER = -1  # the level of an entry that stands for no category
 @final
 @dataclass(frozen=True)
 class SeriesColumn:
-    """One input column of a forecast. A number is encoded minus `origin`, a category as one-hot."""
+    """The schema of one input column of a forecast.
+
+    A number has the offset `origin` subtracted from it, and a category is one-hot encoded.
+    """
 
     name: str
     median: float  # for a category, the index of its commonest level
@@ -100,7 +103,10 @@ class WindowLayout:
         return next((season for season in self.seasons[:1] if season < self.window), 1)
 
     def _row(self, role: Role) -> Ints:
-        """Return (column, category) for each input of one time step that has this role."""
+        """Return (column index, category index) for one time step's inputs with this `role`.
+
+        The role says whether a column is known only in the past, known in advance, or constant.
+        """
         numbered = enumerate(self.readings)
         entries = [(i, level) for i, r in numbered if r.role == role for level in r.levels]
         waves = range(len(self.readings), len(self.readings) + 2 * len(self.cycles))
@@ -144,9 +150,10 @@ class WindowLayout:
 
     @property
     def rows(self) -> Ints:
-        """The indices into the input vector that form a recurrent network's input, step by step.
+        """The indices that rearrange the flat input vector as a recurrent network's steps × inputs.
 
-        Each step of the window also has the next step's known columns, and the constants.
+        Each step has its own past-only columns, the next step's columns that are known in advance,
+        and the columns that are constant within a series.
         """
         constants = np.tile(self.constants, (self.window, 1))
         return np.hstack([self.past, self.given[1 : self.window + 1], constants])

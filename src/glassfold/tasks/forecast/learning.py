@@ -53,7 +53,7 @@ _FEWEST_DRAWS, _MOST_DRAWS, _MOST_DRAWN_ENTRIES = 2_000, 128_000, 2**26  # in an
 class OriginSplit:
     """The forecast origins for training, for validation, and for the two together.
 
-    No set can see a target from a later part of the split.
+    No training origin sees a validation target, and none of the three sets sees a test target.
     """
 
     training: Origins
@@ -150,7 +150,9 @@ def learn_direct(
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
         note(
-            f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.", "choice"
+            f"Backtests (trial forecasts of past dates) chose {DIRECT[best]}, over the last "
+            f"{task.window} steps of {of}.",
+            "choice",
         )
     new = 1 - len(parts.training) / len(parts.both)
     again = replace(recipe, rate=_RATE / 2, epochs=max(results[best].epoch, round(epochs * new)))
@@ -208,8 +210,9 @@ def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Lear
 def _select_candidates(losses: Mapping[str, float]) -> list[str]:
     """Return the names of the candidate networks to average, given their validation losses.
 
-    They are the best of those that predict the target's change. The one that predicts its level is
-    chosen only if it clearly wins, since it fails when the level drifts.
+    Usually these are the best of the networks that predict the target's change. The network that
+    predicts the target's value itself is chosen only if it clearly wins, since it fails when the
+    series drifts.
     """
     changes = sorted(losses.keys() - {"level"}, key=losses.__getitem__)
     least = losses[changes[0]]

@@ -137,7 +137,7 @@ class Origins:
         return np.array([*map(hashed, self.stack.names)], np.int64)[self.owners] + self.positions
 
     def sources(self) -> Ints:
-        """Return, for each origin, the series' index for each step of its window and horizon.
+        """Return which step of its series fills each step of each origin's window and horizon.
 
         A series that is shorter than the window is padded by repeating its first season, or its
         first value.

@@ -50,7 +50,7 @@ def with_outlier_layer(
     order[places] = entries.size + np.arange(len(places))
 
     def without_outliers(x: Wire) -> Wire:
-        """Fade outliers to the median. A value within the limits passes without any rounding."""
+        """Move values beyond their column's limits towards its median; keep others exactly."""
         x = flatten()(x) if entries.ndim > 1 else x
         above, below = x[places] - high, low - x[places]
         clipped = x[places] - relu(above) + relu(below)
@@ -61,7 +61,10 @@ def with_outlier_layer(
 
 
 def check_no_repair_among(reading: SeriesColumn, values: Floats) -> None:
-    """Refuse a claim if a column's `values` differ enough for `predict` to replace an outlier."""
+    """Raise an error if two of a column's `values` are so far apart as to count as a jump.
+
+    In models from older files, `predict` replaces a value that jumps, and no proof covers that.
+    """
     if np.nanmax(values) - np.nanmin(values) > (reading.wild_jump or np.inf):
         raise _repair_error(reading)
 

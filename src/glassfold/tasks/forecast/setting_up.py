@@ -108,7 +108,10 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
 
 
 def _too_sparse_error(task: Windowed) -> GlassfoldError:
-    return GlassfoldError(f"{task.target.name!r} is missing on too many dates to learn from.")
+    return GlassfoldError(
+        f"{task.target.name!r} is missing on too many dates to learn from. Give a series with "
+        "fewer gaps."
+    )
 
 
 def _is_direct(options: Options, history: History, horizon: int) -> bool:
@@ -147,7 +150,7 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
     if horizon > (held := history.validation_steps) - 1 and not history.naming:
         raise GlassfoldError(
             f"A horizon of {horizon} cannot be checked on {counted(held, 'validation step')}. "
-            "Choose a shorter one, or give a longer series."
+            "Choose a shorter --horizon, or give a longer series."
         )
     is_direct = _is_direct(options, history, horizon)
     if season > window and (options.window or not is_direct or 2 * season > room):
@@ -178,8 +181,9 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
 def _fit_columns(history: History, training: Panel) -> tuple[SeriesColumn, ...]:
     """Fit the schema of each input column of a forecast to its training values.
 
-    Sudden jumps count as outliers only in a single series, in columns whose future is unknown. The
-    target's do not if it is often zero, or if a column known in advance could explain them.
+    A sudden jump counts as an outlier only if the data has one series, and the column's future is
+    unknown. A jump in the target is no outlier if the target is often zero, or if a column known in
+    advance could explain the jump.
     """
     columns = np.vstack([series.values for series in training.values()]).T
     has_known = any(spec.role == "known" for spec in history.columns.values())
@@ -187,7 +191,8 @@ def _fit_columns(history: History, training: Panel) -> tuple[SeriesColumn, ...]:
     def reading(i: int, name: str, spec: InputColumn) -> SeriesColumn:
         if not len(values := columns[i][~np.isnan(columns[i])]):
             raise GlassfoldError(
-                f"A forecast needs numbers, and the first rows of {name!r} have none."
+                f"A forecast needs numbers, but column {name!r} has none in the earliest rows, "
+                "which are the ones used for training. Fill in those rows."
             )
         if (category := spec.coding.category) is not None:
             commonest = float(np.bincount(values.astype(int)).argmax())

@@ -43,9 +43,10 @@ def forecast_by_smoothing(origins: Origins, saved: Mapping[int, Smoother]) -> Fl
 
 
 def smoother_for_last(stack: SeriesStack, owner: int, steps: int) -> Smoother:
-    """Fit Holt-Winters to a series, and return its rates and its state before the last `steps`.
+    """Fit Holt-Winters to series number `owner`, and return its smoothing parameters and state.
 
-    That state summarises the earlier steps, which a model file does not keep.
+    The state (level, trend and season) is taken `steps` steps before the series ends. It summarises
+    the earlier steps, which a model file does not keep.
     """
     ys, season = _targets(stack, owner)
     ys = ys[-max(_most_steps(season), steps) :]

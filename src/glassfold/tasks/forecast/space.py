@@ -70,11 +70,18 @@ def _check_alike(models: Sequence[Windowed]) -> None:
         return task.frequency, task.window, task.naming, columns, task.known and task.horizon
 
     if any(shape(other) != shape(models[0]) for other in models):
-        raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
+        raise GlassfoldError(
+            "The two forecasts must have the same steps, window and columns to be compared, but "
+            "these differ. Train both with the same --window and --horizon, on the same columns "
+            "at the same time interval."
+        )
 
 
 def _check_same_windows(models: Sequence[Windowed], data: Data, rows: Ints, values: Floats) -> None:
-    """Refuse rows for which two models' inputs differ, since each adds its own stored history."""
+    """Raise an error if the compared models would read different input windows for these rows.
+
+    That can happen since each model fills in missing history from its own stored training rows.
+    """
     is_field = _field_mask(models[0])
     for other in models[1:]:
         forecast_rows = ForecastRows.of(other, data)
@@ -97,7 +104,10 @@ def _check_no_repairs(models: Sequence[Windowed], given: Floats) -> None:
 
 
 def _most_copies(origins: Origins) -> int:
-    """Return the most steps of a window that repeat one cell, to fill a gap or a short series."""
+    """Return the largest number of steps that one data cell fills in the first origin's window.
+
+    A cell is repeated to fill a gap, or to pad a short series.
+    """
     raw, rows = origins.stack.raw, origins[:1].rows()[0, : origins.layout.window]
     last_known = np.maximum.accumulate(np.arange(len(raw))[:, None] * ~np.isnan(raw), axis=0)
     each = zip(origins.layout.readings, last_known[rows].T, strict=True)
@@ -105,15 +115,18 @@ def _most_copies(origins: Origins) -> int:
 
 
 def window_space(models: Sequence[Windowed], data: Data | None, row: int | None) -> Space:
-    """Return a forecast's input domain, with the windows of the data's rows as points in it.
+    """Return a forecast's input domain, with each data row's input window as a point in it.
 
-    With no data, the point is the window of the next forecast. The last two variables are hidden
-    from the user, and are the series and the forecast origin.
+    With no data, the point is the window of the next forecast. The domain's last two variables, the
+    series and the forecast origin, are hidden from the user.
     """
     _check_alike(models)
     task, is_field = models[0], _field_mask(models[0])
     if task.readings[0].range is None:
-        note("This model was saved without its training ranges, so its last rows' ranges are used.")
+        note(
+            "This model was saved without its training ranges, so the proof covers only each "
+            "column's range in the last training rows, which the model stores."
+        )
     scope = f"the forecast made {describe_step(task)}" * (task.step > 1)
     if data is None:  # stretches of the stored rows stand in for typical windows
         memory = task.stacked(task.remembered, quietly=True)
@@ -141,8 +154,9 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         _check_same_windows(models, data, rows, values)
         if origins.lengths.min() < task.window:
             note(
-                "A series is shorter than the window. The steps that pad it can vary here, so "
-                "an answer may include rows before the series' first."
+                "A series is shorter than the window, so it was padded with earlier steps. The "
+                "proof lets those steps vary too, so a counterexample may have dates before the "
+                "series begins."
             )
     _check_no_repairs(models, given)
     names, which = column_names(task)

@@ -27,7 +27,7 @@ _ENTRIES_PROVED = 6000
 
 
 class ForecastRows(NamedTuple):
-    """For each row of a file, the forecast origin from which it is predicted at `task.step`."""
+    """The forecast origin for each row of a file, such that the row is `task.step` steps ahead."""
 
     origins: Origins
     keys: Ints
@@ -70,8 +70,9 @@ class ForecastRows(NamedTuple):
 def check_size(origins: Origins) -> Origins:
     if len(origins) * origins.layout.dom.size > limits.WINDOW_ENTRIES:
         raise GlassfoldError(
-            f"The windows of {counted(len(origins), 'row')} are too many to prove at once. Choose "
-            "one with --row, or give only the rows that follow the training file."
+            f"The data has {counted(len(origins), 'row')} to forecast, and their input windows "
+            "are too many to prove at once. Choose one row with --row, or give only the rows "
+            "that follow the training file."
         )
     return origins
 
@@ -116,7 +117,10 @@ def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
     columns = [reading.name for reading in task.readings] + ["calendar"] * bool(task.cycles)
 
     def originals(chosen: Ints) -> Ints:
-        """Return, for each input, the index of the one it copies as padding, or its own index."""
+        """Return, for each entry of the chosen rows' input vectors, the entry that it copies.
+
+        Only the padding of a short series is copied, so any other entry gives its own index.
+        """
         subset, entries = origins[chosen], np.arange(layout.dom.size)
         moved = (subset.sources() - subset.lengths[:, None] + task.window)[:, layout.entries.steps]
         widths = np.where(entries < layout.past.size, layout.past.shape[1], layout.given.shape[1])
@@ -124,7 +128,7 @@ def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
         return entries[None] + (moved - layout.entries.steps[None]) * (widths * is_reading)[None]
 
     def inputs(chosen: Ints) -> tuple[Floats, Ints]:
-        """Return the chosen rows' input vectors, and the feature that each entry is scored under.
+        """Return the chosen rows' input vectors, and the feature credited with each entry.
 
         A value that is copied as padding counts for the date that it was copied from.
         """
@@ -211,7 +215,7 @@ def fixed_columns(task: Windowed) -> dict[str, str]:
 def _amounts(
     task: Windowed, readings: dict[str, SeriesColumn], variation: Variation
 ) -> dict[str, Any]:
-    """Return how far the variation lets each column move, keyed by the names in `readings`."""
+    """Return how far a robustness check may move each column, by its name in `readings`."""
     fixed = fixed_columns(task)
     for given, _ in variation.vary:
         if name := name_among(given, fixed):
@@ -224,7 +228,8 @@ def _amounts(
     for name, by in amounts.items():
         if readings[name].category is not None:
             raise GlassfoldError(
-                f"{name!r} is a category. To let it take any value, use --ignores."
+                f"{name!r} is a category, which --vary cannot change in a forecast. To check that "
+                "no value of it changes the forecast, use --ignores."
             )
         if by == ANY and not readings[name].is_flag:
             raise GlassfoldError(

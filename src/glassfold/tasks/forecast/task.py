@@ -71,9 +71,10 @@ class ForecastTask(Windowed):
         return Examples(origins, None, origins.keys)
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
-        """Return each column's value at the step that is forecast, as a feature for reports.
+        """Return each column's value at the step that is forecast, for reports to group rows by.
 
-        A number is marked as outside the domain if it is outside at that step or in the window.
+        A number is marked as outside the model's domain if its column leaves the domain at that
+        step, or anywhere in the input window.
         """
         origins: Origins = examples.xs
         is_outside = self.outside_domain(origins.stack)
@@ -228,7 +229,10 @@ class ForecastTask(Windowed):
         return with_flags(predictions, self._flags(origins))
 
     def _name_columns(self, names: list[Name]) -> dict[str, list[Any]]:
-        """Return the columns that name each forecast's series. Plain whole numbers stay numbers."""
+        """Return the output columns that identify each forecast's series, such as its shop.
+
+        A column of plain whole numbers is returned as integers, and any other as text.
+        """
 
         def typed(texts: tuple[str, ...]) -> list[Any]:
             are_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", text) for text in texts)
@@ -239,7 +243,10 @@ class ForecastTask(Windowed):
     def _with_future(self, panel: Panel, future: Data) -> Panel:
         """Return the series extended over the horizon, with the known columns from `future`."""
         if not self.known:
-            note("This model reads no known column, so the future that was given is not used.")
+            note(
+                "This model reads no known column (one named with --known in training), so the "
+                "data given as --future is not used."
+            )
             return panel
         later = self.panel(table := read_table(future), is_future=True)
         if others := [name for name in later if name not in panel]:
@@ -288,9 +295,9 @@ class ForecastTask(Windowed):
             )
 
     def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
-        """Return the steps ahead to explain or verify: `step` if it is given, and by default 1.
+        """Return which steps ahead to explain or verify: `step` if it is given, and by default 1.
 
-        A row after its series' last known target defaults to its distance from that target.
+        For a row that lies n steps after its series' last known target, the default is n.
         """
         if step is not None or data is None or self.horizon == 1:
             return [1 if step is None else whole_number("step", step)]
@@ -298,7 +305,10 @@ class ForecastTask(Windowed):
         chosen = rows[positions_of(row, len(rows))]
         leads = chosen.positions - chosen.stack.ends[chosen.owners] + 1
         if row is None and (beyond := int(np.sum(leads > self.horizon))):
-            note(f"Left out {counted(beyond, 'row')} beyond the horizon.")
+            note(
+                f"Left out {counted(beyond, 'row')} beyond the horizon: this model forecasts only "
+                f"{counted(self.horizon, 'step')} past the last known {self.target.name!r}."
+            )
         return np.unique(np.clip(leads, 1, self.horizon)).tolist()
 
     def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple[Task, Network]:

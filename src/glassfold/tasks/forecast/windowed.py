@@ -105,11 +105,11 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @cached_property
     def extents(self) -> list[Extent]:
-        """Each column's range in the model's domain. For a category, it is of label indices."""
+        """Each column's range that proofs cover. A category's is a range of label indices."""
         return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
     def outside_domain(self, stack: SeriesStack) -> Bools:
-        """Tell, for each row and column of the stack, whether it is outside the domain."""
+        """Return a rows × columns mask of the series' values outside the model's domain."""
         each = zip(self.extents, stack.values.T, strict=True)
         is_replaced = np.isnan(stack.raw) & ~np.isnan(stack.given)
         return np.transpose([extent.excludes(values) for extent, values in each]) | is_replaced
@@ -144,9 +144,10 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return usual if self.naming else self.needed
 
     def panel(self, table: Table, is_future: bool = False) -> Panel:
-        """Read a table as regular time series, one for each series name.
+        """Read a table as evenly spaced time series, one for each series name.
 
-        A table with the known columns but no target is taken as the future after training.
+        A table that has the columns known in advance but no target column is read as the dates that
+        follow the training data.
         """
         is_alone = not is_future and bool(self.known) and not table.matches(self.target.name)
         wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
@@ -167,7 +168,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return self.frequency.on_clock(self.clock.stamps(table))
 
     def with_memory(self, panel: Panel) -> Panel:
-        """Prepend to each series the model's stored training rows, if it continues from them."""
+        """Prepend the model's stored training rows to each series that continues those rows."""
         if new := [format_series_name(name) for name in panel if name not in self.remembered]:
             are = "is" if len(new) == 1 else "are"
             note(f"{len(new):,} of the series {are} new since training: {listed(new, most=4)}.")
@@ -208,7 +209,8 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
             if limits and (count := int(np.sum((values < limits[0]) | (values > limits[1])))):
                 note(
                     f"{reading.name!r} has {counted(count, 'reading')} below {limits[0]:.6g} or "
-                    f"above {limits[1]:.6g}, which the model reads as at or near its median."
+                    f"above {limits[1]:.6g}. The model treats such a value as an outlier, and in "
+                    "its place uses one at or near the column's median."
                 )
 
     def examples(self, data: Data | Table) -> Examples:
@@ -229,8 +231,8 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
                 else some
             )
             note(
-                f"{some} only fill the window and are not scored, since the file does not continue "
-                "from the end of the training file."
+                f"{some} only fill the window (the history that a forecast reads) and are not "
+                "scored, since the file does not continue from the end of the training file."
             )
         return examples_of(scored)
 
@@ -240,8 +242,8 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
             (resumes,) = self.frequency.format_positions(self.remembered[name].stop)
             other = f", or a file that continues the training file at {resumes}"
         return GlassfoldError(
-            f"A series needs {counted(needed, 'step')} with "
-            f"{self.target.name!r}{of_series(name)}{other}. This one has "
+            f"The history is too short to forecast from. A series needs {counted(needed, 'step')} "
+            f"with {self.target.name!r}{of_series(name)}{other}. This one has "
             f"{stop - stack.starts[owner]}."
         )
 

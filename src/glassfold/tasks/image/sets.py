@@ -38,5 +38,8 @@ def labels_of(pictures: Pictures) -> Cells:
         )
     loose = pictures.names[pictures.labels == ""] if pictures.labels.dtype == object else []
     if len(loose):
-        raise GlassfoldError(f"{loose[0]} in {pictures.source} is in no class's folder.")
+        raise GlassfoldError(
+            f"{loose[0]} in {pictures.source} is in no class's folder, so it has no label. Move "
+            "it into the folder of its class."
+        )
     return label_cells(pictures.labels, pictures.source)

@@ -46,7 +46,10 @@ class Vector:
 def with_original_head(model: Pretrained, name: str | None) -> tuple[Network, Target | Vector]:
     """Return the network with the head that it was published with, and its target."""
     if model.skipped:
-        note(f"The head of {model.checkpoint.name} {model.skipped}, so only its encoder was read.")
+        note(
+            f"The head of {model.checkpoint.name} {model.skipped}, so only its encoder was read. "
+            "The model gives an embedding (a vector) for each input, and no prediction."
+        )
     net = (model.encoder >> (model.pool if model.head is None else model.head)).init()
     return net, target_of(model.checkpoint.config, net, model.head is not None, name)
 

@@ -53,8 +53,10 @@ def _shades(pixels: np.ndarray) -> Floats:
 @final
 @dataclass(frozen=True)
 class PretrainedImageTask(Trainable, Perturbable):
-    """The task of a pretrained image model, whose input is height × width × channels, from 0 to 1.
-    Pictures of this size are large, so examples hold them as bytes."""
+    """The task of a pretrained image model, which takes height × width × channels from 0 to 1.
+
+    Such models take large pictures, so examples hold the pixels as bytes to save memory.
+    """
 
     name = "image"
 
@@ -104,7 +106,10 @@ class PretrainedImageTask(Trainable, Perturbable):
         target, parts = split_pictures(data, options)
         with reporting_bad_files(checkpoint := Checkpoint.at(str(options.net))):
             if reads_text(checkpoint):
-                raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
+                raise GlassfoldError(
+                    f"{checkpoint.name} reads text, and not pictures. Give --net a pretrained "
+                    "image model."
+                )
             task, start, model = cls.of(checkpoint)
         if model.unknown_settings:
             task.check(start, model, None)

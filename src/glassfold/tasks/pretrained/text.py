@@ -84,10 +84,15 @@ class PretrainedTextTask(RowByRow):
         heads.check_options(options)
         target, *tables = split_table(data, options)
         if (column := tables[0].column(str(options.text)).name) == target.name:
-            raise GlassfoldError("The target and the text must be different columns.")
+            raise GlassfoldError(
+                f"--target and --text must be different columns, but both are {column!r}."
+            )
         with reporting_bad_files(checkpoint := Checkpoint.at(str(options.net))):
             if not reads_text(checkpoint):
-                raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
+                raise GlassfoldError(
+                    f"{checkpoint.name} reads pictures, and not text. Give --net a pretrained "
+                    "text model."
+                )
             model = import_text_model(checkpoint)
             task = cls.of(checkpoint, model.encoder, target, column)
         if model.unknown_settings:

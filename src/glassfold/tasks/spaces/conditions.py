@@ -39,7 +39,7 @@ def conditions_of(space: Space, where: str | Sequence[str] | None) -> list[Colum
 
 
 def _parse_condition(space: Space, text: str) -> ColumnCondition:
-    """Parse one condition, such as "age>=60". A name or a category may itself contain a sign."""
+    """Parse one condition, such as "age>=60". Names and categories may contain <, > or =."""
     splits = [
         (text[: sign.start()], sign[0], text[sign.end() :]) for sign in _OPERATOR.finditer(text)
     ]
@@ -118,7 +118,10 @@ def _allowed_values(field: Field, sign: str, text: str) -> Variable:
         )
     first, last = _extent(field, text)
     if first == ABSENT:
-        raise GlassfoldError(f"A missing value has no order. Write {field.column}=missing.")
+        raise GlassfoldError(
+            "A missing value has no order, so it cannot follow <, <=, > or >=. Write "
+            f"{field.column}=missing."
+        )
     low = {">=": first, ">": np.nextafter(last, np.inf)}.get(sign, -np.inf)
     high = {"<=": last, "<": np.nextafter(first, -np.inf)}.get(sign, ABSENT / 2)
     return Variable.span(low, high)
@@ -130,5 +133,8 @@ def narrowed(space: Space, conditions: Sequence[ColumnCondition]) -> Space:
         places = space.columns[condition.column]
         space = space.changed(places, lambda _, f, by=condition: by.narrow(f.variable))  # type: ignore[misc]
         if any(space.fields[i].variable.is_empty for i in places):
-            raise GlassfoldError(f"No input meets {condition.text!r}: in the region, {before}.")
+            raise GlassfoldError(
+                f"No input meets {condition.text!r}: in the region to be verified, {before}. "
+                "Loosen or remove that --where condition."
+            )
     return space

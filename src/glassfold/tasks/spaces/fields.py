@@ -48,7 +48,7 @@ class Field:
 
     @property
     def present(self) -> Variable:
-        """The variable's values that can be ordered: numbers, or no and yes, but not blanks."""
+        """The variable restricted to values that have an order: numbers, or no and yes."""
         if self.labels:
             places = self.variable.starts
             return Variable.among(places[[self._is_answer(self.labels[int(i)]) for i in places]])
@@ -122,8 +122,8 @@ class Field:
             coordinate = days * DAY / self.seconds
         elif "," in text or (self.decimal == COMMA and cells.votes().either[0]):
             raise GlassfoldError(
-                f"The mark in {text.strip()!r} could be for decimals or thousands. In a condition, "
-                "write a number as 1500 or as 1.5."
+                f"The comma or point in {text.strip()!r} could be for decimals or thousands. In a "
+                "condition, write a number as 1500 or as 1.5."
             )
         elif self.variable.is_whole and self.scale == 1 and text_key(text) in FLAGS:
             coordinate = float(FLAGS[text_key(text)] == "yes")
@@ -132,7 +132,9 @@ class Field:
                 coordinate = cells.numbers()[0]
         if np.isnan(coordinate):
             kind = "a date, such as 2024-01-31" if self.seconds else "a number"
-            raise GlassfoldError(f"A value of {self.column!r} is {kind}, and not {text.strip()!r}.")
+            raise GlassfoldError(
+                f"A value of {self.column!r} must be {kind}, but {text.strip()!r} was given."
+            )
         return float(np.round(coordinate, 6) if self.seconds else coordinate)
 
     def described(self) -> str:

@@ -16,7 +16,7 @@ TYPICAL_ROWS = 512
 
 
 class Encoder(NamedTuple):
-    """Encodes points of the domain as the entries of one network's input."""
+    """Converts points of the input domain, in the user's columns, to one network's input values."""
 
     owners: Ints  # the field of each entry
     encode: Callable[[Floats], Floats]

@@ -133,9 +133,9 @@ def fit_trees(
 
 
 def anonymise_thresholds(trees: Trees, entries: Entries) -> Trees:
-    """Move each split threshold that equals a training value halfway to the next value.
+    """Move each split threshold that equals a training value halfway to the next larger value.
 
-    The training rows are split as before, and the model file does not give the value away.
+    The training rows are split as before, and the model file no longer reveals that training value.
     """
     xs = design_matrix(entries, trees.codes.array)
     column, _, _, set_, _ = trees.nodes.array.T

@@ -43,8 +43,8 @@ class ConformalIntervals:
     ) -> "ConformalIntervals":
         """Fit intervals to a network's predictions (`guesses`) on rows it did not train on.
 
-        If that network is one member of an ensemble, `ambiguity` gives, for some of the rows, how
-        much less squared error the whole ensemble has.
+        If that network is one member of an ensemble, `ambiguity` takes row indices and returns how
+        much lower the whole ensemble's squared error is on each of those rows.
         """
         from sklearn.ensemble import HistGradientBoostingRegressor
 
@@ -83,8 +83,9 @@ class ConformalIntervals:
         count = len(self.scores.array)
         if (rank := math.ceil(round(coverage * (count + 1), 9))) > count:
             raise GlassfoldError(
-                f"This model's intervals were sized on {counted(count, 'row')}, so their coverage "
-                f"can be at most {math.floor(count / (count + 1) * 1e5) / 1e5}."
+                f"The coverage {coverage} is too high. This model's intervals were sized on "
+                f"{counted(count, 'row')}, so their coverage can be at most "
+                f"{math.floor(count / (count + 1) * 1e5) / 1e5}."
             )
         margins = self.scores.array[max(rank, 1) - 1]
         if self.log_size is not None:

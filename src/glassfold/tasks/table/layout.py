@@ -79,8 +79,8 @@ class Layout:
             )
         if pooled := [c.name for c in columns if isinstance(c, CategoryColumn) and c.has_unnamed]:
             note(
-                f"In {listed(pooled)}, the categories that fewer than {FEWEST_HOLDERS} training "
-                "rows hold were taken as one."
+                f"In {listed(pooled)}, the categories that occur in fewer than {FEWEST_HOLDERS} "
+                "training rows were merged into one, for privacy."
             )
         return Layout(tuple(columns))
 
@@ -128,7 +128,10 @@ class Layout:
 
     @property
     def known_sizes(self) -> list[int]:
-        """Each categorical input's number of values, less any "unknown" that no row trains."""
+        """The number of values that training saw of each categorical input.
+
+        The index for an unknown category counts only if rare categories were pooled into it.
+        """
         return [
             count - (isinstance(column, CategoryColumn) and not column.pools_rare)
             for column in self.columns
@@ -181,7 +184,7 @@ class Layout:
         }
 
     def binned(self) -> "Layout":
-        """Return the layout for a network that bins numbers, so outliers are just clipped."""
+        """Return the layout for a network that bins numbers: outliers are clipped, not flagged."""
         return Layout(
             tuple(
                 replace(c, has_wild=False, is_clipped=True) if isinstance(c, NumberColumn) else c

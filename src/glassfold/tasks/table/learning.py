@@ -29,7 +29,7 @@ def bagged_name(options: Options) -> str | None:
     if options.is_for_proof and (name or options.weight is not None):
         what = f"the {name} network" if name else "weights"
         raise GlassfoldError(
-            f"Training for proof, with vary or radius, does not go with {what}. Use --net mlp with "
+            f"Training for proof (--vary or --radius) does not go with {what}. Use --net mlp with "
             "no --weight, or leave out --vary and --radius."
         )
     if not name and (options.increasing or options.decreasing):

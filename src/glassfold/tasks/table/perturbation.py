@@ -28,8 +28,8 @@ def usual_table_variation(
 ) -> Variation | None:
     """Return a small change to each numeric column, for a report to verify by default.
 
-    It is sized from the `typical` rows. A whole number moves by at least 1, so it is kept within
-    their range: no count turns negative, and no rating leaves its scale.
+    The amounts come from the `typical` rows. A column of whole numbers moves by at least 1, so it
+    is kept within those rows' range: no count turns negative, and no rating leaves its scale.
     """
     numeric = (column for column in columns if not isinstance(column, CategoryColumn))
     pairs = zip(numeric, np.transpose(typical), strict=False)
@@ -60,7 +60,10 @@ def table_perturbation(
         )
     for column in (column for column in columns if column.name in amounts):
         if isinstance(column, DateColumn):
-            raise GlassfoldError(f"{column.name!r} is a date. Only numbers and categories vary.")
+            raise GlassfoldError(
+                f"{column.name!r} is a date, and --vary can change only numbers and categories. "
+                "Leave it out of --vary."
+            )
         if isinstance(column, CategoryColumn) != (amounts[column.name] == ANY):
             kind, how = (
                 ("number", "AMOUNT") if isinstance(column, NumberColumn) else ("category", ANY)

@@ -54,13 +54,18 @@ class Roles:
             spelt = (table.column(str(name)).name for name in names if name is not None)
             named[role] = tuple(dict.fromkeys(spelt))
             if target in named[role]:
-                raise GlassfoldError(f"{target!r} is the target, so it cannot be given as {role}.")
+                raise GlassfoldError(
+                    f"{target!r} is the target, so it cannot also be named in the option {role}."
+                )
             if len(named[role]) > 1 and role in ("weight", "split_by", "split_in_time"):
-                raise GlassfoldError(f"The option {role} takes one column.")
+                raise GlassfoldError(
+                    f"The option {role} takes one column, but {len(named[role])} were given."
+                )
         for one, other in _CLASHES:
             if both := [name for name in named[one] if name in named[other]]:
                 raise GlassfoldError(
-                    f"Column {both[0]!r} cannot be given as both {one} and {other}."
+                    f"Column {both[0]!r} cannot be given as both {one} and {other}. Remove it "
+                    "from one of these two options."
                 )
         return Roles(**named)
 
@@ -92,12 +97,13 @@ class Roles:
         weights = read_numbers(cells)
         if not np.all(weights >= 0):
             raise GlassfoldError(
-                f"A weight is a number of at least 0, but column {cells.name!r} of {cells.source} "
-                f"has {cells.example(~(weights >= 0))}."
+                f"Each weight must be a number of at least 0, but column {cells.name!r} of "
+                f"{cells.source} has {cells.example(~(weights >= 0))}."
             )
         if not weights.any():
             raise GlassfoldError(
-                f"Every weight in column {cells.name!r} of {cells.source} is zero."
+                f"Every weight in column {cells.name!r} of {cells.source} is zero. At least one "
+                "row must have a weight above 0."
             )
         return weights
 
@@ -134,7 +140,8 @@ def with_decision(target: Target, options: Options) -> Target:
     if not isinstance(target, Classes):
         if given:
             raise GlassfoldError(
-                f"The option {given[0]} is for classes, and {target.name!r} is a quantity."
+                f"The option {given[0]} is for classes, but the target {target.name!r} is a "
+                "quantity (a number to predict). Leave the option out."
             )
         return target
     costs = None if options.costs is None else _costs(options.costs)
@@ -144,14 +151,20 @@ def with_decision(target: Target, options: Options) -> Target:
         )
     threshold = costs[0] / sum(costs) if costs else options.threshold
     if threshold is not None and not 0 < _number(threshold) < 1:
-        raise GlassfoldError(f"The threshold is a probability between 0 and 1, not {threshold!r}.")
+        raise GlassfoldError(
+            f"The threshold must be a probability between 0 and 1, but it is {threshold!r}."
+        )
     if threshold is not None and target.outputs > 2:
         raise GlassfoldError(
-            f"A threshold decides between two classes, and {target.name!r} has {target.outputs}."
+            f"--threshold and --costs need a target with two classes, but {target.name!r} has "
+            f"{target.outputs}. Leave them out."
         )
     if options.positive is None and (threshold or options.increasing or options.decreasing):
         if target.outputs > 2:
-            raise GlassfoldError("Say with --positive which class's probability is to be monotone.")
+            raise GlassfoldError(
+                f"{target.name!r} has more than two classes, so --increasing and --decreasing "
+                "need --positive, to name the class whose probability is to be monotone."
+            )
         if not are_flags(label.casefold() for label in target.labels):
             note(f"The positive class is taken to be {target.labels[1]!r}, since none was named.")
     positive, favourable = (
@@ -169,8 +182,8 @@ def _costs(given: Sequence[float] | str) -> tuple[float, float]:
     costs = [*map(_number, parts)]
     if len(costs) != 2 or not all(0 < cost < math.inf for cost in costs):
         raise GlassfoldError(
-            "The costs are two numbers above 0, of a false positive and of a false negative, as "
-            f"in 1:5, and not {given!r}."
+            "The costs must be two numbers above 0, for a false positive and a false negative, "
+            f"as in 1:5, but {given!r} was given."
         )
     return costs[0], costs[1]
 

@@ -39,9 +39,10 @@ class Terms:
 def shapes_of(
     net: Network, target: Target, layout: Layout, terms: Terms, average: Floats
 ) -> list[ShapeFunction]:
-    """Return the shape functions: what each input or pair adds, with the rest at their average.
+    """Return the shape functions: what each input, or pair of inputs, adds to the prediction.
 
-    For a classifier they are of the positive class, or of the first class if there is none.
+    The other inputs are held at their average. For a classifier the output is the log-odds of the
+    positive class, or of the first class if none is positive.
     """
     outputs = explained(target, net[1:])
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0

@@ -62,10 +62,11 @@ def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
 def _read_category(
     columns: Sequence[CategoryColumn], cells: Sequence[Cells], typical: Floats
 ) -> _ReadColumn:
-    """Return a categorical column as a variable of the domain, with its value in each row.
+    """Return a categorical column as a variable of the input domain, with its value in each row.
 
-    `columns` has each model's schema for it. Texts share a label if no model tells them apart. The
-    domain has the first model's categories, and the rows may add labels outside it.
+    `columns` has each compared model's schema for the column. Two spellings are one category if no
+    model tells them apart. The domain has the first model's categories, and a row may have a
+    category outside the domain.
     """
     first, labels = columns[0], dict[tuple[Any, ...], str]()
 
@@ -150,8 +151,8 @@ def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> No
 def _check_alike(column: Column, other: Column) -> None:
     if type(column) is not type(other) or getattr(column, "zone", 0) != getattr(other, "zone", 0):
         raise GlassfoldError(
-            f"The two models read {column.name!r} in different ways, one as a {column.describe()} "
-            f"and the other as a {other.describe()}."
+            f"The two models cannot be compared, since they read {column.name!r} in different "
+            f"ways, one as a {column.describe()} and the other as a {other.describe()}."
         )
 
 
@@ -211,7 +212,10 @@ def _readers(models: Sequence[Inputs]) -> dict[str, list[tuple[int, int]]]:
 
 
 def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
-    """Return the models' joint input space. A shared column has the first model's domain."""
+    """Return one input domain for all the `models`, with the table's rows as points in it.
+
+    A column that several models read takes its allowed values from the first of them.
+    """
     tables = [] if table is None else [table]
     # A table remembers the formats that were decided for it, and each model must decide anew.
     tables += [

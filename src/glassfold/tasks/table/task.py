@@ -236,11 +236,13 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
                 else "predicts classes"
             )
             raise GlassfoldError(
-                f"The option coverage is for a quantity's intervals, and this model {why}."
+                "The option coverage is for a quantity's prediction intervals, but this model "
+                f"{why}. Leave the option out."
             )
         if coverage is not None and not (isinstance(coverage, numbers.Real) and 0 < coverage < 1):
             raise GlassfoldError(
-                f"The coverage is a share between 0 and 1, such as 0.9, not {coverage!r}."
+                "The coverage must be a share between 0 and 1, such as 0.9, but it is "
+                f"{coverage!r}."
             )
         longest, dtype = 0, precision_of(net)
         for table in read_parts(data):

@@ -26,7 +26,9 @@ def _lines(vary: Any, column: str) -> Iterable[tuple[str, Iterable[str], Iterabl
     if isinstance(vary, Mapping):
         for word, others in vary.items():
             if isinstance(others, str) or not isinstance(others, Iterable):
-                raise GlassfoldError(f"Give the substitutes of {word!r} as a list of words.")
+                raise GlassfoldError(
+                    f"The substitutes of {word!r} must be a list of words, but they are {others!r}."
+                )
             yield f"The entry for {word!r}", [word], others
         return
     for given in [vary] if isinstance(vary, str | os.PathLike) else vary:

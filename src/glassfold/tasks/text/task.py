@@ -60,7 +60,9 @@ class TextTask(RowByRow, SwapsWords):
         target, *tables = split_table(data, options)
         cells = tables[0].column(options.text)
         if cells.name == target.name:
-            raise GlassfoldError("The target and the text must be different columns.")
+            raise GlassfoldError(
+                f"--target and --text must be different columns, but both are {cells.name!r}."
+            )
         named = options.net if isinstance(options.net, str | None) else ""
         is_bag, attends = named in (None, "bag"), named == "transformer"
         longest = MOST_ATTENDED if attends else None
@@ -131,7 +133,10 @@ class TextTask(RowByRow, SwapsWords):
         }
 
     def _groups(self, count: int) -> np.ndarray:
-        """Return the index of the word or bigram that each token is scored under, words first."""
+        """Return, for each token of a text, the word or bigram that gets the token's attribution.
+
+        The text's `count` words are numbered first, and its bigrams after them.
+        """
         if not self.is_bag:
             return np.arange(count)
         return np.array(

@@ -41,7 +41,7 @@ def named_networks(pairs: int) -> dict[str, Maker]:
 
 
 def linear() -> Architecture:
-    """Build the baseline, which is linear in the source's mean embedding and the last token."""
+    """Build the linear baseline, from the mean source embedding and the previous output token."""
     shares = map_(embedding(32)) >> reduce("mean")
     encoder = graph(lambda source: ((), shares(source)))
     return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())

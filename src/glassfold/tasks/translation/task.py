@@ -123,7 +123,7 @@ class TranslationTask(Trainable, RanksTranslations):
         )
 
     def subject(self, net: Network, data: Data) -> Subject:
-        """Prepare to explain each token of the model's own translation, given those before it."""
+        """Prepare to explain each token of the model's translations, given the earlier tokens."""
         sources, _ = read_sources(data)
         best: dict[int, Sentence] = {}
 
@@ -178,7 +178,10 @@ class TranslationTask(Trainable, RanksTranslations):
             for decoding in decodings
         ]
         if cut := [line for line, options in enumerate(ranked, 1) if not options[0]["finished"]]:
-            note(f"{counted(len(cut), 'translation')} reached the step limit, as on line {cut[0]}.")
+            note(
+                f"{counted(len(cut), 'translation')} reached the step limit (the longest output "
+                f"allowed) and may be cut short, as on line {cut[0]}."
+            )
         details: dict[str, Any] = {
             "probabilities": [options[0]["probability"] for options in ranked],
             "finished": [options[0]["finished"] for options in ranked],
@@ -282,6 +285,6 @@ class TranslationTask(Trainable, RanksTranslations):
 def _links(weights: list[list[float]]) -> str:
     """Format a word alignment, such as "0-0 2-1", from a matrix of attention weights.
 
-    Each pair is the source position that is attended to most, and then the target position.
+    In "2-1", output token 1 attends most to source token 2. Positions count from 0.
     """
     return " ".join(f"{np.argmax(row)}-{i}" for i, row in enumerate(weights))

@@ -72,7 +72,8 @@ class TreeTask(Trainable):
         net = head.init(dom, seed=options.seed)
         if not isinstance(net.cod, Tree):
             raise GlassfoldError(
-                "The network must give a tree: use gf.tree_fold(..., every_node=True)."
+                "The network given as --net must give a tree, with an output at each node, but "
+                f"it gives {net.cod}. Use gf.tree_fold(..., every_node=True)."
             )
         bags = [([tree.values for tree in part.xs], part.ys) for part in (train, validation)]
         weights, bias = baselines.bag_of_words(target, task.vocabulary.size, *bags)
@@ -117,8 +118,9 @@ class TreeTask(Trainable):
         strange = {label for tree in trees for label in tree.labels} - {"", *self.target.labels}
         if strange:
             note(
-                f"{listed(sorted(strange), most=4)} in {source} stand first in a bracket, so were "
-                f"read as labels and not as words. Where there is no label, write {UNLABELLED}."
+                f"{listed(sorted(strange), most=4)} in {source} are not labels of this model, but "
+                "come first after an opening bracket, so were read as labels and not as words. "
+                f"For a node with no label, write {UNLABELLED} there."
             )
         return outputs.predictions(self.target, net.batch([self._encode(tree) for tree in trees]))
 

@@ -136,7 +136,8 @@ class DirectForecaster:
     def _typical_deviation(self) -> float | None:
         """Return the transformed target's mean absolute deviation within a window.
 
-        Return None for many series with no logarithm, where each window needs its own scale.
+        Return None if there are many series and the target is not log-transformed, since each
+        window then needs its own scale.
         """
         if self._has_many and self.scaling.shift is None:
             return None
@@ -164,7 +165,7 @@ class DirectForecaster:
         return parts
 
     def _effects(self, xs: Floats, is_deep: bool) -> Architecture:
-        """Build the layers that give the known columns' and calendar's effect at each step."""
+        """Build layers for what the calendar and columns known in advance add at each step."""
         layout = self.sample.layout
         hidden = conv(_EFFECT_UNITS, 1, "relu")
         linear, perceptron = _at_zero(conv(1, 1)), hidden >> hidden >> _at_zero(conv(1, 1))

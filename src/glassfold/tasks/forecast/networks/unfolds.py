@@ -38,11 +38,11 @@ def standardised(mean: Floats, spread: Floats) -> Architecture:
 def candidates(
     head: Architecture, mean: Floats, spread: Floats, moves: Floats
 ) -> dict[str, Architecture]:
-    """Return three architectures that predict the next standardised target, by name.
+    """Return, by name, three architectures that predict the next standardised target with `head`.
 
-    They predict its level, its change from the inputs' levels, and its change from their changes.
-    The last carries over to levels that training never reached. `moves` is how far each column
-    usually moves in a step.
+    "level" predicts the target's value, and "change" its change, from the inputs' values.
+    "change_from_changes" predicts its change from the inputs' changes, and so also works at values
+    that training never reached. `moves` is how far each column usually moves in a step.
     """
     reader, scaled = as_sequence() >> head, standardised(mean, spread)
     is_reading = np.arange(len(mean)) < len(moves)

@@ -42,7 +42,7 @@ _MOST_SCORED = 20_000  # rows of a fold
 
 
 class Fold(NamedTuple):
-    """The positions of the rows that a member trains on, and of those that it holds out."""
+    """The indices of the rows that one ensemble member trains on, and of those it holds out."""
 
     learnt: Ints
     held: Ints
@@ -115,10 +115,11 @@ class Bagging:
         return self.likelihood.loss(*self.held_out(members))
 
     def ambiguity(self, members: list[Member], last: Network, rows: Ints) -> Floats:
-        """Estimate the squared error that the ensemble saves over a row's held-out members.
+        """Estimate how much lower each row's squared error is for the whole ensemble.
 
-        This is the ambiguity of Krogh and Vedelsby (1995). It is measured by the variance among the
-        other members. They trained on the row and so agree more, which makes the estimate low.
+        The comparison is with only the members that held the row out. This is the ambiguity of
+        Krogh and Vedelsby (1995), measured by the variance among the other members. Those trained
+        on the row and so agree more, which makes the estimate low.
         """
         zs = np.concatenate([member.at(rows) for member in members], dtype=np.float32)
         outputs = np.asarray(last.batch(zs, batch_size=4096), float).reshape(len(members), -1)
@@ -127,10 +128,10 @@ class Bagging:
         return variance * (1 / np.sum(~saw, axis=0) - 1 / MEMBERS)
 
     def train(self, learner: MemberSpec) -> list[Member]:
-        """Choose the number of epochs by pilot runs, and train all the members.
+        """Choose the number of epochs by trial runs of a few members, then train all the members.
 
-        The pilots are trained afresh for twice as long each time, until they get worse. A run whose
-        rate has fallen to zero ends better than a longer one that is stopped early.
+        Each trial starts afresh with twice the epochs, until the held-out loss stops improving. A
+        run whose learning rate has decayed to zero ends better than a longer one stopped early.
         """
         # Once it is in JAX's own memory, no member on the processor needs a copy.
         learner = learner._replace(xs=jax.device_get(jax.device_put(learner.xs)))

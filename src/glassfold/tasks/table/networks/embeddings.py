@@ -116,7 +116,7 @@ class Bins:
 
     @cached_property
     def are_real(self) -> Floats:
-        """A mask of numbers × bins, with 1 for a real bin and 0 for padding."""
+        """A mask of numeric inputs × bins: 1 for a bin that the input has, and 0 for padding."""
         bin_counts = np.array([len(knots) - 1 for knots in self.knots]).reshape(-1, 1)
         return 1.0 * (np.arange(self.means.shape[1])[None] < bin_counts)
 
@@ -130,7 +130,10 @@ class Bins:
         return len(self.knots) + len(self.counts)
 
     def packed(self, entries: Entries) -> tuple[np.ndarray, ...]:
-        """Convert encoded rows to the input of `learner`, which has one embedding table."""
+        """Convert encoded rows to the input of the embedding layer that `learner` builds.
+
+        Category indices are shifted, since all categorical inputs share one embedding table there.
+        """
         parts = entries.numbers, (entries.tokens + self.firsts[:-1]).astype(np.int32)
         return tuple(part for part in parts if part.shape[1])
 

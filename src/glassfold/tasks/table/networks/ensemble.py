@@ -109,9 +109,10 @@ def _average_members(members: list[Network], prior: Floats, entries: int) -> Net
 
 
 def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
-    """Return two sets of bin slopes for each number, whose embeddings give its value and its rank.
+    """Return two sets of piecewise-linear embedding weights (bin slopes) for each numeric input.
 
-    Both are scaled to about unit variance.
+    The first set reproduces the input's value, and the second its rank. Each result is scaled to
+    about unit variance.
     """
     lines = np.zeros((len(bins.knots), 2, bins.means.shape[1]))
     for pair, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):

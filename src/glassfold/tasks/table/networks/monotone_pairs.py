@@ -27,10 +27,11 @@ from glassfold.tasks.table.networks.pairs import Grid, Pairs
 @final
 @dataclass(frozen=True)
 class MonotonePairs:
-    """The pairwise interactions whose first input is monotone, with the single inputs' shapes.
+    """Keeps an additive network monotone when a monotone input interacts with another input.
 
-    In its methods, `forms` has each pair's matrix of weights, as pairs × the second input's grid
-    steps × the first input's.
+    It holds those pairs, with the monotone input first, and each single input's shape function. In
+    its methods, `forms` has each pair's matrix of weights, as pairs × the second input's grid steps
+    × the first input's.
     """
 
     grid: Grid
@@ -39,9 +40,10 @@ class MonotonePairs:
     signs: Floats  # of each entry's slopes; 0 for a free one
 
     def shrink(self, forms: Floats) -> Floats:
-        """Scale the interaction weights down until the model stays monotone in each such input.
+        """Scale the interaction weights down until they cannot reverse any monotone input.
 
-        An input's shape must stay monotone after `rewrite` takes the pairs' linear parts from it.
+        `rewrite` subtracts the interactions' linear parts from each input's shape function, which
+        must still be monotone afterwards.
         """
         rises = np.zeros(len(self.signs))
         rises[: len(self.shapes.slopes)] = np.abs(self.shapes.slopes.sum((1, 2)))
@@ -51,10 +53,10 @@ class MonotonePairs:
         return forms * np.minimum(shares[first, None, :], shares[second, :, None])
 
     def rewrite(self, forms: Floats) -> tuple[Network, EmbeddingWeights]:
-        """Rewrite the interactions as sums of monotone products, so that rounding keeps the order.
+        """Rewrite the interactions as sums of products that stay monotone under float rounding.
 
-        Return their network, and the single inputs' shapes minus the linear parts that the products
-        add. `forms` must have been through `shrink`.
+        The products add a linear term in each input. So return their network, and the inputs' shape
+        functions with those terms subtracted. `forms` must have been through `shrink`.
         """
         (first, second), means, size = np.transpose(self.pairs), self.grid.means, self.grid.size
         both = np.zeros((len(forms), 2 * size, 2 * size))
@@ -80,9 +82,9 @@ class MonotonePairs:
         return graph(monotone_pairs).init(Array(*means.shape)), EmbeddingWeights(slopes, table)
 
     def _lines(self, forms: Floats) -> Floats:
-        """Return the linear part of the monotone products: their slopes at the mean input.
+        """Return the slopes of the linear terms that `rewrite` adds, as inputs × grid steps.
 
-        The result is inputs × grid steps.
+        They are the slopes of the rewritten interactions at the mean input.
         """
         lines, means = np.zeros_like(self.grid.means), self.grid.means
         for (i, j), form in zip(self.pairs, forms, strict=True):

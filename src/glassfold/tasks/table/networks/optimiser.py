@@ -22,7 +22,11 @@ class Hyperparameters(NamedTuple):
 
     @staticmethod
     def of(rates: Network, signs: Network | None, decay: float) -> "Hyperparameters":
-        """Take the rates and signs from networks of the same shape as the one to be trained."""
+        """Collect each weight's learning rate and required sign, and the weight decay.
+
+        `rates` and `signs` are shaped like the network to be trained, with these in place of its
+        weights.
+        """
         return Hyperparameters(jax.tree.leaves(rates), jax.tree.leaves(signs), jnp.float32(decay))
 
 

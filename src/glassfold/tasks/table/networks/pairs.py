@@ -34,10 +34,11 @@ class Grid:
     def of(
         bins: Bins, shapes: EmbeddingWeights, size: int, along_shapes: Bools | None = None
     ) -> "Grid":
-        """Lay a grid of at most `size` steps over each input.
+        """Divide each input's values into at most `size` steps, for learning interactions.
 
-        Categories are sorted by their learnt effect in `shapes`, so that similar ones are near. A
-        number marked in `along_shapes` gets steps of equal effect, so its shape must be monotone.
+        Categories are sorted by their learnt effect in `shapes`, so that similar ones are
+        neighbours. A numeric input marked in `along_shapes` is divided so that its shape function,
+        which must be monotone, changes equally over each step.
         """
         marks: list[Floats] = []
         for i, knots in enumerate(bins.knots):
@@ -90,7 +91,10 @@ class Grid:
 
     @property
     def ramps(self) -> EmbeddingWeights:
-        """The embedding weights that compute each input's centred ramps (0-to-1 step features)."""
+        """The embedding weights that encode each input as one feature for each grid step.
+
+        Each feature rises from 0 to 1 across its step, and has its training mean subtracted.
+        """
         centred = [
             ramps - mean[None] for ramps, mean in zip(self._at_marks(), self.means, strict=True)
         ]
