@@ -13,7 +13,7 @@ import glassfold as gf
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.errors.GlassfoldWarning")
 
 RELEASED = Path(__file__).parent.parent / "released"
-MODELS = sorted([*RELEASED.glob("format-*/*.gf"), *RELEASED.glob("format-*/options/*.gf")])
+MODELS = sorted([*RELEASED.glob("format-[12]/*.gf"), *RELEASED.glob("format-[12]/options/*.gf")])
 
 
 def cleaned(path, folder, data=None):

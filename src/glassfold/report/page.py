@@ -23,7 +23,7 @@ from glassfold.review.proofs import cell
 from glassfold.review.validation.dossier import Dossier, TrainingRecord
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.rare_names import hide_rare_names
-from glassfold.tasks.capabilities import HasDomain, shapes_of, trained_claims_of
+from glassfold.tasks.capabilities import HasDomain, Tabular, shapes_of, trained_claims_of
 from glassfold.tasks.outputs import Outcomes
 
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
@@ -61,6 +61,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
             task=task,
+            is_tabular=isinstance(task, Tabular),
             proxies=_proxies(record, dossier),
             majority=is_classes and repr(target.labels[dossier.majority_class or 0]),
             name=getattr(target, "name", ""),

@@ -12,8 +12,8 @@ from glassfold.review.guarantees.regions import ClaimRegion
 from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
-    "A proof covers the rounding of every run. Inputs that are few enough to be listed are run "
-    "instead, as predict runs them."
+    "A proof of this claim allows for floating-point rounding. Where the possible inputs were few, "
+    "each was tried as predict runs it."
 )
 
 
