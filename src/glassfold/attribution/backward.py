@@ -97,7 +97,7 @@ class Backward(AttributionMethod):
 
     @abc.abstractmethod
     def score(self, value: Value, cotangent: Value) -> jax.Array:
-        """Return the relevance of an array or a token, from its value and the gradient there."""
+        """Return the relevance of an array or token from its value and gradient (`cotangent`)."""
 
 
 def backward_pass(
@@ -125,7 +125,7 @@ def backward_pass(
 def _explained_output(
     method: Backward, cod: Type, y: Value, index: Numeric
 ) -> tuple[jax.Array, Value]:
-    """Return each row's explained output, with its index and what the baseline gives there."""
+    """Return each row's explained output, its index, and the baseline's output at that index."""
     at_baseline, y = method.sides(cod, y)
     mask, chosen_index, value = select_output(cod, y, index)
     if at_baseline is not None:

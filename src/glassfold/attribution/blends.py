@@ -22,9 +22,9 @@ ABSENT = -1  # a baseline's token that stands for no token, with an embedding of
 
 @final
 class Blend(eqx.Module):
-    """A token whose embedding is interpolated from `other` (weight 0) to `token` (weight 1).
+    """A token whose embedding is interpolated between those of two tokens, `other` and `token`.
 
-    `presence` is that weight.
+    The field `presence` is the interpolation weight: 0 gives `other`, and 1 gives `token`.
     """
 
     token: jax.Array
@@ -58,7 +58,10 @@ def endpoints(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Val
 
 
 def amount(value: jax.Array | Blend) -> jax.Array:
-    """Return the numbers that attribution differentiates by: an array, or a Blend's weight."""
+    """Return an array unchanged, or the interpolation weight of a `Blend` of two tokens.
+
+    Attribution takes its gradients with respect to these numbers.
+    """
     return value.presence if isinstance(value, Blend) else value
 
 

@@ -173,7 +173,7 @@ def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> 
 
 
 def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
-    """Return, for each example, the features whose values differ from those of some baseline."""
+    """Return, for each example, the features in which it differs from at least one baseline."""
     dom, features = problem.net.dom, batch.features(problem.net.dom)
     differs = np.any([flat(dom, batch.x) != flat(dom, b) for b in batch.baselines], axis=0)
     return [np.setdiff1d(features[i][differs[i]], NO_FEATURE) for i in range(len(batch.rows))]

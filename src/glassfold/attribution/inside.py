@@ -41,7 +41,7 @@ _HEADINGS = "|state|", "|erosion|", "relevance"
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Triangle:
-    """One layer's output (state), with the loss, its gradient (erosion) and the relevance there.
+    """One layer's output (state), with the loss, gradient (erosion) and relevance at that output.
 
     Inside a map, scan or fold, each value is a sequence or a tree, with one item for each step or
     node. For a part that a graph calls several times, it is a tuple with one for each call.
@@ -111,7 +111,7 @@ class Inside:
         return erosion
 
     def _value(self, nudges: dict[str, Value]) -> jax.Array:
-        """Return the loss, or the explained output, with `nudges` added to the layers' values."""
+        """Return the loss or the explained output, after perturbing the layers' values."""
         y = _run_with_probe(self._net, self._x, nudges, self._dtype)[0]
         if self._loss is None:
             return select_output(self._net.cod, y, self._index)[2][0]

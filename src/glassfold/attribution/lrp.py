@@ -118,7 +118,7 @@ def _causes(node: Primitive) -> tuple[str, str]:
 
 
 def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Share out each output's relevance in proportion to the terms of its sum."""
+    """Share each output's relevance among an affine layer's inputs, by what each contributes."""
     weigh = _contribution_map(lrp, node, rows, x)
     total, pull = jax.vjp(weigh, floats_of(x))
     bias = weigh(jax.tree.map(jnp.zeros_like, floats_of(x)))

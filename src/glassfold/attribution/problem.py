@@ -120,7 +120,7 @@ class Problem:
 
 
 def _hold_non_features(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:
-    """Return the baseline, with the input's value at each entry that belongs to no feature."""
+    """Return the baseline, with the input's values at entries that `groups=` puts in no feature."""
     return np.where(group == NO_FEATURE, x, baseline)
 
 

@@ -58,7 +58,10 @@ class Game:
         return len(self.players)
 
     def payoffs(self, coalitions: Bools) -> Floats:
-        """Return the output for each coalition (set of features), with the others at baseline."""
+        """Return the network's output for each coalition (the features that keep their values).
+
+        The features outside a coalition are set to the baseline.
+        """
         starts = range(0, len(coalitions), self._most)
         blocks = [self._call(coalitions[start : start + self._most])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
@@ -81,7 +84,10 @@ class Game:
         return np.concatenate([self.payoffs(rank[None] < block[:, None]) for block in blocks])
 
     def spread_over_entries(self, values: Floats, power: int = 1) -> Floats:
-        """Divide each feature's score equally among its entries. For a variance, `power` is 2."""
+        """Divide each feature's score equally among the input entries that make up the feature.
+
+        If `values` are the variances of scores, `power` must be 2.
+        """
         sizes = np.bincount(self.player_of_entry, minlength=len(self) + 1)
         return (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.player_of_entry]
 

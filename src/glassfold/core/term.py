@@ -235,13 +235,13 @@ class Network(eqx.Module):
 
     @property
     def transition(self) -> Numeric:
-        """The k × (n+1) matrix of this network's one dense layer, with the biases last."""
+        """The weights of the network's only dense layer, as outputs × (inputs + 1), biases last."""
 
         return meaning.transition(self)
 
     @property
     def mask(self) -> Bools:
-        """A mask of the dense layer's weights and biases (`transition`) that can be trained."""
+        """A mask of the dense layer's weights and biases, which is true at the trainable ones."""
 
         return meaning.mask(self)
 
@@ -268,9 +268,10 @@ class Network(eqx.Module):
     def init(
         self, dom: "Type | None" = None, *, seed: int = 0, dtype: DTypeLike | None = None
     ) -> "Network":
-        """Check that the network takes `dom`. It keeps its weights.
+        """Return this network with its existing weights, after checking its input type `dom`.
 
-        So code that calls `init` can be given an architecture or a network alike.
+        Unlike `Architecture.init`, this draws no new weights. The method exists so that code can
+        call `init` on either an architecture or a built network.
 
         Args:
             dom: The type of one input. By default it is the network's own, and any other is
@@ -410,7 +411,7 @@ meaning = Notation()
 
 
 def _build_if_complete(composite: Architecture, dom: Type, other: Term) -> Term:
-    """Build `composite` now if its operand `other` is a network too, or else return it unbuilt."""
+    """Build `composite`, a network composed with `other`, unless `other` is still unbuilt."""
     if isinstance(other, Architecture):
         return composite
     return place(composite, dom, BuildSite(np.random.default_rng(0), SINGLE))

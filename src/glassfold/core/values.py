@@ -170,7 +170,10 @@ def live_places(x: Padded | TreeValue) -> jax.Array | None:
 
 
 def select(keep: Numeric | None, value: Value, other: Value | None = None) -> Value:
-    """Return `value` where the mask `keep` holds on the leading axes, and else `other` or zeros."""
+    """Return `value` where the mask `keep` is true, and elsewhere `other` (by default zeros).
+
+    The mask covers the leading axes of each array.
+    """
     if keep is None:
         return value
 

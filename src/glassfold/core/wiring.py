@@ -36,7 +36,7 @@ _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tap
 @final
 @dataclass(eq=False)
 class _Tape:
-    """The record of the layers that a `gf.graph` function has called so far, and on what."""
+    """The record of the layers that a `gf.graph` function has called so far, with their inputs."""
 
     site: BuildSite
     variables: dict[int, str]  # by a term's id, the name that the function knows it by
@@ -276,7 +276,10 @@ def _arity(function: Callable[..., Any]) -> int | None:
 
 
 def _variables(function: Callable[..., Any]) -> dict[int, str]:
-    """Map the id of each outer variable that a function or its helpers use to its name."""
+    """Map the `id` of each global or closure value that a function uses to its variable's name.
+
+    The variables of its helper functions are included.
+    """
     names: dict[int, str] = {}
     functions = [function]
     for known in (inspect.getclosurevars(f) for f in functions if inspect.isfunction(f)):

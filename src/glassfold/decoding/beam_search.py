@@ -46,7 +46,8 @@ class Beam:
     ) -> tuple[jax.Array, jax.Array]:
         """Choose which one-token extensions of the partial sentences to keep.
 
-        Return their numbers, `parent × vocabulary + token`, and the log-probabilities of the rest.
+        Return the indices of those kept, each `sentence index × vocabulary size + token`, and the
+        log-probabilities of all the extensions, with −∞ for those kept.
         """
         totals = (so_far[..., None] + next_logs).reshape(len(next_logs), -1)
         chosen = jax.lax.top_k(totals, self.width)[1]

@@ -27,7 +27,7 @@ _ROUNDING = 1e-4  # the allowance for rounding in a log-probability, for each to
 
 
 class Sentence(NamedTuple):
-    """One decoded sentence, without its end token. It is unfinished if cut at the step limit."""
+    """One decoded sentence, without its end token. It is unfinished if it hit the step limit."""
 
     tokens: tuple[int, ...]
     finished: bool
@@ -53,7 +53,10 @@ class Decoding:
 
     @property
     def distribution(self) -> Dist[tuple[tuple[int, ...], bool]]:
-        """The distribution of `(tokens, finished)`, given that the outcome is among `sentences`."""
+        """The distribution over the decoded sentences alone, with their probabilities renormalised.
+
+        Each outcome is a pair: a sentence's tokens, and whether it reached its end token.
+        """
         return Dist.from_logs({(s.tokens, s.finished): s.log_probability for s in self.sentences})
 
 

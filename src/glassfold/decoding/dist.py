@@ -111,7 +111,7 @@ class Dist(Generic[A]):
         return Dist.from_logs(self._joint_outcomes(function))
 
     def _joint_outcomes(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
-        """Yield `(y, log p(x, y))` for each outcome `x` here and each `y` of `function(x)`."""
+        """Yield `(y, log p(x, y))` for each outcome `x` of `self` and each `y` of `function(x)`."""
         for x, log in self._entries.values():
             following = function(x)
             if not isinstance(following, Dist):

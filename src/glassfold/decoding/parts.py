@@ -66,7 +66,7 @@ def one_step(net: Network) -> Network:
 
 
 def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = True) -> Network:
-    """Return the network from a source to `log p(tokens | source)`, which is `Array(1)`.
+    """Return a network that maps an input (source) to the log-probability of decoding `tokens`.
 
     A decoder's choice of token is not continuous, so this is the network to explain or to bound.
 

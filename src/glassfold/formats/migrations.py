@@ -80,9 +80,10 @@ def infer_domains(columns: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
 
 
 def _domain_around(column: Record, inputs: np.ndarray) -> tuple[float, float, bool, bool]:
-    """Return the smallest range of a column that holds its median and its encoded values `inputs`.
+    """Return the smallest range that holds a numeric or date column's median and given values.
 
-    The result is the two ends, whether the values are whole, and whether one may be missing.
+    `inputs` are those values, encoded as the network reads them. The result is the range's two
+    ends, whether the values are whole numbers, and whether a value may be missing.
     """
     origin = column["median" if _is_date(column) else "origin"]
     shortest = inputs.astype(np.float32).astype(str).astype(float)  # without spurious digits

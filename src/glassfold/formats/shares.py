@@ -38,7 +38,10 @@ def lookup(rows: Floats) -> Network:
 
 
 def sum_columns(parts: Sequence[Term], constant: Floats, dom: Type) -> Network:
-    """Return a frozen layer that gives `constant` plus the sum of `parts[i]` applied to input i."""
+    """Return a frozen layer that applies the layer `parts[i]` to input i and sums the results.
+
+    The vector `constant` is added to the sum.
+    """
 
     def columns(given: Any) -> Wire:
         wires = given if isinstance(given, tuple) else (given,)

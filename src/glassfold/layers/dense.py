@@ -24,7 +24,9 @@ from glassfold.ndarrays import Bools, Floats
 def layer(
     transition: ArrayLike, activation: Activation = None, mask: ArrayLike | None = None
 ) -> Network:
-    """Make a dense layer from given weights: Jacobs and Sprunger's `⟨T, M, α⟩`, or `α(T(x, 1))`.
+    """Make a dense layer from a given matrix of weights and biases, `transition`.
+
+    It computes `α(T(x, 1))`, and is the layer `⟨T, M, α⟩` of Jacobs and Sprunger.
 
     Args:
         transition: The matrix T, which is k × (n+1) with the biases last. Float64 stays float64,
@@ -161,7 +163,7 @@ def embedding(units: int, *, scale: float = 0.1) -> Architecture:
 
 
 def dropout(rate: float, *, whole: bool = False) -> Architecture:
-    """In training, zero each number with chance `rate` and scale up the rest. Else do nothing.
+    """Zero each number with probability `rate` and scale up the rest, during training only.
 
     It follows Srivastava et al., 2014. Training here means `gf.fit` or `gf.training_mode`.
 

@@ -15,7 +15,7 @@ from glassfold.layers.shapes import reduce, reshape, zip_
 
 @functools.lru_cache(maxsize=256)
 def expand_matmul(dom: Type) -> Network:
-    """Return a network of other primitives that computes what `MatMul(dom)` does."""
+    """Return a network that multiplies matrices of the input type `dom`, without using `MatMul`."""
 
     def spread(x: Wire, at: int) -> Wire:
         """Insert an axis of size 1 before the last `at` axes of `x`, for broadcasting."""

@@ -27,7 +27,7 @@ def flatten() -> Architecture:
 
 
 def reshape(*shape: int) -> Architecture:
-    """Give an array's numbers another shape. One size may be −1, for what is left.
+    """Give an array another shape. One size may be −1, and is then inferred from the others.
 
     Args:
         *shape: The size of each axis of one example's output.
@@ -98,9 +98,9 @@ def as_sequence() -> Architecture:
 
 
 def reduce(how: str, *, axis: int | None = None) -> Architecture:
-    """Take the sum, mean or maximum along an axis: by default an Array's last, or a Seq's time.
+    """Take the sum, mean or maximum of the input along an axis.
 
-    An empty sequence gives zeros.
+    The default is an Array's last axis, or a Seq's time axis. An empty sequence gives zeros.
 
     Args:
         how: "sum", "mean" or "max".

@@ -41,7 +41,7 @@ def choose_optimizer(default: Optimizer, given: object) -> Optimizer:
 
 
 def feed(net: Network, x: Value) -> list[Value]:
-    """Return the states `a₀ = x` and `aᵢ = ℓᵢ(aᵢ₋₁)` before, between and after the layers.
+    """Return the input `x` and then the output of each of the network's layers in turn.
 
     Args:
         net: The network. Its layers are the links of its chain: `net[0]`, `net[1]` and so on.

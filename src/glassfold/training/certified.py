@@ -47,7 +47,10 @@ def _is_class(net: Network, objective: Objective) -> bool:
 @final
 @dataclass(frozen=True)
 class CertifiedLoss:
-    """A training loss that also rewards tight IBP bounds around each example."""
+    """A training loss that also rewards tight output bounds around each example.
+
+    The bounds come from interval bound propagation (IBP).
+    """
 
     objective: Objective
     setting: Setting

@@ -32,7 +32,7 @@ class Devices:
 
     @staticmethod
     def of(wanted: Any) -> "Devices":
-        """Choose devices from `devices=`: None means all, a number the first few, a list those."""
+        """Choose the training devices: all for None, the first n for a number, or those listed."""
         available = jax.devices()
         if isinstance(wanted, list | tuple):
             if not wanted or not set(wanted) <= set(available):
@@ -153,7 +153,7 @@ def digest(values: object) -> str:
 
 
 def join(coordinator: str, processes: int, process: int, seconds: int = 120) -> None:
-    """Join a run of several processes. The first listens at `coordinator`, and nowhere else."""
+    """Join a training run of several processes. Process 0 listens only at `coordinator`."""
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdigit() or not 0 < int(port) < 2**16:
         raise GlassfoldError(f"Give the coordinator as HOST:PORT, not {coordinator!r}.")

@@ -123,7 +123,10 @@ def _update_statistics(
     visits: tuple[jax.Array, jax.Array, jax.Array],
     momentum: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Move a batch norm's running statistics toward this batch's, pooled over all its calls."""
+    """Move a batch norm's running mean and variance toward those of the current batch.
+
+    If the layer ran several times on the batch, the statistics of those calls are pooled.
+    """
     counts, means, variances = visits
     total, counts = counts.sum(), counts[:, None]
     mean = (counts * means).sum(0) / jnp.maximum(total, 1)

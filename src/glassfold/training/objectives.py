@@ -87,7 +87,7 @@ class Objective:
     parts: tuple["Objective", ...] = ()  # one for each output, if they have separate losses
 
     def targets(self, cod: Type, ys: Value, dtype: Float, role: str) -> Store:
-        """Pack the targets, and check them against the network's output type."""
+        """Pack the targets `ys`, and check them against the network's output type `cod`."""
         ys = jax.tree.map(_without_children, ys, is_leaf=lambda y: isinstance(y, TreeValue))
         if self.parts and isinstance(cod, tuple):
             each = zip(self.parts, cod, _split_by_output(ys, cod, role), strict=True)

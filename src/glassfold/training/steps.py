@@ -90,7 +90,7 @@ def start(
 
 @final
 class StepRange(eqx.Module):
-    """The batches `first` to `stop` of an epoch, with the data that they are taken from.
+    """A range of an epoch's batches, from index `first` up to `stop`, with their data.
 
     Changing `first` or `stop` causes no recompilation.
     """

@@ -115,7 +115,7 @@ class BatchLimits:
         return min(bucket(length), max(1, -(-int(length) // step)) * step)
 
     def rows(self, reach: int, most: int) -> int:
-        """Return how many examples of this padded length fit in a batch, up to `most`."""
+        """Return how many examples of the padded length `reach` fit in a batch, up to `most`."""
         limits = (self.places and self.places // reach), (self.pairs and self.pairs // reach**2)
         return max(1, min(limit for limit in (most, *limits) if limit is not None))
 
@@ -126,7 +126,7 @@ NO_LIMITS = BatchLimits()
 def batches(
     store: Store, count: int, most: int, limit: BatchLimits, loosen: bool = True
 ) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
-    """Yield the examples in order of length, in batches of few shapes.
+    """Yield batches of examples sorted by length, padded so that few distinct shapes occur.
 
     Each item has the examples' indices, those indices repeated to fill the batch, and a function
     that gathers and pads rows of this store, or of another with the same lengths.

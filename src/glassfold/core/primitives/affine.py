@@ -25,7 +25,10 @@ from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
 
 @final
 class Zeros(Move):
-    """Gives zeros of type `cod` from no input. It is the initial state of a fold."""
+    """A layer that takes no input and gives zeros of its output type `cod`.
+
+    It supplies the initial state of a recurrent network.
+    """
 
     kind = "zeros"
     cod: Type = eqx.field(static=True)
@@ -142,7 +145,7 @@ class OneHot(Lookup):
 
 @final
 class Mask(Lookup):
-    """An attention mask, which maps a token to (0, 1) if it is marked in `on`, or else to (1, 0).
+    """An attention mask: a token gives (0, 1) if `on[token]` is true, and otherwise (1, 0).
 
     A mask only says where to look. So attribution uses the input's mask for the baseline too,
     unless the baseline has tokens of its own.
@@ -185,7 +188,10 @@ class Impute(Move):
 
 @final
 class Dropout(Move):
-    """Zeroes each number, or the `whole` array, with probability `rate`, in training only."""
+    """Zeroes each number with probability `rate`, in training only.
+
+    If `whole` is true, the entire array is either zeroed or kept.
+    """
 
     kind = "dropout"
     rate: float = eqx.field(static=True)

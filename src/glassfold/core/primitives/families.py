@@ -32,7 +32,7 @@ class Rows:
 
 
 class Primitive(Network):
-    """One indivisible operation of a network, on an input of type `dom`."""
+    """One indivisible operation of a network. `dom` is the type of its input."""
 
     rounds: ClassVar[bool] = True  # false if each output is a copy of an input or of a weight
     dom: Type = eqx.field(static=True)
@@ -56,7 +56,7 @@ class Move(Affine):
 
 
 class Lookup(Affine):
-    """A primitive that maps a token to its row of a table."""
+    """A primitive that maps token i to row i of a matrix, as an embedding does."""
 
     rounds = False
 
@@ -85,7 +85,7 @@ def rule_for(rules: Mapping[type, T], node: Primitive, path: Path) -> T:
 
 
 def without_axis(dom: Type, axis: int | None) -> Array:
-    """Return the type left by reducing an Array along an axis, or a Seq along time (`None`)."""
+    """Return the input type `dom` without one axis, as after a sum. `None` is a Seq's time axis."""
     if axis is None:
         if not (isinstance(dom, Seq) and isinstance(dom.item, Array)):
             raise Mismatch("a Seq of Arrays")

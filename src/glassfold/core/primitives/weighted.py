@@ -138,7 +138,7 @@ class Conv(Weighted, Summing):
 
 @final
 class Embedding(Weighted, Lookup):
-    """Looks up a token's row of `table`, which is a dense map of its one-hot vector."""
+    """Maps token i to row i of the trainable matrix `table`."""
 
     kind = "embedding"
     units: int = eqx.field(static=True)

@@ -152,7 +152,7 @@ class Lowering:
         return self.builder.shared(("weights", id(node)), fetch)
 
     def fill(self, type_: Type, rows: int, number: float = 0) -> Value:
-        """Return a value of this type, with arrays of `number` and empty sequences and trees."""
+        """Return a value of this type whose arrays hold `number`. Sequences and trees are empty."""
 
         def atom(part: Type) -> Value:
             if isinstance(part, Seq | Tree):

@@ -66,7 +66,7 @@ def dtype_for(net: Network, x: Value) -> Float:
 
 
 def to_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
-    """Make a batch of one example. Unless `exact`, pad it to one of a few standard lengths."""
+    """Make a batch of the one example `x`, padded to a standard length unless `exact` is true."""
     store = pack(type_, [x], dtype)
     if exact:
         return take(store, np.zeros(1, np.int32))

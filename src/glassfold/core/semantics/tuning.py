@@ -193,7 +193,7 @@ def transpose_outside(node: Network) -> Network:
 
 
 def head_by_head(node: Network) -> Network:
-    """Run the heads of attention one by one, so that each head's scores stay in the cache.
+    """Run attention heads one at a time, so that each head's scores stay in the CPU's cache.
 
     The map over the heads becomes a scan with no state.
     """

@@ -39,7 +39,7 @@ def unsupported_error(what: str) -> GlassfoldError:
 @final
 @dataclass
 class _ColumnUses:
-    """Records which columns a pipeline reads as numbers, and which as categories."""
+    """Records which table columns a scikit-learn pipeline treats as numeric or as categorical."""
 
     categories: dict[int, list[Any]] = field(default_factory=dict)
     numbers: set[int | None] = field(default_factory=set)
@@ -137,7 +137,10 @@ class Preparation:
         return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
 
     def _try_value(self, column: int, value: Any) -> Floats | None:
-        """Return what a cell adds to the preprocessed row, or None if the pipeline rejects it."""
+        """Return the vector that `value`, in this column, adds to the preprocessed row.
+
+        Return None if the pipeline rejects the value, or the vector is not finite.
+        """
         try:
             added = self._probe(column, [value])[0] - self.constant
         except (ValueError, TypeError):

@@ -193,7 +193,7 @@ def _first_layer(preparation: Preparation) -> Network:
 
 
 def _numeric_layer(shares: list[ColumnEffect]) -> Network:
-    """Return the pipeline's preprocessing as a dense layer, for rows that hold only numbers.
+    """Return the pipeline's preprocessing as a dense layer, for a table of numbers only.
 
     The layer reads the numbers, an indicator for each blank, and an indicator for each category.
     """

@@ -51,9 +51,10 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
 
 
 def shape_with_batch(output: onnx.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
-    """Return an ONNX output's declared shape if it differs from `example` only in axes of size 1.
+    """Return the shape of an ONNX output, including any batch axis that the file declares.
 
-    Otherwise return `example`. A dynamic axis counts as size 1.
+    `example` is the output's shape for one example. It is returned instead if the declared shape
+    differs from it in more than axes of size 1. A dynamic axis counts as size 1.
     """
     declared = tuple(max(1, dim.dim_value) for dim in output.type.tensor_type.shape.dim)
     is_same = [n for n in declared if n > 1] == [n for n in example if n > 1]

@@ -138,7 +138,7 @@ class Assertions:
         return Limit(entry, is_upper, end, is_strict)
 
     def on_outputs(self, terms: Sum) -> tuple[tuple[int, Fraction], ...]:
-        """Return a sum's (variable, coefficient) pairs, renumbered so the first output is 0."""
+        """Return a linear sum's (variable index, coefficient) pairs, with the first output as 0."""
         return tuple(sorted((i if i == ONE else i - self.inputs, c) for i, c in terms.items()))
 
     def rounded_sum(self, term: Expression, dtype: type[np.floating]) -> tuple[Sum, Sum]:

@@ -46,7 +46,7 @@ class Unsafe:
 
     @property
     def is_rounded(self) -> bool:
-        """Whether any condition does arithmetic in floats."""
+        """Whether any constraint on the outputs uses floating-point arithmetic, which rounds."""
         return any(condition.error for case in self.cases for condition in case)
 
     def allowances(self, sizes: Floats) -> Floats:
@@ -152,7 +152,7 @@ def _round_into(bounds: Iterable[Limit], into: Floats) -> Floats:
 
 
 def _nearest(number: Exact) -> tuple[float, int]:
-    """Return the nearest float, and the sign of its error."""
+    """Return the float nearest to an exact number, and the sign of the rounding error."""
     try:
         near = float(number)
     except OverflowError:

@@ -21,7 +21,7 @@ def values_read(node: OnnxNode) -> list[str]:
 
 
 def find_varying(nodes: list[OnnxNode], given: Collection[str]) -> set[str]:
-    """Return the names of the tensors whose values depend on the given ones."""
+    """Return the names of the ONNX tensors whose values depend on the tensors named in `given`."""
     varying = set(given)
     for node in nodes:
         if node.kind == "Scan" or (

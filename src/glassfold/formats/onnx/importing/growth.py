@@ -19,7 +19,7 @@ def check_entries(count: float) -> None:
 
 
 def check_growth(node: OnnxNode, inputs: list[Operand | None]) -> None:
-    """Refuse an ONNX node whose result outgrows both its inputs and the limit on array size."""
+    """Refuse an ONNX node whose result would be larger than both its inputs and the size limit."""
     shapes = [x.shape for x in inputs if hasattr(x, "shape")]  # type: ignore[union-attr]
     if (entries := _predict_entries(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
         check_entries(entries)

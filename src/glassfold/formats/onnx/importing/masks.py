@@ -47,7 +47,7 @@ def nan_flags(x: Wire) -> Wire:
 
 
 def apply_gate(flag: Part, x: Part) -> Part:
-    """Give `x` where the flag is 1, and 0 where it is 0, even if `x` is NaN or infinite there."""
+    """Return `x` where `flag` is 1, and 0 where `flag` is 0, even if `x` is NaN or infinite."""
     is_nan: Part
     if isinstance(x, Wire):
         product, is_nan = fill_nan(x * flag, 0.0), nan_flags(x)
@@ -69,7 +69,7 @@ def mask_of(trace: TraceContext, tokens: View, on: Bools, dtype: Any) -> View:
 
 
 def map_cases(x: View, function: Callable[[np.ndarray], np.ndarray]) -> View:
-    """Apply a function to the two constants of the mask `x`: its values where off and where on."""
+    """Apply a function to the two constants that the mask `x` chooses between (off and on)."""
     assert x.cases is not None
     return replace(x, cases=(function(x.cases[0]), function(x.cases[1])))
 

@@ -32,7 +32,7 @@ DISPUTED = "is not supported, since runtimes disagree on the result"
 
 
 class UnsupportedGraph(Exception):
-    """The graph cannot be imported. The message is a clause that says why."""
+    """Raised when an ONNX graph cannot be imported. Its message gives only the reason."""
 
 
 @final

@@ -141,5 +141,9 @@ def _take(x: View, axis: int, places: Ints) -> View:
 
 
 def _cubic(d: Floats, a: float) -> Floats:
-    """Return the bicubic interpolation weight of a pixel at distance `d` ≤ 2 (Keys, 1981)."""
+    """Return a pixel's weight in bicubic interpolation (Keys, 1981).
+
+    `d` is its distance from the sampled point, at most 2 pixels, and `a` is the kernel's
+    coefficient.
+    """
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
