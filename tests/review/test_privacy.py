@@ -180,7 +180,7 @@ def test_what_a_model_must_name_is_listed_and_is_in_no_report_without_rows(tmp_p
     pipeline.fit(rows.drop(columns="diagnosis"), rows["diagnosis"])
     with notes() as said:
         model = gf.import_model(pipeline, rows, "diagnosis")
-    assert told(said, "Fewer than three training rows have 1 class")
+    assert told(said, "has 1 class with under three training rows")
     assert "as the imported model knows them, however rare" in model.show()
     page = page_of(model, rows, tmp_path, no_rows=True)
     assert holds(page, LONE, "Alkaptonuria", "Cedar", "asthma") == ["Cedar", "asthma"]

@@ -317,8 +317,10 @@ CLAIMS = [order, order, ignoring, ignoring, ranged, always, agreeing, varying]
 CLAIMS += [sufficient, counterfactual]
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + TABLES))
-def test_predict_breaks_nothing_that_is_proved(seed, tmp_path, record_property):
+@pytest.mark.parametrize("number", range(TABLES))
+def test_predict_breaks_nothing_that_is_proved(number, tmp_path, record_property):
+    seed = FIRST_SEED + number  # not a parameter, since every worker must collect the same tests
+    print(f"seed {seed}")
     warnings.simplefilter("ignore")
     random, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     table = Table.draw(random, has_dates=kind != "pipeline")

@@ -117,7 +117,7 @@ def _warn_of_rare_classes(profile: Profile, target: object) -> None:
         return
     if rare := len(set(target.labels) - profile.target.common_categories):
         warn(
-            f"Fewer than three training rows have {counted(rare, 'class')} of {target.name!r}. The "
+            f"{target.name!r} has {counted(rare, 'class')} with under three training rows. The "
             "model's file names every class, so it reveals those rare labels to anyone you share "
             "it with."
         )
