@@ -41,7 +41,10 @@ class Design(NamedTuple):
 def trivial(
     target: Target, dom: Type, ys: np.ndarray, weights: Floats | None = None
 ) -> dict[str, Network]:
-    """Return the baseline that ignores its input, and predicts the commonest class or the mean."""
+    """Return the baseline that ignores its input, and predicts the commonest class or the mean.
+
+    `dom` is the model's input type, and `ys` are the training rows' targets.
+    """
     if isinstance(target, Classes):
         name, answer = "majority", np.log(np.bincount(ys, weights, target.outputs) + 1e-9)
     else:
@@ -77,7 +80,7 @@ def linear_from_designs(
 def word_baselines(
     target: Target, dom: Any, train: Examples, validation: Examples
 ) -> dict[str, Network]:
-    """Fit the constant and the bag-of-words baselines, for inputs that are token sequences."""
+    """Fit the constant and the bag-of-words baselines, for the token-sequence input type `dom`."""
     texts = (train.xs, train.ys), (validation.xs, validation.ys)
     weights, bias = bag_of_words(target, dom.item.count, *texts)
     bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)

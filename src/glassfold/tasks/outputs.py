@@ -156,7 +156,10 @@ def probabilities(logits: Numeric) -> Floats:
 
 
 def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
-    """Return float32 results as Python numbers, without the digits that float32 never had."""
+    """Return float32 results as Python numbers, without the digits that float32 never had.
+
+    The offset `origin` is added to each result.
+    """
     return (check_finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
 

@@ -31,7 +31,8 @@ USUAL_SHARE = 0.01  # of an input's usual range: a report's default variation
 class Variation:
     """How far the inputs may change in a robustness check, in the user's own units.
 
-    `vary` gives some columns an amount, a percentage or "any". `radius` is for all other numbers.
+    `vary` gives some columns an amount, a percentage or "any". `radius` is the amount for all other
+    numeric inputs.
     """
 
     vary: tuple[tuple[str, float | str], ...] = ()
@@ -156,7 +157,10 @@ class Perturbation:
     check: Callable[[Picture, Value], None] | None = None
 
     def around(self, dom: Type, xs: Value) -> Neighbourhood:
-        """Return the region of allowed changes around each input of a batch, in float64."""
+        """Return the region of allowed changes around each input of the batch `xs`, in float64.
+
+        `dom` is the network's input type.
+        """
         near = self.near.spread(dom, DOUBLE)
         if self.further is None:
             return near

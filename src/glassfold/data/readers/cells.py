@@ -260,7 +260,11 @@ class Cells:
         return np.where(np.isnan(first), second, first)
 
     def mark(self, trained: str | None = None, whole: bool = False) -> str | None:
-        """Return the column's decimal mark (point or comma), or None if it affects no cell."""
+        """Return the column's decimal mark (point or comma), or None if it affects no cell.
+
+        `trained` is the training file's mark, and `whole` says that the column had only whole
+        numbers in training.
+        """
         if conventions().decimal or not np.any(self.votes()):
             return conventions().decimal
         if self.name not in self.writing.marks:

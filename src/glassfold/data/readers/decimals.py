@@ -1,8 +1,8 @@
 """Decides a column's decimal mark: whether 1,234 is about one or about a thousand.
 
 Most numbers can be read in one way only, and they vote on how the ambiguous ones are read. A few
-votes against the expected mark are an error, and it takes many to overturn it. So adding one row
-never silently changes how another is read.
+votes against the expected mark are an error, and it takes many to overturn it. Because of that gap
+between few and many, adding one row never silently changes how another is read.
 """
 
 from collections.abc import Callable

@@ -221,7 +221,7 @@ def _pad_rows(
     """Yield each row, padded with empty cells to the number of columns.
 
     `whole` is a sample of complete rows. A short row is refused if its cells do not fit the types
-    of their columns there, since it may lack a cell in the middle.
+    that their columns have in that sample, since it may lack a cell in the middle.
     """
     width, short, first_short, kinds = len(names), 0, 0, None
     for line, row in records:

@@ -19,7 +19,8 @@ def _split_words(text: str) -> list[str]:
 def read_substitutions(path: PathLike) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yield each line's place (for messages), its words, and their substitutes.
 
-    "good: fine, great" lets one word become others. In "good, fine, great" each may become any.
+    "good: fine, great" lets one word become others. In "good, fine, great" each word may become any
+    of the others.
     """
     for number, line in enumerate(lines_of(path), 1):
         if _split_words(line) and not line.lstrip().startswith("#"):

@@ -39,7 +39,7 @@ BLANK_TO_PANDAS = frozenset(
 
 
 class Extent(NamedTuple):
-    """The range of values that a model allows in a number or date column. Dates are in days."""
+    """The range of values that a model allows in a numeric or date column. Dates are in days."""
 
     low: float
     high: float
@@ -47,7 +47,7 @@ class Extent(NamedTuple):
     allows_missing: bool
 
     def excludes(self, values: Floats) -> Bools:
-        """Tell which values lie outside the domain. NaN stands for a missing value."""
+        """Tell which values lie outside this allowed range. NaN stands for a missing value."""
         is_inside = (self.low <= values) & (values <= self.high)
         if self.is_whole:
             is_inside &= values == np.floor(values)

@@ -164,7 +164,8 @@ def remove_outliers(
 ) -> Series:
     """Return the series with a column's outliers set to NaN, except from position `keep_from` on.
 
-    An outlier is a jump of more than `limit`. If the column's `name` is given, the user is warned.
+    An outlier is a value that differs by more than `limit` from the median of the few before it. If
+    the column's `name` is given, the user is warned.
     """
     values = series.values.copy()
     outliers = np.flatnonzero(measure_jumps(values[:, column]) > limit)

@@ -58,7 +58,7 @@ class Classes:
         return int(number)
 
     def decision(self) -> str:
-        """Describe the decision rule that the threshold gives."""
+        """Say in words above which probability the positive class is predicted."""
         label = self.labels[self.positive_class or 0]
         return f"{label!r} where its probability is above {self.threshold:.4g}"
 

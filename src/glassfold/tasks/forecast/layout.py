@@ -22,7 +22,8 @@ NUMBER = -1  # the level of an entry that stands for no category
 class SeriesColumn:
     """The schema of one input column of a forecast.
 
-    A number has the offset `origin` subtracted from it, and a category is one-hot encoded.
+    A numeric column has the offset `origin` subtracted from it, and a categorical one is one-hot
+    encoded.
     """
 
     name: str

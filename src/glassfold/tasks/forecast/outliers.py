@@ -25,7 +25,7 @@ _FADE = 0.1  # how far past a limit a reading has become the median, as a share 
 
 
 def limits_around(usual_values: Floats) -> Limits:
-    """Return a column's outlier limits: its range, extended on each side by the range's width."""
+    """Return a column's outlier thresholds: its usual range, extended by its width on each side."""
     low, high = float(np.nanmin(usual_values)), float(np.nanmax(usual_values))
     return 2 * low - high, 2 * high - low
 
@@ -33,9 +33,10 @@ def limits_around(usual_values: Floats) -> Limits:
 def with_outlier_layer(
     net: Network, layout: WindowLayout, limits: Sequence[Limits], entries: Ints
 ) -> Network:
-    """Prepend a layer that replaces values far beyond their column's `limits` by its median.
+    """Prepend a layer that puts a column's median in place of each far outlier in that column.
 
-    `entries` are the indices of the forecast's input vector that `net` reads.
+    `limits` has each column's low and high outlier thresholds, or None. `entries` are the indices
+    of the forecast's input vector that `net` reads.
     """
     columns = layout.entries.columns[entries.ravel()]
     limited = {
@@ -50,7 +51,11 @@ def with_outlier_layer(
     order[places] = entries.size + np.arange(len(places))
 
     def without_outliers(x: Wire) -> Wire:
-        """Move values beyond their column's limits towards its median; keep others exactly."""
+        """Replace each outlier in the input `x` by a value at or nearer to its column's median.
+
+        An outlier is a value beyond its column's low or high threshold. The further beyond it lies,
+        the nearer its replacement is to the median. All other values stay exactly as they are.
+        """
         x = flatten()(x) if entries.ndim > 1 else x
         above, below = x[places] - high, low - x[places]
         clipped = x[places] - relu(above) + relu(below)
@@ -61,7 +66,7 @@ def with_outlier_layer(
 
 
 def check_no_repair_among(reading: SeriesColumn, values: Floats) -> None:
-    """Raise an error if two of a column's `values` are so far apart as to count as a jump.
+    """Refuse a proof if `predict` could take a jump between two of these `values` for an outlier.
 
     In models from older files, `predict` replaces a value that jumps, and no proof covers that.
     """
@@ -70,7 +75,10 @@ def check_no_repair_among(reading: SeriesColumn, values: Floats) -> None:
 
 
 def check_no_repair_near(origin: Origins, column: int, radius: Floats) -> None:
-    """Refuse a claim if moving a window by `radius` could make `predict` replace an outlier."""
+    """Refuse a claim if changing a column's inputs by `radius` could make one of them an outlier.
+
+    In models from older files, `predict` replaces such an outlier, and no proof covers that.
+    """
     layout, stack = origin.layout, origin.stack
     reading, reach = layout.readings[column], radius[layout.entries.columns == column].max()
     given = stack.given[stack.firsts[origin.owners[0]] :][: origin.lengths[0], column]

@@ -231,7 +231,7 @@ def _naive_baselines(layout: WindowLayout) -> dict[str, Network]:
 
 
 def _add_domain(task: Windowed, history: History, table: Table, whole: SeriesStack) -> Windowed:
-    """Return the task with its outlier limits and its domain, the range of each column.
+    """Return the task with each column's outlier thresholds and domain (range of values).
 
     The domain covers every cell of the training and test files, and the values that filled gaps.
     """

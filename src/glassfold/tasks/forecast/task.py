@@ -73,8 +73,8 @@ class ForecastTask(Windowed):
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         """Return each column's value at the step that is forecast, for reports to group rows by.
 
-        A number is marked as outside the model's domain if its column leaves the domain at that
-        step, or anywhere in the input window.
+        A numeric column's value is marked as outside the model's domain if the column leaves the
+        domain at that step, or anywhere in the input window.
         """
         origins: Origins = examples.xs
         is_outside = self.outside_domain(origins.stack)
@@ -97,7 +97,10 @@ class ForecastTask(Windowed):
         return [feature(*pair) for pair in enumerate(self.readings)]
 
     def _outside_in_window(self, origins: Origins, is_outside: Bools) -> Bools:
-        """Return an origins × columns mask of the windows that have a value outside the domain."""
+        """Return an origins × columns mask of the windows that have a value outside the domain.
+
+        The domain is the range of values that the model allows in each column.
+        """
         counts = np.cumsum(np.vstack([np.zeros_like(is_outside[:1]), is_outside]), axis=0)
         firsts, lengths = origins.stack.firsts[origins.owners], np.maximum(origins.lengths, 0)
         ends = np.minimum(firsts + lengths, len(is_outside))

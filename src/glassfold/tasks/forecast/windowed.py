@@ -105,7 +105,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @cached_property
     def extents(self) -> list[Extent]:
-        """Each column's range that proofs cover. A category's is a range of label indices."""
+        """The range that proofs cover in each column; of label indices, if it is categorical."""
         return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
     def outside_domain(self, stack: SeriesStack) -> Bools:
@@ -187,7 +187,10 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
     def stacked(
         self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False
     ) -> SeriesStack:
-        """Concatenate the series in one array, replacing outliers before position `keep_from`."""
+        """Concatenate the series in one array, and replace their outliers.
+
+        Outliers from time position `keep_from` on are kept, except in `repaired_columns`.
+        """
         if self.naming:
             panel = {name: series.from_first_target() for name, series in panel.items()}
         before_repair = panel

@@ -48,7 +48,10 @@ class Field:
 
     @property
     def present(self) -> Variable:
-        """The variable restricted to values that have an order: numbers, or no and yes."""
+        """The values that this column may take, without "missing".
+
+        For a yes/no column, only the labels that mean yes or no are kept.
+        """
         if self.labels:
             places = self.variable.starts
             return Variable.among(places[[self._is_answer(self.labels[int(i)]) for i in places]])
@@ -65,7 +68,7 @@ class Field:
 
     @property
     def scale(self) -> float:
-        """The width of a numeric variable's range, or 0 for a categorical one."""
+        """The width of this column's range of values, or 0 if the column is categorical."""
         return 0.0 if self.labels else float(np.ptp(self.present.ends))
 
     def over(self, variable: Variable) -> "Field":

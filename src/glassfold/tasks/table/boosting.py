@@ -31,7 +31,7 @@ def rank_categories(entries: Entries, sizes: list[int]) -> Floats:
 
 
 def design_matrix(entries: Entries, codes: Floats) -> Floats:
-    """Return the trees' input matrix: each category's code from `codes`, and then the numbers.
+    """Return the trees' input matrix: the categorical columns as `codes`, then the numeric ones.
 
     The categories come first, so that scikit-learn does not recode them.
     """

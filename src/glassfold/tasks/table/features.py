@@ -24,10 +24,10 @@ def build_preprocessing(
 ) -> Architecture:
     """Build the layer that encodes a table's numbers and category indices as one vector.
 
-    A number is standardised, and also encoded piecewise linearly between its bin `edges`
-    (Gorishniy, Rubachev and Babenko, 2022). A category is one-hot, or all zeros if its index is not
-    below its count in `known`. For each column with outliers, `usual` has the middle of its usual
-    values and their greatest distance from it.
+    A numeric column is standardised, and also encoded piecewise linearly between its bin `edges`
+    (Gorishniy, Rubachev and Babenko, 2022). A categorical column is one-hot, or all zeros for an
+    unknown category; `known` has each such column's count of known categories. For each column with
+    outliers, `usual` has the middle of its usual values and their greatest distance from it.
     """
     plain = [column for column in range(numbers.shape[1]) if column not in usual]
     binned = [column for column, cuts in enumerate(edges) for _ in cuts[1:]]
@@ -53,10 +53,10 @@ def build_preprocessing(
 
 
 def _encode_with_outliers(x: Wire, usual: np.ndarray) -> list[Wire]:
-    """Encode a number that has outliers: standardised, with a high and a low outlier flag.
+    """Encode a numeric column that has outliers: standardised, with a high and a low outlier flag.
 
-    `x` is scaled so that its `usual` values lie within ±1. Between ±2 and the outlier limit, the
-    flag rises from 0 to 1 and the number fades to its mean.
+    `x` is scaled so that its `usual` values lie within ±1. Between ±2 and the outlier threshold,
+    the flag rises from 0 to 1 and the value fades to the usual values' mean.
     """
     mean, spread = moments(usual)
     above, below = _ramp((x - 2) / (OUTLIER_FACTOR - 2)), _ramp((-x - 2) / (OUTLIER_FACTOR - 2))

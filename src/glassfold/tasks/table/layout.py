@@ -118,7 +118,7 @@ class Layout:
 
     @cached_property
     def numeric(self) -> list[int]:
-        """The indices of the number and date columns, which each give the network one number."""
+        """The indices of the numeric and date columns, which each give the network one number."""
         return [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
 
     @cached_property
@@ -184,7 +184,7 @@ class Layout:
         }
 
     def binned(self) -> "Layout":
-        """Return the layout for a network that bins numbers: outliers are clipped, not flagged."""
+        """Return the layout for a network that bins numeric columns and clips their outliers."""
         return Layout(
             tuple(
                 replace(c, has_wild=False, is_clipped=True) if isinstance(c, NumberColumn) else c

@@ -16,7 +16,10 @@ from glassfold.tasks.table.networks.embeddings import lookup
 def linear(
     target: Target, layout: Layout, train: Examples, validation: Examples, final: Examples
 ) -> Network:
-    """Fit logistic or ridge regression to the `final` rows, with a penalty set by validation."""
+    """Fit logistic or ridge regression to the `final` rows, with a penalty set by validation.
+
+    The penalty is chosen by fitting on the `train` rows and scoring on the `validation` rows.
+    """
     from scipy.sparse import csr_array
 
     firsts, standardised = np.cumsum([0, *layout.sizes]), None

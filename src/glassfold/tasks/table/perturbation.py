@@ -92,7 +92,7 @@ def table_perturbation(
     most = [ends[:, 1]] * has_numbers + [count - 1 for count in known]
 
     def frozen(xs: Value) -> Bools:
-        """Mark the numbers that are missing, which must not vary."""
+        """Mark the missing cells of numeric columns, which a robustness check must not vary."""
         mask = np.zeros((len(xs[0]), len(numbers) + len(tokens)), bool)
         for i, flags in zip(tokens, xs[has_numbers:], strict=True):
             if isinstance(columns[i], NumberColumn):
@@ -100,7 +100,7 @@ def table_perturbation(
         return mask
 
     def readable(x: Value, centre: Value, _: Picture) -> dict[str, Any]:
-        """Return the cells, by column name, in which the input `x` differs from `centre`."""
+        """Return, by column name, the cells where input `x` differs from the original, `centre`."""
         row: dict[str, Any] = {}
         for i, new, old in zip(
             numbers, x[0] if numbers else (), centre[0] if numbers else (), strict=True

@@ -26,7 +26,11 @@ class _Entry(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Terms:
-    """The structure of an additive network: each number's bin edges, and the interacting pairs."""
+    """The structure of an additive network, which sums the effects of single inputs and of pairs.
+
+    `knots` has the bin edges of each numeric column. `pairs` has the indices of each two inputs
+    (encoded columns) that have a joint effect.
+    """
 
     knots: tuple[tuple[float, ...], ...]  # of each number
     pairs: tuple[tuple[int, int], ...]

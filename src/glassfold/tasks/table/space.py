@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
 
 class _ReadColumn(NamedTuple):
-    """One data column as a variable of the domain, with its value in each row."""
+    """One data column as a variable of the model's input domain, with its value in each row."""
 
     field: Field
     values: Floats  # the field's coordinate in each row
@@ -104,7 +104,7 @@ def _read_category(
 
 
 def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _ReadColumn:
-    """Return a number or date column as a variable of the domain, with its value in each row."""
+    """Return a numeric or date column as a variable of the input domain, with each row's value."""
     first = columns[0]
     if first.range is None:
         note(
@@ -161,7 +161,8 @@ def _entries(
 ) -> tuple[list[Entry], list[Entry]]:
     """Return a column's numeric and categorical network inputs, as functions of domain variables.
 
-    A date's month, weekday and hour are appended to `fields`, and linked to the date in `ties`.
+    A date's month, weekday and hour are appended to `fields`, and `ties` gains the rules that
+    compute them from the date.
     """
     field = fields[place]
     if isinstance(column, CategoryColumn):

@@ -23,7 +23,7 @@ LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fe
 
 
 def named_networks(pairs: int) -> dict[str, Maker]:
-    """Return the built-in translation networks by name, for a training set of this many `pairs`.
+    """Return the built-in translation networks by name, for training on `pairs` sentence pairs.
 
     A large set gets few epochs, and so needs no dropout. A small vocabulary, such as an alphabet,
     gets a narrow embedding.

@@ -23,7 +23,10 @@ WINDOW = 8
 
 
 def translator(width: int, heads: int, layers: int, rate: float) -> Architecture:
-    """Build a transformer with `layers` encoder layers and one decoder (Kasai et al., 2021)."""
+    """Build a transformer with `layers` encoder layers and one decoder layer.
+
+    The shallow decoder follows Kasai et al. (2021). `rate` is the dropout rate.
+    """
     noise = dropout(rate) if rate else identity()
     embed, in_heads = embedding(width, scale=0.7) >> noise, reshape(heads, -1)
     read = map_(embed) >> transformer(layers, heads=heads, hidden=2 * width, dropout=rate)

@@ -1,8 +1,9 @@
 """Networks that forecast all the steps of the horizon at once (direct forecasting).
 
-The target's window is centred, and no layer after that has a bias. So a series twice the size gets
-twice the forecast, with no division by its scale. The network stays piecewise linear in the window,
-which keeps verification bounds tight and attributions free of cancelling terms.
+The target's window is centred, and no layer after that has a bias. Layers without a bias scale
+their output with their input, so a series twice the size gets twice the forecast, with no division
+by its scale. The network stays piecewise linear in the window, which keeps verification bounds
+tight and attributions free of cancelling terms.
 """
 
 from collections.abc import Callable
@@ -222,10 +223,10 @@ class DirectForecaster:
         return np.linalg.solve(design.T @ design + penalty, design.T @ errors)
 
     def _within_series(self, x: Wire, xs: Floats) -> list[Wire]:
-        """Return each number known in advance, such as a price, relative to its window mean.
+        """Return each numeric column known in advance, such as price, relative to its window mean.
 
-        This makes series comparable, since one product's low price is another's high one. A number
-        that is always positive is compared by its ratio.
+        This makes series comparable, since one product's low price is another's high one. A column
+        that is always positive is compared on a log scale.
         """
         layout, parts = self.sample.layout, []
         for places in layout.given.T if self._has_many else ():

@@ -42,7 +42,8 @@ def candidates(
 
     "level" predicts the target's value, and "change" its change, from the inputs' values.
     "change_from_changes" predicts its change from the inputs' changes, and so also works at values
-    that training never reached. `moves` is how far each column usually moves in a step.
+    that training never reached. `head` is the recurrent part of each, and `moves` is how far each
+    column usually moves in a step.
     """
     reader, scaled = as_sequence() >> head, standardised(mean, spread)
     is_reading = np.arange(len(mean)) < len(moves)
@@ -72,7 +73,7 @@ def mean_of(nets: list[Network]) -> Network:
 
 
 def rescaled(head: Architecture, mean: Floats, spread: Floats, floor: float) -> Architecture:
-    """Wrap `head` so that one network serves series of different sizes.
+    """Wrap the architecture `head` so that one network serves series of different sizes.
 
     The target is standardised within each window, and the predicted change is scaled back.
     """

@@ -123,7 +123,7 @@ def _train_pairs(
 ) -> tuple[Pairs, list[Member]] | None:
     """Choose and train pairwise interactions, on the residuals of the ensemble members `before`.
 
-    Return the pairs and the new members, or None if they barely lower the held-out loss.
+    Return the pairs of inputs and the new members, or None if they barely lower the held-out loss.
     """
     if not may_pair.any():
         return None

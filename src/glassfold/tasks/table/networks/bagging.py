@@ -93,7 +93,7 @@ class Bagging:
 
     @property
     def detail(self) -> float:
-        """A factor on the learning rate of the numbers' embeddings, which grows with the rows.
+        """A factor, larger for more rows, on the learning rate of numeric columns' embeddings.
 
         More rows can tell finer detail from noise.
         """
@@ -118,8 +118,8 @@ class Bagging:
         """Estimate how much lower each row's squared error is for the whole ensemble.
 
         The comparison is with only the members that held the row out. This is the ambiguity of
-        Krogh and Vedelsby (1995), measured by the variance among the other members. Those trained
-        on the row and so agree more, which makes the estimate low.
+        Krogh and Vedelsby (1995), measured by the variance among the other members. Those members
+        were trained on the row and so agree more, which makes the estimate low.
         """
         zs = np.concatenate([member.at(rows) for member in members], dtype=np.float32)
         outputs = np.asarray(last.batch(zs, batch_size=4096), float).reshape(len(members), -1)

@@ -1,9 +1,9 @@
 """The embedding layer of the ensemble and of the additive network: a vector for each input.
 
-A token (category index) looks its vector up in a table. A number's vector is piecewise linear: a
-weighted sum of ramps, which each rise from 0 to 1 across one bin (Gorishniy, Rubachev and Babenko,
-2022). Past the last bin every ramp is flat, so a network never extrapolates beyond the training
-range.
+A token (category index) looks its vector up in a table. A numeric column's vector is piecewise
+linear: a weighted sum of ramps, which each rise from 0 to 1 across one bin (Gorishniy, Rubachev and
+Babenko, 2022). Past the last bin every ramp is flat, so a network never extrapolates beyond the
+training range.
 """
 
 import math
@@ -140,8 +140,9 @@ class Bins:
     def learner(self, weights: EmbeddingWeights) -> Network:
         """Build the embedding layer in the form that is trained.
 
-        All categorical inputs share one lookup, which is much faster than one each. A number's bin
-        encodings are centred, so that changing one slope does not shift the whole curve.
+        All categorical inputs share one lookup, which is much faster than one each. A numeric
+        column's bin encodings are centred, so that changing one slope does not shift the whole
+        curve.
         """
         parts, tokens, units = [], len(self.counts), weights.table.shape[1]
         if self.knots:
@@ -203,8 +204,8 @@ class Bins:
     def rates(self, units: int, gain: float) -> EmbeddingWeights:
         """Return the relative learning rate of each embedding weight.
 
-        A number's curve moves by the sum of its slopes, so the more bins it has, the lower their
-        rate. A rare category has a low rate too, or it would overfit its rows.
+        A numeric column's embedding sums one slope for each bin, so the more bins it has, the lower
+        each slope's rate. A rare category has a low rate too, or it would overfit its rows.
         """
         slopes = gain * self.are_real / np.sqrt(np.maximum(self.are_real.sum(1, keepdims=True), 1))
         counts = np.concatenate([[], *self.counts])

@@ -2,8 +2,9 @@
 
 To be monotone, a unit is marked as rising (1), falling (−1) or free (0). A free unit reads only
 free ones. A marked unit reads free ones with any weight, and marked ones with the sign that keeps
-its own direction. So a rising output has convex parts and concave ones, and the free columns keep a
-whole network of their own.
+its own direction. ReLU is convex, and a rising output adds rising units and subtracts falling ones,
+so it can have both convex and concave parts. The unconstrained columns keep a whole network of
+their own.
 """
 
 import itertools
@@ -126,7 +127,10 @@ def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
 def _initialise(
     random: np.random.Generator, lines: Floats, rates: _Parameters, signs: _Parameters
 ) -> _Parameters:
-    """Draw a member's initial weights. Numbers' embeddings start linear, to learn trends fast."""
+    """Draw an ensemble member's initial weights.
+
+    The embeddings of numeric columns start linear, to learn trends fast.
+    """
 
     def signed(weights: Floats, signs: Floats, scale: Floats | float = 1.0) -> Floats:
         return np.where(signs == 0, weights, signs * np.abs(weights) * scale)

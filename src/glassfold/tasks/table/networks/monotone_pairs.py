@@ -2,11 +2,13 @@
 
 A monotone input is encoded by ramps `u`, which each rise from 0 to 1 over an equal step of its
 shape function. With the other input's ramps `v`, a pair is trained as a bilinear form about their
-means, `Σ W (u − m)(v − n)`. That is a sum of products that all rise with `u`, less a line:
+means `m` and `n`: `Σ W (u − m)(v − n)`. The weights `W` have the positive part W⁺ and the negative
+part −W⁻. The form equals a linear term plus a sum of products that all rise with `u`:
 
     Σ W⁺ u v + Σ W⁻ u (1 − v),   or if `v` must rise too,   Σ W⁺ u v − Σ W⁻ (1 − u)(1 − v).
 
-The line is taken out of the input's own shape, and W is shrunk until the shape can pay for it.
+The linear term is moved into the input's own shape function, and `W` is shrunk until that function
+stays monotone.
 """
 
 from dataclasses import dataclass
@@ -29,9 +31,9 @@ from glassfold.tasks.table.networks.pairs import Grid, Pairs
 class MonotonePairs:
     """Keeps an additive network monotone when a monotone input interacts with another input.
 
-    It holds those pairs, with the monotone input first, and each single input's shape function. In
-    its methods, `forms` has each pair's matrix of weights, as pairs × the second input's grid steps
-    × the first input's.
+    It holds those pairs of inputs, with the monotone input first, and each single input's shape
+    function. In its methods, `forms` has each pair's matrix of weights, as pairs × the second
+    input's grid steps × the first input's.
     """
 
     grid: Grid
@@ -55,8 +57,9 @@ class MonotonePairs:
     def rewrite(self, forms: Floats) -> tuple[Network, EmbeddingWeights]:
         """Rewrite the interactions as sums of products that stay monotone under float rounding.
 
-        The products add a linear term in each input. So return their network, and the inputs' shape
-        functions with those terms subtracted. `forms` must have been through `shrink`.
+        The products add a linear term in each input, which must be cancelled. Return the network of
+        the products, and the inputs' shape functions with those terms subtracted. `forms` must have
+        been through `shrink`.
         """
         (first, second), means, size = np.transpose(self.pairs), self.grid.means, self.grid.size
         both = np.zeros((len(forms), 2 * size, 2 * size))

@@ -129,7 +129,7 @@ def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: in
 
 
 def _strength(cells: np.ndarray, errors: Floats) -> float:
-    """Score a pair's interaction by a χ² statistic of the residuals summed in each grid cell.
+    """Score two inputs' interaction by a χ² statistic of the residuals summed in each grid cell.
 
     The score is in standard deviations above chance.
     """
