@@ -68,14 +68,14 @@ class ScalarFunction(abc.ABC):
         return 1 + x_size + y_size if self.error == "with the input" else 1 + y_size
 
     def is_continuous_on(self, x: Box) -> Numbers:
-        """Tell for each input interval whether the function is continuous on it. Return None if the
-        function is continuous everywhere."""
+        """Tell for each input interval whether the function is continuous on it. Return None if it
+        is continuous on all real numbers."""
         return None
 
     def point_with_slope(self, slope: Numbers) -> Numbers:
         """Solve `f'(x) = slope` for the `x` at which this activation is concave, to place a tangent
-        line. Where it is convex, the solution is `−x`. Return None if there is no formula, so that
-        the caller uses bisection."""
+        line. In the activation's convex part, the same slope is at `−x`. Return None if there is no
+        formula, so that the caller uses bisection."""
         return None
 
 

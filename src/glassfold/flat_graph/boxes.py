@@ -26,7 +26,8 @@ def namespace(*arrays: Numbers) -> Any:
 
 
 def stop_gradient(value: Any, like: Numbers) -> Any:
-    """Return the value as a constant to `jax.grad`."""
+    """Return `value` with its gradient stopped if `like` is a JAX array, and otherwise
+    unchanged."""
     if namespace(like) is np:
         return value
     import jax
@@ -107,7 +108,8 @@ def least_over(box: Box, coefficients: Numbers) -> Numbers:
 
 
 def round_toward(x: Numbers, dtype: Float, direction: int) -> Numbers:
-    """Round up (1) or down (−1) to the dtype, skipping subnormals, which may be flushed to 0."""
+    """Round `x` to the dtype, up if `direction` is 1 and down if it is −1, skipping subnormals,
+    which may be flushed to 0."""
     xp, tiny = namespace(x), float(np.finfo(dtype).tiny)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         near = x.astype(dtype)

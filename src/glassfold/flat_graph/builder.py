@@ -51,7 +51,8 @@ _SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most th
 
 @final
 class GraphBuilder:
-    """Builds a flat graph. Builders of one network may keep their weights in one `shared` dict."""
+    """Builds a flat graph. Several graphs of one network can reuse the same weight arrays, if their
+    builders are given the same `shared` dict."""
 
     def __init__(self, inputs: int, dtype: Float, shared: dict[object, Any] | None = None) -> None:
         self.rounding, self.inputs = Rounding(np.dtype(dtype), DOUBLE), np.arange(inputs)

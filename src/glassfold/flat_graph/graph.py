@@ -164,7 +164,8 @@ class FlatGraph:
         return values
 
     def gradient(self, values: list[Floats], a: Floats) -> Floats:
-        """Return the gradient of `a · output` in the input, given every node's value."""
+        """Return the gradient of `a · output` with respect to the graph's input, given every node's
+        value."""
         return self._backward(
             a, lambda _, node, a: node.gradient(a, [values[source] for source in node.sources])
         )

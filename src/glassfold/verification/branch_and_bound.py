@@ -83,7 +83,8 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def attack(self, tree: "SearchTree", is_wanted: Bools, clock: Clock) -> None:
-        """Search for counterexamples to the clauses that `is_wanted` marks, as rows × clauses."""
+        """Search for counterexamples to the clauses (conditions) of the claim that are marked in
+        `is_wanted`, a mask of input boxes × clauses."""
 
 
 def box_of(parts: Subproblems) -> Box:
@@ -110,7 +111,8 @@ class SearchTree:
         self.branching_seconds = self.attack_seconds = 0.0
 
     def goals_of(self, slots: Ints) -> tuple[Ints, Ints]:
-        """Return the row (as a position in `self.rows`) and the clause of these subproblems."""
+        """Return what each of these subproblems helps to prove: its input box (as a position in
+        `self.rows`), and the index of its clause (condition) of the claim."""
         columns = self.pool.columns
         return self.rows.searchsorted(columns["row"][slots]), columns["clause"][slots]
 
@@ -140,8 +142,9 @@ class SearchTree:
         return True
 
     def _admit(self, is_wanted: Bools) -> None:
-        """Start branch and bound on each clause and input box that `is_wanted` marks and that has
-        not started, by adding its first subproblem. Stop adding at half the memory budget."""
+        """Start branch and bound on each clause (condition) of the claim in each input box where
+        `is_wanted` marks it, unless already started, by adding a first subproblem. Stop adding at
+        half the memory budget."""
         if not (is_due := self.is_waiting & is_wanted).any():
             return
         count = int((self.room / 2 - self.pool.bytes) // (64 * self.strategy.entries))
@@ -198,8 +201,9 @@ class SearchTree:
         self.strategy.try_candidates(concatenate(*(step.candidates for step in steps)))
 
     def _tally(self) -> None:
-        """Update the proved bound of each clause in each input box to the least bound among its
-        subproblems. Drop the subproblems of the clauses that need no more work."""
+        """Update the proved bound of each clause (condition) of the claim in each input box to the
+        least bound among its subproblems. Drop the subproblems of the clauses that need no more
+        work."""
         problem, columns, slots, rows = self.problem, self.pool.columns, self.pool.slots, self.rows
         goals, bounds = self.goals_of(slots), columns["bound"][slots]
         least, shares = self.settled.copy(), self.lost.copy()

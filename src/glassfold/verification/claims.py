@@ -51,8 +51,8 @@ def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
 
 
 def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Specification:
-    """Claim that each output is within `amount` of its value in `centres`. The limits are rounded
-    inward, so that rounding never weakens the claim."""
+    """Claim that each output is within `amount` of its value in `centres`. The ends of that range
+    are rounded inward, so that rounding never weakens the claim."""
 
     def end(sign: int) -> Floats:
         with np.errstate(invalid="ignore"):
@@ -88,8 +88,12 @@ class InRange(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class NearCentre(Claim):
-    """The claim that the output differs from its value `c` at the centre of the input region by at
-    most `amount + share·|c − zero|`."""
+    """The claim that each output stays near `c`, its value at the centre of the input box.
+
+    It may differ from `c` by an absolute tolerance plus a relative one:
+    `amount + share·|c − zero|`. `zero` is the output that stands for a prediction of 0, since a
+    network may output its prediction minus a constant.
+    """
 
     amount: float
     share: float = 0.0
@@ -133,7 +137,7 @@ class KeepsClass(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class Inequalities(Claim):
-    """The claim that `matrix · y ≤ limits`."""
+    """The claim that the network's flattened output `y` satisfies `matrix · y ≤ limits`."""
 
     matrix: Floats
     limits: Floats
@@ -152,7 +156,8 @@ class Inequalities(Claim):
 
 
 def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
-    """Claim that `low ≤ y ≤ high`. Each end is one number, or one for each entry of the output.
+    """Claim that the network's output `y` satisfies `low ≤ y ≤ high`. Each end is one number, or
+    one for each entry of the output.
 
     The output may have at most 2,048 numbers.
 

@@ -36,8 +36,8 @@ class Neighbourhood(NamedTuple):
     most: Value = np.inf
 
     def spread(self, type_: Type, dtype: Float) -> "Neighbourhood":
-        """Broadcast the radius and the limits to each Array and Token of the input type. One radius
-        given for a whole tuple leaves its tokens fixed."""
+        """Broadcast `radius` and the limits on input values (`least` and `most`) to each Array and
+        Token of the input type. One radius given for a whole tuple leaves its tokens fixed."""
 
         def at_atoms(
             type_: Type, given: Value, for_tokens: Callable[..., float], is_lone: bool = False
@@ -198,7 +198,8 @@ def around(
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
 ) -> InputSet:
-    """Return a box around each example in `xs`, cut to the `limits`, such as (0, 1) for pixels.
+    """Return a box around each example in `xs`, reaching `radius` either way in each entry. It is
+    clipped to `limits`, the least and greatest valid input values, such as (0, 1) for pixels.
 
     Args:
         xs: A batch of inputs: a list, stacked arrays or `gf.Padded` sequences.

@@ -25,8 +25,13 @@ class ProofState:
         self.is_hopeless = np.zeros(rows, bool)  # its output is not finite, so it has no bounds
 
     def aims(self) -> Floats | None:
-        """Return, for each input box and clause, the lower bound that must be proved for the
-        reported output range to be tight enough. Return None if only a verdict is wanted."""
+        """Return the target lower bounds at which tightening may stop, or None if only a verdict is
+        wanted.
+
+        There is a target for each input box and each clause (one of the conditions that make up the
+        claim). Once the targets are proved, the reported bounds, such as an output range, are close
+        to the most extreme values found at real inputs.
+        """
         return None
 
     def holds(self, bounds: Floats, needed: Floats) -> Bools:
@@ -42,8 +47,9 @@ class ProofState:
 
     @property
     def enough(self) -> Floats:
-        """For each input box and clause of the claim, the lower bound at which work may stop: high
-        enough to prove the clause, and to make any requested output range tight."""
+        """For each input box and each clause (condition) of the claim, the lower bound at which
+        work may stop: high enough to prove the clause, and to make any requested output range
+        tight."""
         needed = np.broadcast_to(self.needed, self.shape)
         if (aims := self.aims()) is None:
             return needed
@@ -51,8 +57,8 @@ class ProofState:
 
     @property
     def is_wanted(self) -> Bools:
-        """Whether each row and clause needs more work: it is undecided, or its bound is too
-        loose."""
+        """Whether each clause (condition) of the claim needs more work in each input box, because
+        it is undecided there or its bound is too loose."""
         if self.aims() is None:
             return self.is_undecided
         is_loose = ~self.holds(self.proved, self.enough) & ~self.is_hopeless[:, None]
@@ -60,14 +66,14 @@ class ProofState:
 
     @property
     def proved_shares(self) -> Floats:
-        """The fraction of each row's region on which every clause is proved, estimated from
+        """The fraction of each input box on which the whole claim is proved, estimated from
         below."""
         return np.maximum(1 - (self.open_shares * ~self.is_proved).sum(1), 0)
 
     def record(self, rows: Ints, clauses: Ints, values: Floats, points: Floats) -> Ints:
-        """Record that input `points[i]` gave clause `clauses[i]` the value `values[i]` in box
-        `rows[i]`, keeping the lowest for each clause and box. Return the indices of the inputs that
-        set a new low and seem to violate the claim, lowest first."""
+        """Record that input `points[i]` gave the claim's clause (condition) `clauses[i]` the value
+        `values[i]` in box `rows[i]`, keeping the lowest for each clause and box. Return the indices
+        of the inputs that set a new low and seem to violate the claim, lowest first."""
         better, suspects = np.flatnonzero(values < self.found[rows, clauses]), []
         needed = np.broadcast_to(self.needed, self.shape)
         for i in better[np.argsort(values[better])].tolist():

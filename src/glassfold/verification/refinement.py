@@ -39,7 +39,9 @@ class Refinement:
 def refines(
     specification: Network | Value, epsilon: float | None = None, *, distance: str = "max"
 ) -> Refinement:
-    """Claim that `distance(net(x), specification(x)) ≤ epsilon`, which is Esteves's ε-refinement.
+    """Claim that `distance(net(x), specification(x)) ≤ epsilon`, for each input `x` of the network
+    `net` being verified. `specification` is the reference: another network, or fixed outputs. This
+    is Esteves's ε-refinement.
 
     Args:
         specification: Another network with the same types and precision, or the right output for
@@ -110,8 +112,8 @@ class DistanceNet:
         self.net = graph(lambda x: self._distance(flatten()(net(x) - other(x)))).init(net.dom)
 
     def difference_graph(self, first: FlatGraph, second: FlatGraph) -> FlatGraph:
-        """Return a flat graph of the distance between two similar networks, which tracks their
-        difference layer by layer (as ReluDiff does) for tighter bounds."""
+        """Return a flat graph of the distance between the outputs of two similar networks, which
+        tracks their difference layer by layer (as ReluDiff does) for tighter bounds."""
         builder = GraphBuilder(first.inputs, first.dtype)
         *_, difference = side_by_side(builder, (second, first), (builder.inputs, builder.inputs))
         if self.claim.distance != "max":

@@ -22,7 +22,8 @@ def overall(verdicts: Iterable[str | None]) -> str | None:
 @dataclass
 class Result:
     """The verdict on a claim for each row (box of inputs), with bounds and counterexamples. A
-    counterexample is inputs × entries, since a claim about pairs needs two inputs."""
+    counterexample is inputs × entries, since a claim such as monotonicity is refuted by two
+    inputs."""
 
     verdicts: np.ndarray
     shares: Floats  # how much of each row's region is proved, from 0 to 1

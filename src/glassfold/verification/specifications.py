@@ -20,7 +20,7 @@ _TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
 
 class Margins(NamedTuple):
     """The linear functions of the output, `coefficients · y + constants`, that each of some
-    subproblems must bound to prove its clause of a claim."""
+    subproblems must bound to prove its clause (condition) of a claim."""
 
     coefficients: Floats  # goals × margins × outputs
     constants: Floats  # goals × margins
@@ -28,8 +28,9 @@ class Margins(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Specification:
-    """A claim about an output, as clauses that must all hold. A clause's value is the greatest of
-    its margins (linear functions of the output), and must reach `needed`."""
+    """A claim about an output, as conditions (*clauses*) that must all hold. A clause's value is
+    the greatest of its margins (linear functions of the output), and must reach the threshold
+    `needed`."""
 
     coefficients: Floats  # clauses × margins × outputs
     constants: Floats  # clauses × margins; −∞ where a clause has fewer margins
@@ -55,13 +56,14 @@ class Specification:
         return Margins(self.coefficients[clauses], self.constants[clauses])
 
     def clause_values(self, ys: Floats, rows: Ints) -> Floats:
-        """Return the value of every clause at the outputs `ys`, one for each row, as rows ×
-        clauses."""
+        """Return the value of every clause (condition) of the claim, as input boxes × clauses. `ys`
+        has one output of the network for each box in `rows`."""
         return (np.vecdot(self.coefficients, ys[:, None, None]) + self.constants).max(-1)
 
     def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
         """Return the coefficients of the linear functions of the output that have the indices
-        `margins` within the clauses `clauses`. The two index arrays broadcast together."""
+        `margins` within the claim's conditions numbered `clauses`. The two index arrays broadcast
+        together."""
         return self.coefficients[clauses, margins]
 
     def gradient(self, weights: Floats, clauses: Ints) -> Floats:
@@ -70,33 +72,37 @@ class Specification:
         return np.einsum("mr,rmo->ro", weights, self.coefficients[clauses])
 
     def is_enough_alone(self, margin: int) -> bool:
-        """Tell whether proving this one margin (a linear function of the output) proves its
-        clause."""
+        """Tell whether proving this one margin (a linear function of the output) proves the clause
+        (condition) of the claim that it belongs to."""
         return True
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Return the highest lower bound that a clause could get from tightening the bound on one
-        `margin` (one of its linear functions), so that useless work can be skipped. `bounds` has
-        the margins' current bounds, which can never exceed their values `seen` at a real input."""
+        """Return the highest lower bound that a clause (condition) of the claim could get from
+        tightening the bound on one `margin` (one of its linear functions), so that useless work can
+        be skipped. `bounds` has the margins' current bounds, which can never exceed their values
+        `seen` at a real input."""
         return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
-        """Evaluate at each output the margins (linear functions) of its clause, as margins ×
-        rows."""
+        """Evaluate, at each output `ys[i]`, the margins (linear functions) of the claim's condition
+        number `clauses[i]`. The result is margins × rows."""
         return (np.vecdot(self.coefficients[clauses], ys[:, None]) + self.constants[clauses]).T
 
     def combined(self, margins: Floats) -> Floats:
-        """Combine the values of a clause's margins into the clause's value, by default their
-        maximum. The rule is monotone, so it also turns lower bounds into a lower bound."""
+        """Return the value of a clause (condition) of the claim from the values of its margins
+        (linear functions of the output), by default their maximum. The rule is monotone, so it also
+        turns lower bounds into a lower bound."""
         return np.fmax.reduce(margins)
 
     def of_each_clause(self, ys: Floats) -> Floats:
-        """Return every clause's value at each output, as clauses × rows."""
+        """Return the value of every clause (condition) of the claim at each output, as clauses ×
+        rows."""
         each = zip(self.coefficients, self.constants, strict=True)
         return np.array([self.combined(a @ ys.T + constants[:, None]) for a, constants in each])
 
     def weights(self, margins: Floats) -> Floats:
-        """Return the derivative of a clause's value with respect to each of its margins."""
+        """Return the derivative of the value of a clause (condition) of the claim with respect to
+        each of its margins (linear functions of the output)."""
         return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
 
     def violates(self, ys: Floats, row: int = 0) -> Bools:
@@ -111,8 +117,8 @@ class Specification:
 
 @dataclass(frozen=True, eq=False)
 class Distance(Specification):
-    """A claim that limits the greatest of several differences between outputs. It has a clause for
-    each difference, which bounds `offset − difference` from below."""
+    """A claim that limits the greatest of several differences between outputs. Each difference has
+    a clause (a condition to prove), whose value is the constant `offset` minus that difference."""
 
     offset: Floats | float = 0.0
 
@@ -142,8 +148,9 @@ class _ClassIs(Specification):
 
 
 def _leads(labels: Ints, clauses: Ints, classes: int) -> Floats:
-    """Return the coefficients on the output `y` that give `y[label] − y[rival]`. For clause k, the
-    rival is the class k + 1 places after the label, wrapping around."""
+    """Return the coefficients on the output `y` that give `y[label] − y[rival]`. For the claim's
+    clause (condition) number k, the rival is the class k + 1 places after the label, wrapping
+    around."""
     outputs, rivals = np.arange(classes)[None], (labels + 1 + clauses) % classes
     return 1.0 * (outputs == labels[:, None]) - (outputs == rivals[:, None])
 
@@ -252,15 +259,15 @@ def always(labels: Ints | int, classes: int) -> Specification:
 
 
 def never(label: int, classes: int) -> Specification:
-    """Claim that the greatest output is not at the label."""
+    """Claim that the network never predicts the class `label`: another output is greater."""
     leads = -always(label, classes).coefficients.swapaxes(0, 1)
     return _ClassIsNot(leads, np.zeros((1, classes - 1)), np.zeros(1), True, label=label)
 
 
 @final
 class _SameClass(Specification):
-    """The claim that two runs choose the same class. Clause i says that either the first run does
-    not choose class i, or the second run does.
+    """The claim that two runs choose the same class. Its clause (condition) number i says that
+    either the first run does not choose class i, or the second run does.
 
     For each rival class, clause i has three margins (linear functions of the outputs), stored in
     three blocks: the rival's lead over i in the first run; i's lead over the rival in the second;
@@ -318,16 +325,16 @@ class _SameClass(Specification):
         return margin < self._rivals or self._rivals == 1
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Return the highest lower bound that a clause could get from tightening the bounds on this
-        `margin` (one of its linear functions) and all later ones. The later ones count because a
-        margin may help only together with them."""
+        """Return the highest lower bound that a clause (condition) of the claim could get from
+        tightening the bounds on this `margin` (one of its linear functions) and all later ones. The
+        later ones count because a margin may help only together with them."""
         hoped = np.where(np.arange(len(bounds))[:, None] >= margin, seen, bounds)
         return np.minimum(seen[margin], self.combined(hoped))
 
 
 def same_class(classes: int, is_symmetric: bool) -> Specification:
     """Claim that two runs of a classifier choose the same class. If the runs are interchangeable
-    (`is_symmetric`), the last class needs no clause of its own."""
+    (`is_symmetric`), the last class needs no check of its own."""
     constants = np.broadcast_to(0.0, (classes - is_symmetric, 3 * (classes - 1)))
     return _SameClass(np.zeros(0), constants, constants[:, 0], True)
 

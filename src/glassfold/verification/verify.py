@@ -36,13 +36,18 @@ _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a r
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Verification:
-    """The result of `gf.verify`. `counterexamples` is keyed by the example's index, from 0.
+    """The result of `gf.verify`: whether the claim holds, with bounds and counterexamples.
 
-    `proved_range` is proved to contain every output, and `found_range` spans the outputs that
-    search reached. Each is a (low, high) pair of arrays of the output's entries, with a leading
-    axis for the examples of `gf.around`. For `gf.refines` they are ranges of the distance instead,
-    and `least_epsilon` has a lower and an upper bound on the greatest distance. `proved_share` is
-    the fraction of the region that is proved, from 0 to 1.
+    `verdicts` has "proved", "refuted" or "unknown" for each example given to `gf.around`, or one
+    verdict for a box or a union of boxes. `counterexamples` maps the index of each refuted verdict
+    to an input that breaks the claim.
+
+    `proved_range` is proved to contain every output, and `found_range` spans the outputs at the
+    inputs that were tried. Each is a (low, high) pair of arrays of the output's entries, with a
+    leading axis for the examples of `gf.around`. For `gf.refines` they are instead ranges of the
+    distance between the network's output and the reference that it is compared with, and
+    `least_epsilon` has a lower and an upper bound on the greatest such distance. `proved_share` is
+    the fraction of the input region on which the claim is proved, from 0 to 1.
     """
 
     verdicts: list[str | None]
@@ -66,7 +71,8 @@ class Verification:
 
     @property
     def counterexample_pair(self) -> tuple[Value, Value] | None:
-        """The two inputs that refute a claim about pairs. The second is the `counterexample`."""
+        """The two inputs that refute a claim about pairs of inputs, such as `gf.increasing`. The
+        second is the `counterexample`."""
         pairs = self.counterexample_pairs
         return pairs[min(pairs)] if pairs else None
 
@@ -95,7 +101,8 @@ def verify(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Verification:
-    """Prove a claim of every input in a region, or find an input in it that breaks the claim.
+    """Prove that a claim holds for every input in a region, or find an input in it that breaks the
+    claim.
 
     A proof covers real arithmetic and the network as it runs. A counterexample breaks the claim
     in a plain call. To ask many questions of one network, use `gf.Verifier`.

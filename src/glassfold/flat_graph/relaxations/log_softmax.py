@@ -45,8 +45,9 @@ def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
 
 
 def without_hidden(axis: Axis, x: Box) -> tuple[Axis, Box]:
-    """Mark as padding each logit that is always far below another, as a masked attention score is.
-    Its probability is exactly 0, so its size should not inflate the others' rounding errors."""
+    """Mark as padding each logit that is far below another throughout the box `x`, as a masked
+    attention score is. Its probability underflows to 0, so its size should not inflate the bounds
+    on the other logits' rounding errors."""
     top = axis.masked(x.lower, -np.inf).max(axis.position, keepdims=True)
     is_seen = ~(x.upper < top - _UNDERFLOW)
     axis = Axis(axis.position, is_seen if axis.live is None else is_seen & axis.live)

@@ -19,8 +19,8 @@ Alpha = tuple[Numbers, ...]  # for each plane that has a choice
 
 
 class Slopes(NamedTuple):
-    """The coefficients on each operand in an operation's linear lower and upper bounds. A softmax's
-    coefficients apply to `x − weights · x` instead of `x`."""
+    """The coefficients on each operand in an operation's linear lower and upper bounds. For a
+    softmax, they multiply the logits `x` minus their weighted mean, `x − weights · x`."""
 
     below: tuple[Numbers, ...]
     above: tuple[Numbers, ...]

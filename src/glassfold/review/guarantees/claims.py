@@ -33,8 +33,8 @@ _EXACT = "Proved for exact arithmetic: rounding can still swap two nearly equal 
 @final
 @dataclass(frozen=True)
 class Claims:
-    """The claims given to `Model.verify`, and the options `within`, `where` and `output` for
-    them."""
+    """The claims given to `Model.verify`, with their options: a tolerance (`within`), conditions on
+    the inputs (`where`), and the class whose probability is meant (`output`)."""
 
     increasing: Columns = None
     decreasing: Columns = None

@@ -144,7 +144,8 @@ class Guarantee:
 
     @property
     def _extent(self) -> str:
-        """The printed sentences that give the proved bounds, and the extremes that search reached.
+        """The printed sentences that give the proved bounds, and the most extreme values that the
+        search for counterexamples found.
 
         If the verdict is unknown, they also say what share of the inputs is proved.
         """

@@ -34,7 +34,8 @@ from glassfold.verification.relations import runner
 @final
 @dataclass(frozen=True, eq=False)
 class ProofModel:
-    """A model prepared for proofs about its predicted class, number or class probability.
+    """A model prepared for proofs about its prediction: a class, a class's probability or a
+    regression value.
 
     With two classes the probability is a function of the log-odds, which keeps a claim about it
     linear. With more, the network ends in a softmax.

@@ -16,7 +16,8 @@ WHOLE = "every input in the model's domain"
 
 
 class Group(NamedTuple):
-    """Data rows that one proof can cover, since the claim's column varies over one range in all."""
+    """Data rows that are proved together, because the column that the claim varies has the same
+    range of values in each of them."""
 
     positions: Ints  # among all the rows
     region: Region

@@ -31,8 +31,8 @@ SECONDS, SECONDS_FOR_A_PICTURE = 5.0, 60.0
 @dataclass(frozen=True, eq=False, repr=False)
 class SufficientReason:
     """The result of `Model.explain` with `sufficient`: features whose values alone fix a
-    prediction. While they keep those values, the `claim` holds for any values of the others in the
-    `region`."""
+    prediction. While they keep those values, the statement about the prediction (`claim`) holds for
+    all values of the other features, within the ranges that `region` describes."""
 
     sufficient: list[str]
     minimal: bool  # whether it is proved that none of them can be dropped

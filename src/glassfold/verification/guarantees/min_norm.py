@@ -21,7 +21,7 @@ _GRID = np.linspace(0, 1, 17)
 @final
 class MinNormAttack:
     """Searches one box for the nearest input that violates a claim. It keeps the `best` so far,
-    confirmed by running the network, and its `distance`."""
+    confirmed by running the network, and its `distance` from the original input."""
 
     def __init__(self, claim: SpecProblem, metric: Metric) -> None:
         self.claim, self.metric, self.roots = claim, metric, claim.roots
@@ -36,7 +36,8 @@ class MinNormAttack:
     @property
     def aim(self) -> float:
         """The lower bound on distance that must be proved for the nearest violation found so far to
-        count as optimal. It is that violation's distance, less a fraction `slack`."""
+        count as optimal. It is that violation's distance from the original input, less a fraction
+        `slack`."""
         return self.distance * (1 - self.slack)
 
     def excess(self, points: Floats) -> Floats:
@@ -78,8 +79,8 @@ class MinNormAttack:
                 self.clearance *= 2
 
     def _boundary(self, near: Floats, far: Floats) -> Floats:
-        """Search the line from `near` to `far`, which violates the claim, and return the first
-        point that violates it. Categorical variables keep their values in `far`."""
+        """Return the first point that violates the claim on the line from the input `near` to the
+        violating input `far`. Categorical variables keep their values in `far`."""
         is_number = (self.metric.scales > 0) & (near != ABSENT) & (far != ABSENT)
         near, parts = np.where(is_number, near, far), self.roots
         for _ in range(4):
@@ -113,7 +114,9 @@ class MinNormAttack:
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
         """Run one round of the search for a nearer violation. The first round is greedy, and later
-        ones minimise `distance + λ · margin` by local search, for many λ."""
+        ones minimise `distance + λ · margin` by local search, for many weights λ. The distance is
+        from the original input, and the margin is how far the output is from violating the
+        claim."""
         self.rounds += 1
         if self.rounds == 1:
             self._greedy(clock)
@@ -139,8 +142,8 @@ class MinNormAttack:
             self._accept(self._shrink(point)[None])
 
     def _greedy(self, clock: Clock) -> None:
-        """Seek a violation by changing one variable at a time, always taking the change that lowers
-        the claim's margin most per unit of distance."""
+        """Seek a violation by changing one variable at a time, always taking the change that moves
+        the output most toward a violation, per unit of added distance from the original input."""
         point, free = self.start, np.flatnonzero(~self.domain.is_tied).tolist()
         self.offer(point)
         grids = {i: self.frontier.grid(i, 16) for i in free}

@@ -58,8 +58,8 @@ class MonotoneProblem(ClaimProblem):
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
 
     def pairs(self, points: Floats) -> tuple[Floats, Floats]:
-        """Expand each point into two inputs: one with the smaller of its two values of the ordered
-        variable, and one with the larger."""
+        """Expand each point into two inputs: one with the smaller of its two values of the variable
+        tested for monotonicity, and one with the larger."""
         both = np.array([points, points])
         both[:, :, self.ordered] = np.sort(points[:, [self.ordered, -1]], axis=1).T
         return both[0], both[1]

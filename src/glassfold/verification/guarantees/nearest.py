@@ -30,8 +30,9 @@ _BRIEF_SECONDS = 0.9  # the default seconds to spend after the first step, if th
 
 @final
 class NearestProblem(DomainProblem):
-    """The branch-and-bound problem of finding the nearest input that violates a specification. The
-    value that it minimises for each clause is the distance to a violation of that clause."""
+    """The branch-and-bound problem of finding the nearest input that violates a specification. For
+    each clause (condition) of the specification, it minimises the distance from the original input
+    to an input that violates that clause."""
 
     def __init__(self, claim: SpecProblem, metric: Metric) -> None:
         super().__init__(claim.frontier, claim.roots, np.full(len(claim.needed), -np.inf))
@@ -67,8 +68,9 @@ class NearestProblem(DomainProblem):
         return Ball(self.frontier, left, self.metric.of_slots, radii)
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
-        """Bound from below the distance to a violating input in each box. Inputs at a distance
-        above `enough` are not examined, so the bounds are capped at `enough`."""
+        """Bound from below the distance from the original input to any input in each box that
+        violates the claim. Inputs at a distance above `enough` are not examined, so the bounds are
+        capped at `enough`."""
         ball, claim, attack = self._ball(parts, enough), self.claim, self.attack
         bounds, left, rows = claim.bounder.over(ball, clock), ball.parts, np.arange(len(clauses))
         constants = claim.specification.constants[clauses] - claim.needed[clauses, None]
@@ -92,9 +94,10 @@ class NearestProblem(DomainProblem):
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats
     ) -> list[DistanceBound]:
-        """Return Lagrangian lower bounds on the distance to a violation, one for each Lagrange
-        multiplier tried. Each next multiplier comes from the cutting-plane method, using the latest
-        point that violates the claim and the latest that does not."""
+        """Return Lagrangian lower bounds on the distance from the original input to one that
+        violates the claim, one for each Lagrange multiplier tried. Each next multiplier comes from
+        the cutting-plane method, using the latest point that violates the claim and the latest that
+        does not."""
         duals, sides, attack = list[DistanceBound](), dict[bool, tuple[float, float]](), self.attack
         lam = self.lam or min(attack.distance, 1) / max(attack.excess(attack.start)[0], 1e-30)
         for _ in range(_DUAL_STEPS):

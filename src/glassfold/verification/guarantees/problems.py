@@ -49,8 +49,8 @@ class DomainProblem(ProofState, abc.ABC):
 
     @property
     def is_proved(self) -> Bools:
-        """Whether each clause of the claim is proved in each box. A clause that need only reach −∞,
-        such as the open end of a range, always counts as proved."""
+        """Whether each clause (condition) of the claim is proved in each box. A clause that need
+        only reach −∞, such as the open end of a range, always counts as proved."""
         return super().is_proved | (self.needed == -np.inf)
 
     @abc.abstractmethod
@@ -58,8 +58,8 @@ class DomainProblem(ProofState, abc.ABC):
 
     @abc.abstractmethod
     def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
-        """Bound one clause of the claim from below at each of these inputs. Return the least of
-        those bounds, and the inputs that come nearest to violating the claim."""
+        """Bound one clause (condition) of the claim from below at each of these inputs. Return the
+        least of those bounds, and the inputs that come nearest to violating the claim."""
 
     @abc.abstractmethod
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
@@ -80,8 +80,8 @@ class ClaimProblem(DomainProblem):
 
     @abc.abstractmethod
     def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """Return the input in each box that minimises the clause's linear approximation at the
-        point."""
+        """Return the input in each box that comes nearest to violating a clause (condition) of the
+        claim, judged by the clause's linear approximation at that box's entry of `points`."""
 
     @abc.abstractmethod
     def violates(self, points: Floats) -> Bools:
@@ -96,7 +96,8 @@ class ClaimProblem(DomainProblem):
         return points
 
     def all_values(self, points: Floats) -> Floats:
-        """Return every clause's value at each point, as clauses × points."""
+        """Return the value of every clause (condition) of the claim at each point, as clauses ×
+        points."""
         return self.values(points, np.zeros(len(points), int))[None]
 
     def violations(self, points: Floats) -> Floats:
@@ -104,9 +105,9 @@ class ClaimProblem(DomainProblem):
         return (self.needed[:, None] - self.all_values(points)).max(0)
 
     def offer_for_all(self, points: Floats) -> None:
-        """For each clause of the claim, pick the one of `points` that comes nearest to violating
-        it, and test that point as a counterexample. The points must lie in the problem's first
-        box."""
+        """For each clause (condition) of the claim, pick the one of `points` that comes nearest to
+        violating it, and test that point as a counterexample. The points must lie in the problem's
+        first box."""
         clauses = np.arange(len(self.needed))
         self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
@@ -121,8 +122,9 @@ class ClaimProblem(DomainProblem):
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """Run a local search for a counterexample for each given box and clause. About a quarter
-        start from the worst input so far, and the rest at random."""
+        """Run a local search in each input box `roots[i]` for a counterexample to the claim's
+        condition `clauses[i]`. About a quarter of the searches start from the worst input so far,
+        and the rest at random."""
 
         def attack(task: tuple[slice, np.random.Generator]) -> Floats:
             piece, random = task
@@ -146,8 +148,8 @@ class ClaimProblem(DomainProblem):
 
 
 def point_bounds(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
-    """Return lower bounds on `coefficients · output` at each point that hold however the network
-    rounds, as rows of coefficients × points."""
+    """Bound `coefficients · output` from below at each point, however the network rounds. The
+    result is rows of coefficients × points."""
     x = frontier.at(points)
     boxes = [Box(x, x).widened(frontier.error[None])]
     for node in frontier.body.nodes[1:]:
@@ -189,8 +191,8 @@ class SpecProblem(ClaimProblem):
         return np.where(np.isfinite(values), values, np.inf)
 
     def gradient_at(self, points: Floats, clauses: Ints) -> Floats:
-        """Return each clause's gradient at its point, with respect to the outputs of the network's
-        per-variable layers (the frontier)."""
+        """Return the gradient of the claim's condition `clauses[i]` at each input `points[i]`, with
+        respect to the outputs of the network's per-variable layers (the frontier)."""
         body, specification = self.frontier.body, self.specification
         values = body.values(self.frontier.at(points))
         weights = specification.weights(specification.margins(values[-1], clauses))
@@ -239,9 +241,9 @@ class SpecProblem(ClaimProblem):
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:
-        """Return a lower bound on one clause of the claim at each input. Where the bound is too
-        weak to prove the clause, run the network; if its output satisfies the clause, raise the
-        bound just enough to count as proved."""
+        """Return a lower bound on one clause (condition) of the claim at each input. Where the
+        bound is too weak to prove the clause, run the network; if its output satisfies the clause,
+        raise the bound just enough to count as proved."""
         spec, needed = self.specification, self.needed[clause]
         every = np.arange(spec.constants.shape[1])
         coefficients = spec.coefficients_of(np.array([clause]), every)

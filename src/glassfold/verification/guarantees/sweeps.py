@@ -1,5 +1,6 @@
-"""Tests a claim about pairs of inputs by trying many values of one variable, in many rows at once.
-This refutes most false claims, and proves a true one if every possible value was tried."""
+"""Tests a claim about pairs of inputs, such as monotonicity, by trying many values of one variable,
+in many rows at once. This refutes most false claims, and proves a true one if every possible value
+was tried."""
 
 from collections.abc import Callable
 from typing import NamedTuple

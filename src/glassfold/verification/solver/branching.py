@@ -93,8 +93,9 @@ def clip_box(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
     claim. The result may be empty.
 
     `slopes` is linear bounds × boxes × inputs. Each bound is least at one corner of the box, where
-    it is `room` short of a proof. So inputs further than `room / slope` from that corner are
-    proved. Cutting by one bound moves the other bounds' corners, so the cuts are repeated.
+    it is `room` short of a proof. The bound rises by `slope` for each unit that an input entry
+    moves from that corner, so the claim is proved beyond `room / slope`. Cutting by one bound moves
+    the other bounds' corners, so the cuts are repeated.
     """
     steepness, first, cut = abs(slopes), box.corner(slopes), box
     for _ in range(1 if len(slopes) == 1 else 3):

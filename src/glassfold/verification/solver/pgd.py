@@ -26,7 +26,8 @@ def attack(
     clock: Clock,
 ) -> tuple[Floats, Floats]:
     """Search each box for a counterexample by PGD. Return the least value found for each row's
-    `clause` (the greatest of some linear functions of the output), and the input that gave it.
+    `clause` (a condition of the claim, whose value is the greatest of some linear functions of the
+    output), and the input that gave it.
 
     The search starts at the best of a few random points. A token has no gradient, so it stays as it
     starts. An integer entry moves continuously, and is rounded down when the network is run.

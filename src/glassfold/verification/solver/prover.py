@@ -94,8 +94,8 @@ class Prover(ProofState):
     def try_points(
         self, graph: FlatGraph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
     ) -> None:
-        """Record the clauses' values at some inputs, and check any that seem to be
-        counterexamples."""
+        """Record the values that the claim's clauses (conditions) take at some inputs, and check
+        any inputs that seem to be counterexamples."""
         for i in self.record(rows, clauses, values, entries).tolist():
             self._confirm(graph, int(rows[i]), int(clauses[i]), entries[i])
 
@@ -116,8 +116,8 @@ class Prover(ProofState):
             self.is_dropped |= self.region.is_union
 
     def bound(self, effort: Effort) -> None:
-        """Bound from below each clause of the claim that still needs work, over each whole input
-        box and without branching."""
+        """Bound from below each clause (condition) of the claim that still needs work, over each
+        whole input box and without branching."""
         wanted, enough = self.is_wanted, self.enough
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
@@ -149,7 +149,8 @@ class Prover(ProofState):
     def _least(
         self, relaxed: RelaxedGraph, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
     ) -> Floats:
-        """Return α-CROWN's lower bounds on these clauses of these rows, as clauses × rows."""
+        """Return α-CROWN's lower bounds on these clauses (conditions) of the claim over the input
+        boxes `rows`, as clauses × rows."""
         coefficients, constants = (
             np.moveaxis(a.reshape(*rows.shape, *a.shape[1:]), 2, 0)
             for a in self.margins_of(rows.ravel(), clauses.ravel())
@@ -177,8 +178,9 @@ class Prover(ProofState):
         return known
 
     def search_all(self, starts: int, steps: int) -> None:
-        """Search for counterexamples by PGD on each clause that needs work. About `starts` starting
-        points are shared among the clauses, and each gets at least one."""
+        """Search for counterexamples by PGD on each clause (condition) of the claim that needs
+        work. About `starts` starting points are shared among the clauses, and each gets at least
+        one."""
         wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
@@ -191,7 +193,8 @@ class Prover(ProofState):
                 tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
-        """Run PGD for each given row and clause within its `box`, and record the worst inputs."""
+        """Run PGD within `box[i]` against the claim's condition `clauses[i]` for the input box
+        `rows[i]`, and record the inputs that come nearest to violating the claim."""
         region, margins = self.region, self.margins_of(rows, clauses)
         box = box.mapped(lambda end: region.nearest_inputs(end, rows))
         pieces = split_range(len(rows), most_queries(graph))

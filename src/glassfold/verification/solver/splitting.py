@@ -71,8 +71,8 @@ class NetworkSplitting(Strategy):
         return roots
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
-        """Put first the subproblems with the lowest bounds, taking turns among the rows and
-        clauses."""
+        """Put first the subproblems with the lowest bounds, taking turns among the input boxes and
+        the claim's clauses (conditions)."""
         goal = np.ravel_multi_index(tree.goals_of(slots), aims.shape)
         keys = tree.pool.columns["bound"][slots]
         if goal.min() < goal.max():
@@ -190,7 +190,8 @@ class NetworkSplitting(Strategy):
         return SplitScores(possible, actual, sizes, np.hstack(sites), finite, enough)
 
     def _choose_splits(self, parts: Subproblems, scores: SplitScores) -> tuple[Ints, Floats]:
-        """Choose each subproblem's entry to split, or −1 if it has none, and the split point."""
+        """Choose the input entry or intermediate value on which to split each subproblem, or −1 if
+        it has none, and the split point."""
         known, is_whole = box_of(parts), self.prover.region.domain.is_whole
         positions: Ints = np.full(len(scores.enough), -1)
         points: Floats = np.zeros(len(positions))

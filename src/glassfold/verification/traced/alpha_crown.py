@@ -211,8 +211,9 @@ def optimise(
     """Optimise the relaxations' slopes (α) by gradient ascent, and return the query's best lower
     bound.
 
-    A step follows only the gradient's sign. So a small change of the weights leaves α as it is, and
-    the bound's derivative with respect to the weights is exact.
+    A step follows only the gradient's sign, which a small change of the network's weights does not
+    flip. So α is locally constant in the weights, and the bound's derivative with respect to them
+    is exact.
     """
 
     def bound(alphas: dict[str, Alpha]) -> tuple[jax.Array, jax.Array]:

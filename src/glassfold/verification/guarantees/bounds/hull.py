@@ -161,8 +161,8 @@ class Hull:
 @final
 class Ball(Hull):
     """The convex hull of the per-variable layers' outputs, over only the inputs within a radius of
-    some point. The distance is a sum over the variables, so only a few can move far at once, which
-    a box cannot express."""
+    some point. The radius limits the sum of the variables' changes from that point, so only a few
+    variables can move far at once, which a box cannot express."""
 
     def __init__(
         self, frontier: Frontier, parts: Box, distances: Callable[[Hull], Floats], radii: Floats
@@ -173,8 +173,9 @@ class Ball(Hull):
         self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
 
     def least(self, a: Floats) -> Floats:
-        """Return a lower bound on `a · z` for inputs within the radius, where `z` is the output of
-        the per-variable layers. It tries a few Lagrange multipliers for the limit on distance."""
+        """Return a lower bound on `a · z` for inputs within this ball's radius of its centre, where
+        `z` is the output of the per-variable layers. It tries a few Lagrange multipliers for the
+        limit on distance."""
         costs, beyond = self.costs(a), self._beyond[None]
         least = self.lowest(costs).sum(-1)
         if np.isfinite(self._room).all():

@@ -42,8 +42,9 @@ class Metric(NamedTuple):
 
 
 class DistanceBound(NamedTuple):
-    """A lower bound on the distance to the nearest violation of a claim, with the Lagrange
-    multiplier that gave it (`price`), hints on where to branch, and points worth trying."""
+    """A lower bound on the distance from an input to the nearest one that violates a claim, with
+    the Lagrange multiplier that gave it (`price`), hints on where to branch, and points worth
+    trying."""
 
     least: Floats
     price: Floats
@@ -54,8 +55,9 @@ class DistanceBound(NamedTuple):
 
 
 def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
-    """Find the Lagrange multiplier λ that maximises the lower bound on the distance to a violation,
-    by refining a grid. Return that bound, λ, and an interval around λ."""
+    """Find the Lagrange multiplier λ that maximises the lower bound on the distance from the
+    original input to one that violates the claim, by refining a grid. Return that bound, λ, and an
+    interval around λ."""
     rows, spread = np.arange(len(costs)), np.ptp(costs, axis=1) + 1e-30
     prices = Box(1e-7 / spread, 1e7 / spread)
     for _ in range(_ZOOMS):
@@ -72,9 +74,9 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
 def bound_distance(
     ball: Ball, bound: LowerBound, metric: Metric, constant: Floats, clearance: float
 ) -> DistanceBound:
-    """Bound from below the distance to any input that violates a claim, which is one where
-    `margin + constant ≤ 0`. The margin is a linear function of the output, and `bound` bounds it
-    from below.
+    """Bound from below the distance from `metric.origin` to any input that violates a claim, which
+    is one where `margin + constant ≤ 0`. The margin is a linear function of the output, and `bound`
+    bounds it from below.
 
     At the best Lagrange multiplier, two breakpoints of one variable are equally good. The point
     between them at which `bound + constant` is `−clearance` is returned as a likely violation.
