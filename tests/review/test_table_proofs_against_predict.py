@@ -54,7 +54,9 @@ class Case:
         return items[self.random.integers(len(items))]
 
     def as_file(self, rows, name="rows.csv"):
-        return write(self.folder / name, self.table.names, rows)
+        """A last column keeps a row whose inputs are all blank from being an empty line."""
+        kept = [[*row, Cell("x", None)] for row in rows]
+        return write(self.folder / name, [*self.table.names, "remark"], kept)
 
     def predict(self, rows, model=None):
         """Return the predictions, and the quantity or each class's probability."""
