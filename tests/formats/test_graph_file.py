@@ -27,7 +27,7 @@ def test_the_graph_of_a_file_gives_what_its_network_does(path):
         else random.normal(size=(9, *atom.shape)).astype(graph.dtype)
         for atom in atoms(model.net.dom)
     )
-    found = graph.run(np.column_stack(xs).astype(graph.dtype))[-1]
+    found = graph.predict(np.column_stack(xs).astype(graph.dtype))
     with notes():
         expected = model.net.batch(xs)
     if direct.work_per_row(model.net) < np.inf and graph.dtype == np.float32:

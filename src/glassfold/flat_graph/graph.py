@@ -163,6 +163,18 @@ class FlatGraph:
                 values.append(node.run([values[source] for source in node.sources]))
         return values
 
+    def predict(self, points: Floats) -> Floats:
+        """Return the last value of `run`. Each other value is freed after its last use, since
+        fresh memory would cost more than the arithmetic."""
+        values = {0: points}
+        with np.errstate(all="ignore"):
+            for i, node in enumerate(self.nodes[1:], 1):
+                values[i] = node.run([values[source] for source in node.sources])
+                for source in node.sources:
+                    if self.last_reads[source] == i:
+                        values.pop(source, None)
+        return values[len(self.nodes) - 1]
+
     def gradient(self, values: list[Floats], a: Floats) -> Floats:
         """Return the gradient of `a · output` with respect to the graph's input, given every node's
         value."""

@@ -30,6 +30,12 @@ class LookupOp(Operation):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.vectors(xs[0]).reshape(*xs[0].shape[:-1], -1).astype(xs[0].dtype, copy=False)
 
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        if self.table is None:
+            return self.evaluate(xs)
+        rows = self.table.take(xs[0].astype(np.intp), 0)
+        return rows.reshape(len(rows), -1).astype(xs[0].dtype, copy=False)
+
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()
 

@@ -165,7 +165,10 @@ class AffineOp(Operation):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         is_entrywise = isinstance(self.maps.exact, IdentityMap | Diagonal)
-        return self.evaluate(xs) if is_entrywise else self._run_in_float64(xs)
+        if is_entrywise:
+            return self.evaluate(xs)
+        y = self.maps.exact.apply(sum(xs[1:], xs[0].astype(DOUBLE)))  # as in `_run_in_float64`
+        return np.add(y, self.bias, out=np.empty(y.shape, xs[0].dtype), casting="same_kind")
 
     def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         pulled = self._map(a).transposed(a)

@@ -13,7 +13,7 @@ from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, to
 from glassfold.core.primitives.correlation import correlate
 from glassfold.core.primitives.families import ElementwiseAffine, Lookup, Primitive, Rows, Summing
 from glassfold.core.primitives.windows import Sliding
-from glassfold.core.recursion import nodes, rewrite
+from glassfold.core.recursion import cache_per_network, nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.types import (
     Array,
@@ -226,6 +226,7 @@ def _declares_double(node: Network) -> bool:
     return any(map(_declares_double, node.parts.values()))
 
 
+@cache_per_network
 def precision_of(net: Network) -> Float:
     """Return the dtype that a network computes in, which is the widest among its weights."""
     return DOUBLE if _declares_double(net) else widest(net)

@@ -24,7 +24,7 @@ from glassfold.core.values import Fixed, Value, is_traced
 from glassfold.flat_graph.graph import FlatGraph
 
 MOST_WORK = 2**32  # multiplications, which take about as long as compiling does
-_ENTRIES_AT_ONCE = 2**18  # of the widest node, to stay in the processor's cache
+_ENTRIES_AT_ONCE = 2**16  # of the widest node, to stay in the processor's cache
 _MOST_NUMBERS = 2**22  # weights, or inner values, since the graph holds a copy or an id of each
 _ENTRY_COST = 8  # of one inner value, in multiplications
 # Loops would be unrolled, and windows copied, so those are left to the compiler.
@@ -80,7 +80,7 @@ class DirectRunner:
         parts, most = list(atoms(xs)), max(1, _ENTRIES_AT_ONCE // self.graph.widest)
         count = len(parts[0])
         points = np.hstack([part.reshape(count, -1) for part in parts], dtype=SINGLE)
-        ys = np.vstack([self.graph.run(points[at : at + most])[-1] for at in range(0, count, most)])
+        ys = np.vstack([self.graph.predict(points[at : at + most]) for at in range(0, count, most)])
         columns = iter(np.split(ys, self._ends, axis=1))
         return map_atoms(lambda atom: next(columns).reshape(count, *atom.shape), self.cod)
 

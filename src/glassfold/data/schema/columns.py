@@ -343,10 +343,12 @@ class CategoryColumn:
         """Normalise a cell's text, so that all the spellings of one category become equal."""
         if self.matching == "exact":
             return text
+        if (plain := text_key(text)) in self._places:
+            return plain
         level = category_key(text)
         level = FLAGS.get(level, level) if self.is_flag else level
         # A level may be "#num!", which is otherwise a blank, or begin with an apostrophe.
-        spellings = text_key(text), level, level.rstrip(".") or level, escape(level)
+        spellings = level, level.rstrip(".") or level, escape(level)
         return next((spelling for spelling in spellings if spelling in self._places), level)
 
     def place_of(self, text: str) -> int:
@@ -386,7 +388,8 @@ class CategoryColumn:
         return (self.places(cells) < 0) & (not self.has_unnamed)
 
     def unrecognised(self, cells: Cells) -> Bools:
-        """Tell which cells are blank, or hold a category that the column does not know."""
+        """Tell which cells are blank, or hold a category that the column does not know. Those
+        include all that are outside the domain."""
         return (self.places(cells) < 0) | (cells.keys() == "")
 
     def substitutes(self, cells: Cells) -> np.ndarray:

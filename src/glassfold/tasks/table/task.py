@@ -22,8 +22,9 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, silence
+from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table, read_parts, read_table
-from glassfold.data.schema.columns import Column, DateColumn
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
@@ -259,9 +260,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
                 named = {column.name: values for column, values in cells}
                 subject = self._subject(net, table, xs)
                 predictions = with_reasons(predictions, subject, self.target, ys, named, most)
-            flags = {
-                c.name: c.outside_domain(values) | c.unrecognised(values) for c, values in cells
-            }
+            flags = {column.name: _is_flagged(column, values) for column, values in cells}
             predictions = with_flags(predictions, flags)
             yield with_ids(predictions, self.roles.ids(table))
 
@@ -381,3 +380,9 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def _background(self) -> Value:
         parts = zip(map(np.array, self.stand_ins), self._layout.dom, strict=True)
         return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
+
+
+def _is_flagged(column: Column, cells: Cells) -> Bools:
+    """Tell which cells are blank, unreadable, unknown or outside the model's domain."""
+    is_odd = column.unrecognised(cells)
+    return is_odd if isinstance(column, CategoryColumn) else is_odd | column.outside_domain(cells)
