@@ -61,7 +61,7 @@ def test_a_counterexample_is_written_as_its_name_says(folder, capsys):
 
     assert [status(name) for name in ("ce.png", "ce.txt", "ce.xlsx")] == [2, 2, 2]
     refused = capsys.readouterr()
-    assert refused.out == "" and refused.err.count("needs .npy, .npz, .csv or .json") == 3
+    assert refused.out == "" and refused.err.count("must end in .npy, .npz, .csv or .json") == 3
     names = "ce.csv", "ce.npy", "ce", "ce.npz", "ce.JSON", "ce.csv.gz"
     assert {status(name) for name in names} == {1}
     row = pd.read_csv("ce.csv").to_numpy()

@@ -220,10 +220,10 @@ def test_a_network_of_tuples_takes_a_property_from_python(verify):
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        (of_pairs(0, a='"b"'), "", "ties A to 'b'"),
+        (of_pairs(0, a='"b"'), "", "ties A to the ONNX name 'b'"),
         (of_pairs(0, size=1), "", "sizes [1, 2], but the network's have [2, 1]"),
         (of_pairs(0).replace("float32", "float64"), "", "computes in float32"),
-        ("(", "--out c.png", "needs .npy, .npz, .csv, .json, .txt or .counterexample"),
+        ("(", "--out c.png", "must end in .npy, .npz, .csv, .json, .txt or .counterexample"),
         ("(", "--out c.txt --results c.txt", "a file each"),
         ("(", "--results n.onnx.gz", "also an input"),
         ("(", "--results no/r.txt", "no folder"),
@@ -340,7 +340,7 @@ def test_version_2_must_declare_the_networks_own_shapes(verify, node):
         for shapes in [(shape, right), (right, shape)]:
             status, error = verify(graph, of_shapes(*shapes))
             assert status == 2 and f"with the shape {shape}, but the network's" in error
-    assert "ties Y to 'inner'" in verify(graph, of_shapes(right, right, '"inner"'))[1]
+    assert "ties Y to the ONNX name 'inner'" in verify(graph, of_shapes(right, right, '"inner"'))[1]
     assert verify(graph, of_shapes([2, 3], right))[0] == 0
     assert verify(graph, of_shapes(right, right, '"y"'))[0] == 0
     Path("p.vnnlib").write_text(of_shapes([1, 3, 2], right))

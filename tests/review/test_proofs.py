@@ -59,7 +59,7 @@ def test_a_row_is_written_as_json_and_an_array_file_is_refused_at_once(churn, ve
     assert verify(churn, one(), "--vary", "colour=any", "--out", tmp_path / "x.json")[0] == 1
     assert json.loads((tmp_path / "x.json").read_text())["colour"] == "blue"
     status, error = verify(churn, one(), "--vary", "spend=1", "--out", tmp_path / "x.npy")
-    assert status == 2 and "needs .csv or .json" in error
+    assert status == 2 and "must end in .csv or .json" in error
 
 
 @pytest.mark.parametrize(
