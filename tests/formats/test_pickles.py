@@ -172,3 +172,8 @@ def test_one_line_in_the_table_redirects_an_architecture_to_a_renamed_function(m
         pickle.loads(stored).init(gf.Array(3))
     monkeypatch.setitem(MOVED, "core.combinators.chain", "core.combinators.renamed")
     assert pickle.loads(stored).init(gf.Array(3)) == expected
+
+
+def test_a_float64_network_keeps_all_its_digits():
+    net = gf.dense(3).init(gf.Array(4), dtype="float64")
+    assert pickle.loads(pickle.dumps(net)) == net

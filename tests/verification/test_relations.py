@@ -20,7 +20,8 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.domain import ABSENT, Domain, Variable
 from glassfold.verification.graphs import GraphCache
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.lower_bounds import relax_over
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder

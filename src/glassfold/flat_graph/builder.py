@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import DOUBLE, Float, Rounding
+from glassfold.flat_graph.forests.operation import ForestOp, ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import (
     Convolution,
@@ -169,6 +170,12 @@ class GraphBuilder:
         units = count if table is None else table.shape[1]
         node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
+
+    def add_trees(self, x: Ints, forest: ForestSum) -> Ints:
+        """Add a forest, which reads the last axis."""
+        shape = *x.shape[:-1], len(forest.bias)
+        node = ForestOp((self._operand(x),), math.prod(shape), forest, x.shape[-1])
+        return self._add(node).reshape(shape)
 
     def copy_node(self, node: Operation, operands: Sequence[Ints]) -> Ints:
         """Add a copy of another graph's node that reads these operands, and return its output

@@ -14,6 +14,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box, Rounding, hull
 from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.forests.operation import ForestDifferenceOp, ForestOp
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.operations import (
@@ -195,6 +196,9 @@ def _difference(
         return builder.copy_node(
             ActivationDifferenceOp((), one.size, one.function), [*xs, *others, *deltas]
         )
+    if isinstance(one, ForestOp) and isinstance(other, ForestOp):
+        node = ForestDifferenceOp((), one.size, one)
+        return builder.copy_node(node, [*xs, *others]) if one.forest.equals(other.forest) else None
     if isinstance(one, LookupOp) and isinstance(other, LookupOp):
         is_token = (one.entries < len(builder.inputs)).all()
         if one.table is None or other.table is None or not (is_shared and is_token):

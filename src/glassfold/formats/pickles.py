@@ -14,14 +14,19 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
+import jax
+import numpy as np
 
 from glassfold.core.combinators import Frozen
 from glassfold.core.forking import home_process
+from glassfold.core.precision import DOUBLE, as_weights
 from glassfold.core.primitives.nonlinear import Custom
+from glassfold.core.primitives.weighted import Weighted
 from glassfold.core.term import Architecture, restore_fields
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, Record, migrate
 from glassfold.formats.pickled_names import look_up
@@ -45,7 +50,10 @@ def to_record(value: Any, tag: str) -> Record:
 
 
 def _as_plain(value: object) -> object:
-    """Turn a named tuple into a plain one, since a pickle would name the module of its class."""
+    """Turn a named tuple into a plain one, since a pickle would name the module of its class. Turn
+    float64 weights into NumPy's, since JAX would load its own arrays as float32."""
+    if isinstance(value, jax.Array) and value.dtype == DOUBLE:
+        return np.asarray(value)
     return tuple(value) if isinstance(value, tuple) else value
 
 
@@ -56,6 +64,9 @@ def from_record(record: Record) -> Any:
         return Fixed(parts["array"])
     if kind is Frozen:
         return Frozen.of(parts["body"])
+    if issubclass(kind, Weighted):
+        doubles = (k for k, v in parts.items() if isinstance(v, np.ndarray) and v.dtype == DOUBLE)
+        parts |= {name: as_weights(parts[name], DOUBLE) for name in doubles}
     value: object = object.__new__(kind)
     restore_fields(value, parts)
     return value
@@ -108,4 +119,5 @@ def _reduce_architecture(architecture: Architecture) -> tuple[Any, tuple[bytes]]
 
 _unpickle.__module__ = _find.__module__ = "glassfold"  # so that pickles name only the package
 pickle_by_tag({**term_json.RECORDS, "Array": Array, "Fixed": Fixed, "custom": Custom})
+pickle_by_tag({"splits": Trees})
 copyreg.pickle(Architecture, _reduce_architecture)

@@ -10,15 +10,24 @@ import numpy as np
 
 from glassfold.core import combinators
 from glassfold.core.precision import as_weights, check_float
-from glassfold.core.primitives import affine, matrices, nonlinear, routing, weighted, windows
+from glassfold.core.primitives import (
+    affine,
+    forest,
+    matrices,
+    nonlinear,
+    routing,
+    weighted,
+    windows,
+)
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
+from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats.container import Tensors
 
 NODES: dict[str, type[Network]] = {
     node.kind: node
-    for module in (combinators, affine, matrices, nonlinear, routing, weighted, windows)
+    for module in (combinators, affine, forest, matrices, nonlinear, routing, weighted, windows)
     for node in vars(module).values()
     if isinstance(node, type) and issubclass(node, Network) and "kind" in vars(node)
     if node is not nonlinear.Custom
@@ -48,6 +57,9 @@ def _encode(value: Any, name: str, tensors: Tensors) -> Any:
     if isinstance(value, Fixed | jax.Array | np.ndarray):
         tensors[name] = np.asarray(value.array if isinstance(value, Fixed) else value, order="C")
         return {"is": "constant" if isinstance(value, Fixed) else "weights", "tensor": name}
+    if isinstance(value, Trees):
+        arrays = {field.name: Fixed(getattr(value, field.name)) for field in fields(value)}
+        return {"is": "splits"} | {k: _encode(a, f"{name}.{k}", tensors) for k, a in arrays.items()}
     if isinstance(value, combinators.Frozen):
         return {"is": "frozen", "body": _encode(value.body, f"{name}.body", tensors)}
     if type(value) in _TAGS:
@@ -72,6 +84,8 @@ def decode(value: Any, tensors: Tensors) -> Any:
         case "weights":
             array = tensors[parts["tensor"]]
             return as_weights(array, check_float(array.dtype))
+        case "splits":
+            return Trees.of_arrays({key: part.array for key, part in parts.items()})
         case "frozen":
             return combinators.Frozen.of(check_network(parts["body"]))
         case tag:

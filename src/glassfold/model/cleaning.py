@@ -161,7 +161,7 @@ def _with_blurred_numbers(task: Any) -> Task:
     """
     if not getattr(task, "stand_ins", ()):
         return task
-    if task._layout.numeric:
+    if task.layout.numeric:
         numbers = np.apply_along_axis(microaggregate, 0, np.array(task.stand_ins[0], float))
         task = replace(task, stand_ins=(tuple(map(tuple, numbers.tolist())), *task.stand_ins[1:]))
         task = replace(task, columns=infer_domains(task.columns, task.stand_ins))

@@ -207,11 +207,12 @@ class SearchTree:
         problem, columns, slots, rows = self.problem, self.pool.columns, self.pool.slots, self.rows
         goals, bounds = self.goals_of(slots), columns["bound"][slots]
         least, shares = self.settled.copy(), self.lost.copy()
-        np.minimum.at(least, goals, bounds)
+        flat = np.ravel_multi_index(goals, least.shape)  # which NumPy scatters many times faster
+        np.minimum.at(least.reshape(-1), flat, bounds)
         is_open = ~problem.holds(
             bounds, np.broadcast_to(problem.needed, problem.shape)[rows][goals]
         )
-        np.add.at(shares, goals, columns["share"][slots] * is_open)
+        np.add.at(shares.reshape(-1), flat, columns["share"][slots] * is_open)
         problem.proved[rows] = np.maximum(problem.proved[rows], least)
         problem.open_shares[rows] = shares
         is_done = ~problem.is_wanted[rows]

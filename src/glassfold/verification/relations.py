@@ -21,7 +21,7 @@ from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees import jobs, pairs
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.sweeps import Tolerance
 from glassfold.verification.inputs import TypedRegion, value_of
 from glassfold.verification.region import Region

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
-from glassfold.core.precision import SINGLE
+from glassfold.core.precision import SINGLE, Float
 from glassfold.core.primitives import affine, routing
 from glassfold.core.primitives.families import Primitive
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
-from glassfold.core.primitives.weighted import Conv, Dense, Embedding
+from glassfold.core.primitives.weighted import Conv, Dense, Embedding, precision_of
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.term import Network
@@ -30,7 +31,7 @@ _ENTRY_COST = 8  # of one inner value, in multiplications
 # Loops would be unrolled, and windows copied, so those are left to the compiler.
 KINDS = (
     *(Chain, Parallel, Graph, Named, Frozen, Dense, Conv, Embedding),
-    *(Pointwise, Product, Max, Softmax),
+    *(Pointwise, Product, Max, Softmax, Forest),
     *(affine.OneHot, affine.Rescale, affine.Add, affine.Sum, affine.Dropout),
     *(routing.Take, routing.Reshape, routing.Broadcast, routing.Concat),
 )
@@ -53,9 +54,19 @@ def work_per_row(net: Network) -> float:
         return np.inf
     primitives: list[Any] = [node for _, node in nodes(net) if isinstance(node, Primitive)]
     entries = sum(node.cod.size for node in primitives)
-    products = sum(node.weight_count for node in primitives if not isinstance(node, Embedding))
-    is_large = max(entries, net.weight_count) > _MOST_NUMBERS
+    # Compiling does not speed up a forest, whose leaves NumPy finds either way.
+    weights = [node for node in primitives if not isinstance(node, Forest)]
+    products = sum(node.weight_count for node in weights if not isinstance(node, Embedding))
+    is_large = max(entries, sum(node.weight_count for node in weights)) > _MOST_NUMBERS
     return np.inf if is_large else 1 + products + _ENTRY_COST * entries
+
+
+@cache_per_network
+def direct_precision(net: Network) -> Float:
+    """Return the one dtype in which a network may run in NumPy. That is float64 only for a float64
+    forest, since BLAS would round a row's products differently in different batches."""
+    kinds = {type(node) for _, node in nodes(net)}
+    return precision_of(net) if Forest in kinds and not kinds & {Dense, Conv} else SINGLE
 
 
 def _runs_directly(node: Any) -> bool:
@@ -79,7 +90,7 @@ class DirectRunner:
     def __call__(self, xs: Value) -> Value:
         parts, most = list(atoms(xs)), max(1, _ENTRIES_AT_ONCE // self.graph.widest)
         count = len(parts[0])
-        points = np.hstack([part.reshape(count, -1) for part in parts], dtype=SINGLE)
+        points = np.hstack([part.reshape(count, -1) for part in parts], dtype=self.graph.dtype)
         ys = np.vstack([self.graph.predict(points[at : at + most]) for at in range(0, count, most)])
         columns = iter(np.split(ys, self._ends, axis=1))
         return map_atoms(lambda atom: next(columns).reshape(count, *atom.shape), self.cod)
@@ -91,4 +102,4 @@ class DirectRunner:
 
 @cache_per_network
 def direct_runner(net: Network) -> DirectRunner:
-    return DirectRunner(lower_fixed_size(net, SINGLE), net.cod)
+    return DirectRunner(lower_fixed_size(net, direct_precision(net)), net.cod)

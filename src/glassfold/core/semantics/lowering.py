@@ -32,6 +32,7 @@ from glassfold.core.types import (
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.boxes import Float
 from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.forests.operation import ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 
@@ -206,6 +207,15 @@ def _batch_norm(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
     return at.builder.normalise(x, node.mean.array, node.variance.array, scale, shift, node.epsilon)
 
 
+def _forest(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
+    def made() -> ForestSum:
+        values, bias = (array.astype(float) for array in at.weights(node, "values", "bias"))
+        dtype = np.dtype(np.float32) if node.sums_in_single else at.builder.rounding.network
+        return ForestSum(node.trees, values, bias, dtype)
+
+    return at.builder.add_trees(x, at.builder.shared(("forest", id(node)), made))
+
+
 def _softmax(at: Lowering, node: Node, x: Value, rows: int) -> Value:
     if node.axis is not None:
         return at.builder.softmax(x, node.axis + 1, node.log)
@@ -292,6 +302,7 @@ RULES: dict[str, Callable[[Lowering, Any, Any, int], Value]] = {
         x, at.weights(node, "table")[0], node.dom.count
     ),
     "scale_shift": _scale_shift,
+    "forest": _forest,
     "mask": lambda at, node, x, _: at.builder.look_up(x, node.table, node.dom.count),
     "one_hot": lambda at, node, x, _: at.builder.look_up(x, None, node.dom.count),
     "rescale": lambda at, node, x, _: at.builder.scale(x, node.scale.array, node.shift.array),

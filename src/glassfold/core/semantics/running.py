@@ -83,7 +83,7 @@ def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
 
     The answer never depends on what ran before.
     """
-    if dtype != SINGLE or not count or is_traced(x):
+    if not count or is_traced(x) or dtype != direct.direct_precision(net):
         return False
     return direct.work_per_row(net) * count <= direct.MOST_WORK
 

@@ -19,7 +19,7 @@ from glassfold.tasks.spaces.space import Space
 from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Variable
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.knapsack import Metric
 from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.specifications import Specification

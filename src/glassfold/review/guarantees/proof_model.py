@@ -26,7 +26,7 @@ from glassfold.tasks.spaces.space import Encoder, Space
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.clock import Clock
 from glassfold.verification.graphs import GraphCache
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.sweeps import Tolerance
 from glassfold.verification.relations import runner
 

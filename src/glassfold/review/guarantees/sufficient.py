@@ -19,7 +19,8 @@ from glassfold.verification import specifications
 from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.abduction import find_sufficient, free_features
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.inputs import around
 from glassfold.verification.specifications import Specification
 from glassfold.verification.verify import Verifier

@@ -21,14 +21,13 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
-from glassfold.data.notes import adding_up, silence
+from glassfold.data.notes import adding_up
 from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table, read_parts, read_table
-from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
+from glassfold.data.schema.columns import CategoryColumn, Column
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
-from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.shapes import ShapeFunction
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -37,18 +36,19 @@ from glassfold.tasks.calibration import apply_calibration, fit_calibration
 from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
 from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
-from glassfold.tasks.features import MISSING, FeatureValues
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
-from glassfold.tasks.subject import Subject, positions_of, take_rows
+from glassfold.tasks.subject import Subject, positions_of
 from glassfold.tasks.table import boosting, onnx_inputs
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
 from glassfold.tasks.table.intervals import ConformalIntervals
-from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
+from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
+from glassfold.tasks.table.subject import table_subject
 from glassfold.tasks.table.typical import typical_features
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -77,7 +77,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     terms: Terms | None = None  # if the network is additive
 
     @functools.cached_property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         return Layout(self.columns)
 
     @classmethod
@@ -143,7 +143,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             self.target, examples.ys, len(held_out.ys), blocks, options.seed
         )
         ensemble = learning.train_bagged(
-            self.target, self._layout, self.roles, examples, folds, options
+            self.target, self.layout, self.roles, examples, folds, options
         )
         terms = None if ensemble.pairs is None else Terms.of(ensemble.knots, ensemble.pairs)
         task, (guesses, held) = (
@@ -169,7 +169,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     ) -> TableTask:
         if not isinstance(self.target, Quantity):
             return self
-        given = Entries.of(held.xs), self._layout.sizes, answers[:, 0], held.ys, self.target.origin
+        given = Entries.of(held.xs), self.layout.sizes, answers[:, 0], held.ys, self.target.origin
         return replace(self, intervals=ConformalIntervals.of(*given, ambiguity))
 
     def examples(self, data: Data) -> Examples:
@@ -181,11 +181,11 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(super()._examples(table), weights=weights)
 
     def _encode(self, table: Table) -> Value:
-        return self._layout.encode(table)
+        return self.layout.encode(table)
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
-        cells = self._layout.cells(rows.rows_of(examples, data))
-        return [feature_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
+        cells = self.layout.cells(rows.rows_of(examples, data))
+        return [feature_of(*pair) for pair in zip(self.layout.columns, cells, strict=True)]
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
         """Yield a table of each size that is a power of two, since batches are padded to those."""
@@ -194,7 +194,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             yield table.rows(np.arange(min(len(table), 2**doublings)))
 
     def typical_features(self) -> list[FeatureValues]:
-        return typical_features(self._layout, np.hstack(self.stand_ins))
+        return typical_features(self.layout, np.hstack(self.stand_ins))
 
     @property
     def _protected(self) -> Sequence[str]:
@@ -204,7 +204,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return self.roles.ids(rows.rows_of(examples, data))
 
     def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
-        parts = zip(self._layout.owners, others, xs, strict=True)
+        parts = zip(self.layout.owners, others, xs, strict=True)
         return tuple(np.where(is_taken[:, owner], other, part) for owner, other, part in parts)
 
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
@@ -248,8 +248,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         longest, dtype = 0, precision_of(net)
         for table in read_parts(data):
             longest = max(longest, len(table))
-            cells = list(zip(self._layout.columns, self._layout.cells(table), strict=True))
-            xs = self._layout.encode_cells((values for _, values in cells), len(table), dtype)
+            cells = list(zip(self.layout.columns, self.layout.cells(table), strict=True))
+            xs = self.layout.encode_cells((values for _, values in cells), len(table), dtype)
             ys = outputs.check_finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
             predictions = outputs.predictions(self.target, ys.astype(dtype))
             if self.intervals is not None:
@@ -258,7 +258,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
                 )
             if most is not None:
                 named = {column.name: values for column, values in cells}
-                subject = self._subject(net, table, xs)
+                subject = table_subject(self, net, table, xs)
                 predictions = with_reasons(predictions, subject, self.target, ys, named, most)
             flags = {column.name: _is_flagged(column, values) for column, values in cells}
             predictions = with_flags(predictions, flags)
@@ -266,69 +266,23 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
-        return self._subject(net, table, self._layout.encode(table, precision_of(net)))
-
-    def _subject(self, net: Network, table: Table, xs: Value) -> Subject:
-        layout, ids = self._layout, self.roles.ids(table)
-
-        def cells(row: int) -> Columns:
-            row_cells = layout.cells(table.rows(np.array([row])))
-            pairs = zip(layout.names, row_cells, strict=True)
-            return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
-
-        def substitutes(row: int) -> list[str]:
-            def of(column: Column) -> Any:
-                if isinstance(column, DateColumn):  # the other rows show whether the day is first
-                    return column.substitutes(table.column(column.name))[row]
-                return column.substitutes(table.rows(np.array([row])).column(column.name))[0]
-
-            return [*map(of, self.columns)]
-
-        space = functools.cache(lambda: self.input_space(table, None))
-
-        def written(row: int) -> dict[str, Any]:
-            with silence():  # encoding has already made the notes about these cells
-                return space().written(space().rows[row])
-
-        subject = Subject(
-            outputs.explained(self.target, net),
-            table.index.to_numpy(),
-            lambda rows: (take_rows(xs, rows), layout.owners),
-            cells,
-            f"the average over {STAND_INS} rows that mimic the training data, column by column",
-            self._background(),
-            Columns([Feature(name) for name in layout.names], is_signed=False),
-            substitutes=substitutes,
-            ids=lambda row: {name: values[row] for name, values in ids.items()},
-            written=written,
-        )
-        if self.average is None:
-            return subject
-        owners = np.broadcast_to(layout.flat_owners[:, None], self.average.array.shape)
-        embedded = replace(
-            subject,
-            outputs=outputs.explained(self.target, net[1:]),
-            inputs=lambda rows: (np.asarray(net[0].batch(take_rows(xs, rows))), owners),
-            baseline="each column's average over the training rows, as the network sees it",
-            background=self.average.array[None],
-        )
-        return replace(subject, embedded=embedded, is_additive=self.terms is not None)
+        return table_subject(self, net, table, self.layout.encode(table, precision_of(net)))
 
     def shapes(self, net: Network) -> list[ShapeFunction]:
         if self.terms is None or self.average is None:
             return []
-        return shapes_of(net, self.target, self._layout, self.terms, self.average.array)
+        return shapes_of(net, self.target, self.layout, self.terms, self.average.array)
 
     def perturbation(self, variation: Variation) -> Perturbation:
         from glassfold.tasks.table.perturbation import table_perturbation
 
-        layout = self._layout
+        layout = self.layout
         return table_perturbation(layout.columns, layout.owners, layout.known_sizes, variation)
 
     def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
         from glassfold.tasks.table.space import Inputs, table_space
 
-        models = [Inputs(task._layout, np.hstack(task.stand_ins)) for task in (self, other) if task]
+        models = [Inputs(task.layout, np.hstack(task.stand_ins)) for task in (self, other) if task]
         if data is None:
             return table_space(models, None)
         ids = self.roles.ids(table := read_table(data))
@@ -345,7 +299,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         roles = self.roles
         monotone = {"increasing": roles.increasing, "decreasing": roles.decreasing}
         kept = {
-            direction: [n for n in names if n in self._layout.names]
+            direction: [n for n in names if n in self.layout.names]
             for direction, names in monotone.items()
         }
         return {**kept, "ignores": roles.protected}
@@ -359,7 +313,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         inputs = {
             onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
         }
-        raw = onnx_inputs.trial_inputs(self.columns, self._background()[0])
+        raw = onnx_inputs.trial_inputs(self.columns, self.background()[0])
         sample = list(raw.values()), self._encode(onnx_inputs.as_table(self.columns, raw))
         prepare = functools.partial(onnx_inputs.from_columns, columns=self.columns)
         return Deployment(net, {"inputs": inputs}, self.target, prepare, sample)
@@ -377,8 +331,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def describe_left_out(self) -> list[tuple[str, str]]:
         return self.roles.described()
 
-    def _background(self) -> Value:
-        parts = zip(map(np.array, self.stand_ins), self._layout.dom, strict=True)
+    def background(self) -> Value:
+        parts = zip(map(np.array, self.stand_ins), self.layout.dom, strict=True)
         return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
 
 

@@ -11,7 +11,8 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores, split_range
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
 from glassfold.verification.guarantees.problems import ClaimProblem, SpecProblem
 from glassfold.verification.guarantees.simplify import move_toward, round_digits

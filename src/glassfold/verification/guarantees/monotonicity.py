@@ -1,7 +1,6 @@
 """Checks whether an output is monotone in an input variable, or does not depend on it at all."""
 
 from collections.abc import Sequence
-from typing import final
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from glassfold.verification.guarantees.problems import Bound, ClaimProblem
 from glassfold.verification.guarantees.sweeps import greatest_fall
 
 _SEGMENTS = 8
-_NOISE = 1e-13  # of float64, as a share of a value's size
+NOISE = 1e-13  # of float64, as a share of a value's size
 
 
 def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
@@ -37,7 +36,6 @@ def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, cl
     return bool(np.all(moves[-1].magnitude == 0))
 
 
-@final
 class MonotoneProblem(ClaimProblem):
     """The branch-and-bound problem of proving that `scores · output` never falls as one input
     variable (`ordered`) rises.
@@ -54,7 +52,7 @@ class MonotoneProblem(ClaimProblem):
         table, self.steps = frontier.tables[variable], frontier.grid(variable)
         self._random = np.random.default_rng(0)
         rises = np.diff(table, axis=0)
-        rises[abs(rises) <= _NOISE * abs(table).max(0, keepdims=True)] = 0
+        rises[abs(rises) <= NOISE * abs(table).max(0, keepdims=True)] = 0
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
 
     def pairs(self, points: Floats) -> tuple[Floats, Floats]:
@@ -69,7 +67,7 @@ class MonotoneProblem(ClaimProblem):
 
     def violations(self, points: Floats) -> Floats:
         lower, higher = self._scores(np.vstack(self.pairs(points))).reshape(2, -1)
-        return np.where(abs(lower - higher) > _NOISE * (1 + abs(lower)), lower - higher, 0)
+        return np.where(abs(lower - higher) > NOISE * (1 + abs(lower)), lower - higher, 0)
 
     def values(self, points: Floats, clauses: Ints) -> Floats:
         slopes = -self.violations(points) / abs(points[:, self.ordered] - points[:, -1])

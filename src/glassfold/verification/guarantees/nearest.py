@@ -9,8 +9,9 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
-from glassfold.verification.guarantees.bounds.hull import Ball, Hull
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
 from glassfold.verification.guarantees.bounds.knapsack import DistanceBound, Metric, bound_distance
 from glassfold.verification.guarantees.bounds.lower_bounds import LowerBounds
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
@@ -20,6 +21,7 @@ from glassfold.verification.guarantees.problems import (
     DomainProblem,
     SpecProblem,
     favour_ties,
+    with_forest_cuts,
 )
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.specifications import Specification
@@ -77,6 +79,10 @@ class NearestProblem(DomainProblem):
         margins = zip(
             claim.specification.coefficients[clauses].swapaxes(0, 1), constants.T, strict=True
         )
+        if self.frontier.is_stepwise:
+            return self._bound_forests(
+                ball, [bounds.under(a, ball.distances) for a, _ in margins], constants, enough
+            )
         duals = [d for margin in margins for d in self._duals(ball, bounds, *margin, enough)]
         for d in duals:
             left = left.cut(ball.clipped(d.costs, np.nan_to_num(enough - d.least, nan=np.inf)))
@@ -90,6 +96,24 @@ class NearestProblem(DomainProblem):
         gains = favour_ties(self.domain, gains, duals[-1].points[0]) if self.is_tight else gains
         points = np.concatenate([d.points for d in duals])
         return Bound(np.minimum(least, enough), left, gains, points, cuts)
+
+    def _bound_forests(
+        self, ball: Ball, bounds: list[LowerBound], constants: Floats, enough: Floats
+    ) -> Bound:
+        """Bound the distance for a network of forests alone, from the `bounds` on its margins. It
+        is the distance to the box, once the parts in which some margin is above 0 are cut off."""
+        margins = np.array([b.constant + ball.lowest(b.costs).sum(1) for b in bounds]) + constants.T
+        left = ball.parts
+        for bound, margin in zip(bounds, margins, strict=True):
+            left = left.cut(bound.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
+        nearest = np.clip(self.metric.origin[None], left.lower, left.upper)
+        least = np.where(margins.max(0) > 0, np.inf, self.metric(nearest) * (1 - 1e-12))
+        points = np.array([bound.points for bound in bounds])
+        bound = Bound(np.minimum(least, enough), left, np.zeros(nearest.shape), points)
+        weights = self.claim.specification.weights(margins) + 1e-3
+        branchings = [each.branching for each in bounds if each.branching]
+        bound = with_forest_cuts(bound, ball.parts, branchings, weights, False)
+        return bound._replace(gains=favour_ties(self.domain, bound.gains, points[0]))
 
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats

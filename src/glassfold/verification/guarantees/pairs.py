@@ -1,6 +1,7 @@
 """Claims about two runs: of one network on two inputs, or of two networks on one input."""
 
 from collections.abc import Callable, Sequence
+from typing import final
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier, find_separable
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder, is_pairwise
 from glassfold.verification.guarantees.jobs import (
     RUN_AT_ONCE,
@@ -20,8 +23,9 @@ from glassfold.verification.guarantees.jobs import (
     prove_holds,
     run_job,
 )
+from glassfold.verification.guarantees.jumps import JumpProblem
 from glassfold.verification.guarantees.monotonicity import MonotoneProblem, ignores_variable
-from glassfold.verification.guarantees.problems import ClaimProblem, SpecProblem
+from glassfold.verification.guarantees.problems import Bound, ClaimProblem, SpecProblem
 from glassfold.verification.guarantees.sweeps import Tolerance, Worst, greatest_fall, sweep
 from glassfold.verification.result import Result
 
@@ -96,6 +100,13 @@ def _sweep_rows(
                 answer.prove(at[violations <= 0])
 
 
+def _order_problems(frontier: Frontier, variable: int) -> list[type[MonotoneProblem]]:
+    """An output never falls along a variable if neither its slope nor any jump is negative."""
+    if len(frontier.forests.grid.starts[variable]) == 1:
+        return [MonotoneProblem]
+    return [JumpProblem, *[MonotoneProblem] * bool(frontier.is_smooth[variable])]
+
+
 def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> Result:
     """Decide whether `scores · outputs` never falls as any one of the variables rises."""
 
@@ -108,10 +119,9 @@ def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> R
 
         def problems(roots: Box) -> list[ClaimProblem]:
             return [
-                MonotoneProblem(
-                    twin, i, scores, roots.mapped(lambda end, i=i: np.hstack([end, end[:, [i]]]))
-                )
+                kind(twin, i, scores, roots.mapped(lambda end, i=i: np.hstack([end, end[:, [i]]])))
                 for i, twin in twins.items()
+                for kind in _order_problems(frontier, i)
             ]
 
         def seeds(problem: ClaimProblem) -> Floats:
@@ -135,8 +145,24 @@ def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> R
         elif not job.is_one:
             _sweep_rows(job, answer, frontier, variables, worst, confirms)
         branch_on_roots(job, answer, problems, runs, seeds, variables)
+        if answer.proved is not None:  # the falls between the cuts add to those at them
+            answer.proved *= max(len(_order_problems(frontier, i)) for i in variables)
 
     return run_job(job, work)
+
+
+@final
+class _UnchangedTrees(SpecProblem):
+    """The problem of two runs that differ only in variables that forests alone read. Where no tree
+    tells the runs apart, they give the very same output, rounding and all."""
+
+    def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
+        bound = super().bound(parts, clauses, enough, clock)
+        at = np.flatnonzero(~self.holds(bound.least, enough))
+        at = at[self.frontier.forests.are_constant(parts[at], only_differences=True)]
+        bound.least[at] = np.fmax(bound.least[at], np.finfo(float).tiny * self.is_strict)
+        bound.gains[at] = -1
+        return bound
 
 
 def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance) -> Result:
@@ -158,6 +184,10 @@ def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance)
         twin = Frontier(domain, both, clock=job.clock)
         bounder, specification = choose_bounder(twin), tolerance.specification(is_symmetric=True)
 
+        is_smooth = frontier.is_smooth[originals[len(first) :]].any()
+        is_in_trees = bool(twin.forests) and twin.forests.compares_runs and not is_smooth
+        kind = _UnchangedTrees if is_in_trees else SpecProblem
+
         def seeds(problem: ClaimProblem) -> Floats:
             i = variables[0]
             values = np.unique(np.clip(frontier.grid(i), whole.lower[0, i], whole.upper[0, i]))
@@ -169,7 +199,7 @@ def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance)
         branch_on_roots(
             job,
             answer,
-            lambda roots: [SpecProblem(twin, bounder, specification, roots[:, originals])],
+            lambda roots: [kind(twin, bounder, specification, roots[:, originals])],
             lambda _, point: np.array([point[first], point[second]]),
             seeds,
             variables,

@@ -2,7 +2,8 @@
 and how to search for a counterexample. The boxes that it starts from are its *roots*."""
 
 import abc
-from typing import NamedTuple, final
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
+from glassfold.verification.guarantees.bounds.forests import Branching
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.lower_bounds import Bounder
@@ -30,6 +32,7 @@ class Bound(NamedTuple):
     gains: Floats  # parts × variables; below 0 where a split would be of no use
     points: Floats  # any number × parts × variables: those worth trying
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
+    halves: Floats | None = None  # 2 × parts × variables: the bounds on either side of those cuts
 
 
 class DomainProblem(ProofState, abc.ABC):
@@ -166,7 +169,23 @@ def favour_ties(domain: Domain, gains: Floats, points: Floats) -> Floats:
     return np.where(broken, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
 
 
-@final
+def with_forest_cuts(
+    bound: Bound, parts: Box, branchings: Sequence[Branching], weights: Floats, is_one: bool
+) -> Bound:
+    """Add to a bound the cuts that its forests suggest. Each of `branchings` is of one margin,
+    and has a row of `weights`. If the bound `is_one` margin's, the halves get bounds too."""
+    each = [branching.by_variable(bound.left) for branching in branchings]
+    gains, cuts, rises = map(np.array, zip(*each, strict=True))
+    gains *= weights[..., None]
+    cuts = np.take_along_axis(cuts, gains.argmax(0)[None], 0)[0]
+    gains = bound.gains + gains.sum(0)
+    # A box that lost a half at every cut that was tried is bounded again, and not split blindly.
+    is_cut = ((bound.left.lower > parts.lower) | (bound.left.upper < parts.upper)).any(1)
+    gains[is_cut & ~gains.any(1)] = -1
+    halves = bound.least[:, None] + rises[0] if is_one else None
+    return bound._replace(gains=gains, cuts=cuts, halves=halves)
+
+
 class SpecProblem(ClaimProblem):
     """The branch-and-bound problem of whether a network's outputs meet a specification."""
 
@@ -213,7 +232,7 @@ class SpecProblem(ClaimProblem):
         bounds, left = self.bounder.over(hull, clock), parts
         constants = specification.constants[clauses]
         margins, seen = np.full(constants.T.shape, -np.inf), np.full(constants.T.shape, np.inf)
-        gains_of, points = dict[int, Floats](), []
+        gains_of, points, branchings = dict[int, Floats](), [], dict[int, Branching]()
         for i in range(len(margins)):
             least, best = specification.combined(margins), specification.best_with(i, margins, seen)
             if i and not np.any((best > least) & ~(least > enough)):
@@ -223,13 +242,23 @@ class SpecProblem(ClaimProblem):
             margins[i] = bound.constant + hull.lowest(bound.costs).sum(1) + constants[:, i]
             gains_of[i] = bound.gains
             points.append(bound.points)
+            if bound.branching:
+                branchings[i] = bound.branching
             if i + 1 < len(margins):
                 seen = np.fmin(seen, self.margins(bound.points, clauses))
             if specification.is_enough_alone(i):
                 room = np.nan_to_num(enough - margins[i], nan=np.inf)
-                left = left.cut(hull.clipped(bound.costs, room))
+                left = left.cut(bound.clipped(hull, room))
         weights = specification.weights(margins)[[*gains_of]] + 1e-3
         gains = np.einsum("mr,mrv->rv", weights, np.array([*gains_of.values()]))
+        if branchings:
+            least = specification.combined(margins)
+            bound = Bound(least, left, gains, np.array(points))
+            bound = with_forest_cuts(
+                bound, parts, [*branchings.values()], weights, len(margins) == 1
+            )
+            bound = bound._replace(gains=favour_ties(self.domain, bound.gains, points[0]))
+            return self._settle_constant(bound, parts, clauses, enough)
         if self.is_tight:
             # With exact bounds, the gap is that the margins are least at different points; or if
             # there is only one, the allowance for rounding, which only enumeration removes.
@@ -240,6 +269,20 @@ class SpecProblem(ClaimProblem):
             gains = favour_ties(self.domain, gains, points[0])
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
+    def _settle_constant(self, bound: Bound, parts: Box, clauses: Ints, enough: Floats) -> Bound:
+        """Where the forests are constant on a box, and nothing else varies, one point decides for
+        all of it, even if it lies within rounding of the claim's limit."""
+        at = np.flatnonzero((bound.gains == 0).all(1) & ~self.holds(bound.least, enough))
+        if self.frontier.is_stepwise and len(at):
+            at = at[self.frontier.forests.are_constant(parts[at])]
+            for clause in np.unique(clauses[at]).tolist():
+                its = at[clauses[at] == clause]
+                bound.least[its] = np.fmax(
+                    bound.least[its], self.bounds_at(parts.lower[its], clause)
+                )
+            bound.gains[at] = -1
+        return bound
+
     def bounds_at(self, points: Floats, clause: int) -> Floats:
         """Return a lower bound on one clause (condition) of the claim at each input. Where the
         bound is too weak to prove the clause, run the network; if its output satisfies the clause,
@@ -249,7 +292,8 @@ class SpecProblem(ClaimProblem):
         coefficients = spec.coefficients_of(np.array([clause]), every)
         margins = point_bounds(self.frontier, points, coefficients)
         least = spec.combined(margins + spec.constants[clause, :, None])
-        if len(unsure := np.flatnonzero(~self.holds(least, needed) & (least > -np.inf))):
+        unsure = np.flatnonzero(~self.holds(least, needed) & (least > -np.inf))
+        if len(unsure) and not self.frontier.forests.allow_for_another_sum:
             ys = self.frontier.network.run(points[unsure])
             values = spec.combined(spec.margins(ys, np.full(len(ys), clause)))
             is_safe = (self.holds(values, needed) | ~spec.violates(ys)) & np.isfinite(values)

@@ -27,6 +27,8 @@ class DomainSplitting(Strategy):
         self.rows, self.random = np.arange(problem.shape[0]), np.random.default_rng(seed)
         self.width, self.entries = problem.width, len(problem.domain)
         self.most_listed = np.clip(_WORK_OF_A_LIST / problem.frontier.body.work, 8, 2048)
+        if problem.frontier.is_stepwise:  # its bounds are exact long before a box has few points
+            self.most_listed = 0
         if problem.width == 1 and problem.is_tight:
             self.cores = 1
 
@@ -38,7 +40,10 @@ class DomainSplitting(Strategy):
         then by how far their lower bound is below the target in `aims`."""
         goals = tree.goals_of(slots)
         aim = np.where(np.isfinite(aims[goals]), aims[goals], 0)
-        return slots[np.lexsort((tree.pool.columns["bound"][slots] - aim, tree.bounded[goals[0]]))]
+        gaps, count = tree.pool.columns["bound"][slots] - aim, self.cores * self.width
+        if len(self.rows) == 1:
+            return slots[np.argpartition(gaps, count)]
+        return slots[np.lexsort((gaps, tree.bounded[goals[0]]))]
 
     def try_candidates(self, candidates: Subproblems) -> None:
         self.problem.offer(candidates["point"], candidates["row"], candidates["clause"])
@@ -65,6 +70,8 @@ class DomainSplitting(Strategy):
         self.problem.search(goals[chosen, 0], goals[chosen, 1], steps, self.random, clock)
 
     def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
+        if not self.most_listed:
+            return [self._bound_and_split(parts, enough, clock)]
         is_few = self.problem.domain.counts(box_of(parts)) <= self.most_listed
         groups = (is_few, self._try_all_points), (~is_few, self._bound_and_split)
         return [work(select(parts, at), enough[at], clock) for at, work in groups if at.any()]
@@ -94,7 +101,11 @@ class DomainSplitting(Strategy):
         variables, cuts = self._cuts(left, result, at)
         can_split = (variables >= 0) & (kept["depth"] < _DEEPEST)
         splits = Splits(kept["id"][can_split], variables[can_split], cuts[can_split])
-        halves = self._split(select(kept, can_split), splits.entries, splits.points)
+        bounds = np.tile(bound[at], (2, 1))
+        if result.halves is not None and result.cuts is not None:
+            is_tried = cuts == result.cuts[at, variables]
+            bounds = np.fmax(bounds, np.where(is_tried, result.halves[:, at, variables], -np.inf))
+        halves = self._split(select(kept, can_split), splits, bounds[:, can_split])
         # What was clipped down to one point cannot be split, but can be tried.
         is_again = ~can_split & is_cut[at] & (variables < 0)
         halves = concatenate(halves, select(kept, is_again))
@@ -110,21 +121,18 @@ class DomainSplitting(Strategy):
         return Step(parts, halves, settled, lost, candidates, splits)
 
     def _cuts(self, box: Box, result: Bound, at: Ints) -> tuple[Ints, Floats]:
-        """Choose each box's variable to split, or −1 if there is none, and the value to split at.
-        By default that is the middle one of the variable's breakpoints in the box."""
+        """Choose each box's variable to split, or −1 if it has none, and the value to split at."""
         problem = self.problem
         frontier, domain, ordered = problem.frontier, problem.domain, problem.ordered
-        first, (last, beyond) = frontier.located(box.lower)[0] + 1, frontier.located(box.upper)
-        last = last - (beyond == 0)
-        cuts = np.where(
-            first <= last, frontier.coordinates.take((first + last) // 2, mode="clip"), box.centre
-        )
+        cuts = frontier.cut_points(box)
         if result.cuts is not None:
             given = result.cuts[at]
-            cuts = np.where((box.lower < given) & (given < box.upper), given, cuts)
+            # A forest's cell may be a single value, such as a category.
+            is_past = box.lower <= given if frontier.forests else box.lower < given
+            cuts = np.where(is_past & (given < box.upper), given, cuts)
         can_split = (box.lower < box.upper) & (cuts < box.upper) & ~(result.gains[at] < 0)
         if ordered is not None:
-            cuts[:, ordered] = domain.snap(cuts, box)[:, ordered]
+            cuts[:, ordered] = domain.snap(np.fmax(cuts, box.lower), box)[:, ordered]
             can_split[:, ordered] &= cuts[:, ordered] > box.lower[:, ordered]
             can_split[:, -1] = False
         # Where nothing is known to gain, the variable with the most values goes first.
@@ -132,9 +140,10 @@ class DomainSplitting(Strategy):
         variables = np.where(can_split, gains, -1).argmax(1)
         return np.where(can_split.any(1), variables, -1), cuts[np.arange(len(at)), variables]
 
-    def _split(self, parts: Subproblems, variables: Ints, cuts: Floats) -> Subproblems:
-        domain, ordered, count = self.problem.domain, self.problem.ordered, len(cuts)
-        halves, rows = concatenate(parts, parts), np.arange(count)
+    def _split(self, parts: Subproblems, splits: Splits, bounds: Floats) -> Subproblems:
+        domain, ordered, (_, variables, cuts) = self.problem.domain, self.problem.ordered, splits
+        halves, count = concatenate(parts, parts) | {"bound": bounds.ravel()}, len(cuts)
+        rows = np.arange(count)
         halves["upper"][rows, variables] = cuts
         past = np.where(variables == ordered, cuts, np.nextafter(cuts, np.inf))
         halves["lower"][count + rows, variables] = past

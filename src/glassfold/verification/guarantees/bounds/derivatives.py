@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box, hull
+from glassfold.flat_graph.forests.operation import ForestOp
 from glassfold.flat_graph.graph import Coefficients
 from glassfold.flat_graph.linear_maps import IdentityMap, LinearMap
 from glassfold.flat_graph.lookup import LookupOp
@@ -29,6 +30,8 @@ from glassfold.flat_graph.operations import (
 from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.ndarrays import Floats
 from glassfold.verification.bounding.crown import Query, RelaxedGraph
+
+_JUMP = 1e150
 
 
 @functools.lru_cache(256)
@@ -50,6 +53,15 @@ def _greatest_of_the_others(parts: Floats) -> Floats:
     return np.where(parts == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
 
 
+def _forest_tangent(node: ForestOp, x: Box, dx: Box) -> Box:
+    """Return 0 for a forest whose moving features cross no cut. A jump outweighs any slope."""
+    forest, features = node.forest, x.mapped(lambda end: end.reshape(-1, node.inputs))
+    cells, moves = forest.cells_of(features), dx.magnitude.reshape(-1, node.inputs) != 0
+    may_jump = (moves[:, [*forest.trees.edges]] & (cells.lower < cells.upper)).any(1)
+    steepest = np.repeat(_JUMP * may_jump, len(forest.bias)).reshape(-1, node.size)
+    return Box(-steepest, steepest)
+
+
 def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
     if isinstance(node, GatherOp):
         return Box(node.evaluate([x.lower for x in dxs]), node.evaluate([x.upper for x in dxs]))
@@ -60,6 +72,8 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
         moves = np.repeat(dx.magnitude > 0, node.size // len(node.entries), axis=-1)
         jump = 2 * y.radius * (moves & (y.radius > 2 * np.finfo(np.float32).tiny))
         return Box(-jump, jump)
+    if isinstance(node, ForestOp):
+        return _forest_tangent(node, xs[0], dx)
     if isinstance(node, AffineOp):
         dx = _plus(*dxs)
         if isinstance(node.maps.exact, IdentityMap):

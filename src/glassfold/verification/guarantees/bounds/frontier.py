@@ -2,14 +2,16 @@
 
 Before the frontier, each value is a piecewise-linear function of one variable, or a table of its
 categories. So it is known exactly from its *vertices*, the breakpoints of those functions, and a
-linear function of the frontier is least at a vertex of each variable. The rest is the *body*.
+linear function of the frontier is least at a vertex of each variable. A forest that reads the
+variables is known exactly too, from its leaves, so its outputs also lie on the frontier. The rest
+is the *body*.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import final
 
 import numpy as np
 
@@ -29,21 +31,12 @@ from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain, Variable, to_keys
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.forests import DomainForests
 
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
 _NO_OWNER = -1
 _ENTRIES_AT_ONCE = 2**22
-
-
-class EncodedNet(NamedTuple):
-    """A network, with the function that encodes input variables (such as a table's columns) as its
-    input vector. Entry i of that vector depends only on the variable `owners[i]`, and is affine on
-    each interval of that variable's allowed values."""
-
-    graph: FlatGraph
-    owners: Ints
-    encode: Callable[[Floats], Floats]
-    run: Callable[[Floats], Floats]  # the outputs of the network itself, in float64
 
 
 def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
@@ -141,7 +134,8 @@ class Frontier:
 
     `vertices` lists each variable's breakpoints, including any given as `marks`. `tables` holds
     each variable's function values there, as breakpoints × entries of the body's input. What the
-    network computes is within `error` of their linear interpolation.
+    network computes is within `error` of their linear interpolation. The body's last inputs, at
+    `of_forests`, are the outputs of the `forests`.
     """
 
     def __init__(
@@ -158,15 +152,19 @@ class Frontier:
                 self.vertices[i] = np.union1d(self.vertices[i], marks[i])
         with np.errstate(all="ignore"):
             nodes = find_separable(network, self._add_kinks)
-            graph = network.graph
-            read = {s for i, n in enumerate(graph.nodes) if i not in nodes for s in n.sources}
-            cut = [i for i in nodes if i in read or i == len(graph.nodes) - 1]
-            owners = np.maximum(np.concatenate([nodes[i] for i in cut]), 0)
+            graph, self.forests = network.graph, DomainForests(domain, network, nodes)
+            needed = _needed(graph, {*nodes, *self.forests.nodes})
+            cut = [i for i in nodes if i in needed]
+            owners = np.maximum(np.concatenate([np.zeros(0, int), *(nodes[i] for i in cut)]), 0)
             order = np.argsort(owners, kind="stable")
-            self.owners, self.body = owners[order], _body(graph, nodes, cut, np.argsort(order))
+            self.of_forests = slice(len(order), len(order) + self.forests.size)
+            places = np.append(np.argsort(order), np.arange(len(order), self.of_forests.stop))
+            self.owners = owners[order]
+            self.body = _body(graph, needed, [*cut, *self.forests.nodes], places)
             firsts = self.owners.searchsorted(np.arange(len(domain) + 1)).tolist()
             self.entries = list(map(slice, firsts, firsts[1:]))
-            self.tables, self.error = self._tabulate(nodes, cut, order)
+            self.tables, error = self._tabulate(nodes, cut, order)
+        self.error = np.append(error, self.forests.error)
         self._index()
 
     def _index(self) -> None:
@@ -174,6 +172,8 @@ class Frontier:
         self.firsts = np.cumsum([0, *map(len, self.vertices)])
         variables = np.repeat(np.arange(len(self.vertices)), np.diff(self.firsts))
         self._keys = to_keys(variables, self.coordinates)
+        # Whether each variable reaches the body in any way but through a forest.
+        self.is_smooth = np.array([np.any(table != table[:1]) for table in self.tables])
 
     def with_copy(self, variable: int) -> "Frontier":
         """Return the same network with one more input variable, which it ignores and which has the
@@ -213,6 +213,8 @@ class Frontier:
     def _tabulate(
         self, nodes: Mapping[int, Ints], cut: list[int], order: Ints
     ) -> tuple[list[Floats], Floats]:
+        if not cut:
+            return [np.zeros((len(vertices), 0)) for vertices in self.vertices], np.zeros(0)
         blocks, error = [list[Floats]() for _ in self.vertices], np.zeros(len(order))
         for rows, ends in self._segments(sum(map(len, nodes.values()))):
             first, last = (_values(self.network, nodes, end) for end in (ends.lower, ends.upper))
@@ -232,10 +234,16 @@ class Frontier:
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
 
     def at(self, points: Floats) -> Floats:
-        """Evaluate the network's per-variable layers at these points, by interpolating `tables`.
-        The result is the input of the rest of the network, `body`."""
+        """Return the input of the rest of the network, `body`, at these points."""
+        tabulated = self.interpolated(points)
+        return np.hstack([tabulated, self.forests.at(points)]) if self.forests else tabulated
+
+    def interpolated(self, points: Floats) -> Floats:
+        """Evaluate the network's per-variable layers at these points, from their `tables`."""
+        if not len(self.owners):
+            return np.zeros((len(points), 0))
         at, shares = self.located(points)
-        at, values = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
+        at, values = at - self.firsts[None, :-1], np.empty((len(points), len(self.owners)))
         for i, is_between in enumerate(shares.max(0, initial=0) > 0):
             table, entries = self.tables[i], self.entries[i]
             values[:, entries] = table[at[:, i]]
@@ -252,15 +260,40 @@ class Frontier:
         return np.vstack([self.body.evaluate(self.at(piece)) for piece in pieces])
 
     def grid(self, variable: int, count: int = 32) -> Floats:
-        """Return values at which to try a variable: its breakpoints, and `count` evenly spread
-        ones."""
-        alone = Domain((self.domain.variables[variable],))
+        """Return values at which to try a variable: its breakpoints, both ends of its cells in any
+        forest, and `count` evenly spread ones."""
+        alone, cells = Domain((self.domain.variables[variable],)), self.forests.grid
         ranks = np.linspace(0, alone.ranks(alone.box.upper)[0], count)
-        return np.union1d(self.vertices[variable], alone.snap(alone.at_ranks(ranks), alone.box))
+        even = alone.snap(alone.at_ranks(ranks), alone.box)[:, 0]
+        kept = slice(None, None, -(-len(cells.starts[variable]) // _MOST_VERTICES))
+        ends = cells.starts[variable][kept], cells.stops[variable][kept]
+        return np.unique(np.hstack([self.vertices[variable], even, *ends]))
+
+    def cut_points(self, parts: Box) -> Floats:
+        """Return where to split each variable in each box if nothing better is known: after its
+        middle cell in the forests, or else at its middle breakpoint, or else halfway. It is NaN
+        where no split can matter."""
+        cuts = np.full(parts.lower.shape, np.nan)
+        if not self.is_stepwise or self.domain.ties:
+            first, (last, beyond) = self.located(parts.lower)[0] + 1, self.located(parts.upper)
+            last = last - (beyond == 0)
+            middles = self.coordinates.take((first + last) // 2, mode="clip")
+            parents = [parent for tie in self.domain.ties for parent in tie.parents]
+            at = parents if self.is_stepwise else slice(None)
+            cuts[:, at] = np.where(first <= last, middles, parts.centre)[:, at]
+        if self.forests:
+            middles, count = self.forests.middles(parts), len(self.forests.grid.starts)
+            cuts[:, :count] = np.where(np.isnan(middles), cuts[:, :count], middles)
+        return cuts
+
+    @cached_property
+    def is_stepwise(self) -> bool:
+        """Whether the output depends on the variables through forests alone."""
+        return bool(self.forests) and not self.is_smooth.any()
 
     @cached_property
     def magnitude(self) -> Floats:
-        return np.concatenate([abs(table).max(0) for table in self.tables])
+        return np.hstack([*(abs(table).max(0) for table in self.tables), self.forests.magnitude])
 
     @cached_property
     def influence(self) -> Floats:
@@ -280,12 +313,20 @@ class Frontier:
         return np.ones(body.inputs)
 
 
-def _body(graph: FlatGraph, nodes: Mapping[int, Ints], cut: list[int], places: Ints) -> FlatGraph:
+def _needed(graph: FlatGraph, known: Collection[int]) -> set[int]:
+    """Return the nodes from which the output is computed, as far back as the `known` ones."""
+    needed = {len(graph.nodes) - 1}
+    for i in reversed(range(len(graph.nodes))):
+        needed.update(graph.nodes[i].sources if i in needed and i not in known else ())
+    return needed
+
+
+def _body(graph: FlatGraph, needed: Collection[int], cut: list[int], places: Ints) -> FlatGraph:
     builder = GraphBuilder(len(places), graph.dtype)
     sizes = np.cumsum([graph.nodes[i].size for i in cut])
     ids = dict(zip(cut, np.split(places, sizes[:-1]), strict=True))
     for i, node in enumerate(graph.nodes):
-        if i not in nodes:
+        if i in needed and i not in ids:
             ids[i] = builder.copy_node(node, [ids[source] for source in node.sources])
     return replace(builder.graph(ids[len(graph.nodes) - 1]), inputs_are_free=False)
 

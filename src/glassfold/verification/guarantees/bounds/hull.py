@@ -7,8 +7,9 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.guarantees.bounds.forests import Branching
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
@@ -22,6 +23,13 @@ class LowerBound(NamedTuple):
     gains: Floats  # parts × variables: roughly what splitting each may add to the bound
     points: Floats  # where the margin is thought to be least
     is_tuned: bool = False  # whether another tilt would give another bound
+    branching: Branching | None = None  # if the network has forests
+
+    def clipped(self, hull: "Hull", room: Floats) -> Box:
+        """Shrink each box by cutting off parts where the bound is more than `room` above its
+        least."""
+        left = hull.parts if hull.frontier.is_stepwise else hull.clipped(self.costs, room)
+        return self.branching.clipped(left, np.maximum(room, 0)) if self.branching else left
 
 
 class Hull:
@@ -75,7 +83,7 @@ class Hull:
     def box(self) -> Box:
         """The bounds on each output of the per-variable layers, over each box of inputs."""
         frontier, is_inside = self.frontier, ~(self._is_below | self._is_above)[..., None]
-        ends = frontier.at(self.parts.lower), frontier.at(self.parts.upper)
+        ends = frontier.interpolated(self.parts.lower), frontier.interpolated(self.parts.upper)
         lower, upper = np.minimum(*ends), np.maximum(*ends)
         for table, start, entries in zip(self._tables, self.starts, frontier.entries, strict=True):
             if len(table) > 2:
@@ -90,12 +98,24 @@ class Hull:
                     .max(1)
                     .clip(upper[:, entries], None)
                 )
-        return Box(lower, upper).widened(0 * self.error if self.is_exact else self.error)
+        box = end_to_end([Box(lower, upper), self.forest_box])
+        return box.widened(0 * self.error if self.is_exact else self.error)
+
+    @cached_property
+    def forest_box(self) -> Box:
+        return self.frontier.forests.interval(self.parts)
+
+    def least_of_forests(self, a: Floats) -> Floats | float:
+        """Return a lower bound on what the forests' outputs add to `a · z`."""
+        on_forests = a[..., self.frontier.of_forests]
+        return np.vecdot(on_forests, self.forest_box.corner(on_forests)) if on_forests.size else 0
 
     @cached_property
     def widths(self) -> Floats:
         """A rough estimate of how far each variable can move the network's output within each
         box."""
+        if self.frontier.is_stepwise:
+            return np.zeros(self.parts.lower.shape)
         moves = np.nan_to_num(self.box.radius) * self.frontier.influence[None]
         return np.column_stack([moves[:, entries].sum(1) for entries in self.frontier.entries])
 
@@ -122,11 +142,16 @@ class Hull:
         costs = self._at_vertices(a)
         ends = np.minimum(*self._at_ends(costs))
         costs += np.where(self._is_below | self._is_above, np.inf, 0)
-        return np.minimum(self.lowest(costs), ends).sum(-1) - abs(a) @ self.error
+        least = np.minimum(self.lowest(costs), ends).sum(-1) + self.least_of_forests(a)
+        return least - abs(a) @ self.error
 
     def corner(self, a: Floats) -> Floats:
         points = self.cheapest(self.costs(a))
-        return self.frontier.at(points.reshape(-1, points.shape[-1])).reshape(a.shape)
+        tabulated = self.frontier.interpolated(points.reshape(-1, points.shape[-1]))
+        of_forests = self.forest_box.corner(a[..., self.frontier.of_forests])
+        return np.concatenate(
+            [tabulated.reshape(*a.shape[:-1], tabulated.shape[1]), of_forests], -1
+        )
 
     def chosen(self, costs: Floats) -> Ints:
         """Given a number (`costs`) at each breakpoint of each variable, return the index of the
@@ -185,4 +210,4 @@ class Ball(Hull):
             for lam in (largest * share for share in (0.6, 0.2, 0.05)):
                 total = self.lowest(costs + lam[..., None] * beyond).sum(-1)
                 least = np.fmax(least, total - lam * self._room[None] * (1 + 1e-9))
-        return least - abs(a) @ self.error
+        return least + self.least_of_forests(a) - abs(a) @ self.error

@@ -104,5 +104,9 @@ def bound_distance(
     overshoots = abs(metric.each(snapped) - metric.each(between))
     is_number = (metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
     gains = price[:, None] * bound.gains + np.where(has_vertex | ~is_number, torn, overshoots)
+    if bound.branching:
+        forest_gains, forest_cuts, _ = bound.branching.by_variable(ball.parts)
+        forest_gains *= price[:, None]
+        cuts, gains = np.where(forest_gains > gains, forest_cuts, cuts), gains + forest_gains
     costs = distances + price[:, None] * bound.costs
     return DistanceBound(least, price, costs, gains, cuts, np.array([last, snapped, bound.points]))

@@ -22,7 +22,9 @@ from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
 from glassfold.verification.guarantees.bounds.lower_bounds import (
     Bounder,
     Crown,
+    LinearInForests,
     LowerBounds,
+    is_linear,
     relax_over,
 )
 
@@ -32,6 +34,8 @@ Factors = dict[int, tuple[Ints, Ints]]  # by product: the entries of the frontie
 
 
 def choose_bounder(frontier: Frontier) -> Bounder:
+    if frontier.forests:
+        return LinearInForests(frontier) if is_linear(frontier.body) else Crown(frontier)
     factors = _factors(frontier)
     if factors is None or (factors and len(frontier.coordinates) > _MOST_VERTICES):
         return Crown(frontier)

@@ -1,0 +1,68 @@
+"""Prepares a table model's rows for explanation, with a score for each of the user's columns."""
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.data.notes import silence
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import Column, DateColumn
+from glassfold.drawing.pictures import Columns, Feature
+from glassfold.tasks import outputs
+from glassfold.tasks.features import MISSING
+from glassfold.tasks.subject import Subject, take_rows
+from glassfold.tasks.table.layout import STAND_INS
+
+if TYPE_CHECKING:
+    from glassfold.tasks.table.task import TableTask
+
+
+def table_subject(task: "TableTask", net: Network, table: Table, xs: Value) -> Subject:
+    layout, ids = task.layout, task.roles.ids(table)
+
+    def cells(row: int) -> Columns:
+        row_cells = layout.cells(table.rows(np.array([row])))
+        pairs = zip(layout.names, row_cells, strict=True)
+        return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
+
+    def substitutes(row: int) -> list[str]:
+        def of(column: Column) -> Any:
+            if isinstance(column, DateColumn):  # the other rows show whether the day is first
+                return column.substitutes(table.column(column.name))[row]
+            return column.substitutes(table.rows(np.array([row])).column(column.name))[0]
+
+        return [*map(of, task.columns)]
+
+    space = functools.cache(lambda: task.input_space(table, None))
+
+    def written(row: int) -> dict[str, Any]:
+        with silence():  # encoding has already made the notes about these cells
+            return space().written(space().rows[row])
+
+    subject = Subject(
+        outputs.explained(task.target, net),
+        table.index.to_numpy(),
+        lambda rows: (take_rows(xs, rows), layout.owners),
+        cells,
+        f"the average over {STAND_INS} rows that mimic the training data, column by column",
+        task.background(),
+        Columns([Feature(name) for name in layout.names], is_signed=False),
+        substitutes=substitutes,
+        ids=lambda row: {name: values[row] for name, values in ids.items()},
+        written=written,
+    )
+    if task.average is None:
+        return subject
+    owners = np.broadcast_to(layout.flat_owners[:, None], task.average.array.shape)
+    embedded = replace(
+        subject,
+        outputs=outputs.explained(task.target, net[1:]),
+        inputs=lambda rows: (np.asarray(net[0].batch(take_rows(xs, rows))), owners),
+        baseline="each column's average over the training rows, as the network sees it",
+        background=task.average.array[None],
+    )
+    return replace(subject, embedded=embedded, is_additive=task.terms is not None)

@@ -1,0 +1,146 @@
+"""Cuts a domain into the cells within which a network's forests are constant."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.flat_graph.boxes import DOUBLE, round_toward
+from glassfold.flat_graph.forests.trees import Trees
+from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.linear_maps import IdentityMap
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import AffineOp, ConstantOp, GatherOp
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.domain import Domain, Variable
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+
+
+class Reading(NamedTuple):
+    """One feature of a forest, which is an entry of a node that depends on one variable alone."""
+
+    trees: Trees
+    feature: int
+    node: int
+    entry: int
+    variable: int
+
+
+def exact_nodes(graph: FlatGraph, separable: Mapping[int, Ints]) -> list[int]:
+    """Return those of the `separable` nodes that every run rounds in the same way, and that never
+    fall as their variable rises: copies, lookups and sums of two numbers."""
+    exact = [0]
+    for i in separable:
+        node = graph.nodes[i]
+        is_sum = isinstance(node, AffineOp) and isinstance(node.maps.exact, IdentityMap)
+        is_exact = isinstance(node, GatherOp | LookupOp | ConstantOp)
+        if (is_exact or (is_sum and len(node.sources) == 2)) and set(node.sources) <= set(exact):
+            exact.append(i)
+    return exact
+
+
+@final
+class CellGrid:
+    """For each variable, the ranges of its values that no split of some forests tells apart.
+
+    `starts` and `stops` have the least and the greatest value of each cell, and `bins` has each
+    reading's bin in each cell of its variable. The ends are found by running the network's own
+    first steps, so they are exact, however those round.
+    """
+
+    def __init__(
+        self, domain: Domain, network: EncodedNet, exact: list[int], readings: Sequence[Reading]
+    ) -> None:
+        self._domain, self._network, self._readings = domain, network, readings
+        self._nodes = {reading.node for reading in readings}
+        for i in reversed(exact):
+            self._nodes.update(network.graph.nodes[i].sources if i in self._nodes else ())
+        variables = domain.variables
+        firsts, lasts = (self._features([each[end] for each in variables]) for end in (0, 1))
+        jumps = self._find_jumps([*map(self._crossings, readings, firsts, lasts)])
+        starts = [np.union1d(v.starts, its) for v, its in zip(variables, jumps, strict=True)]
+        features = zip(readings, self._features(starts), strict=True)
+        bins = [reading.trees.bins(reading.feature, xs) for reading, xs in features]
+        is_new = [np.arange(len(each)) == 0 for each in starts]
+        for reading, its_bins in zip(readings, bins, strict=True):
+            is_new[reading.variable][1:] |= np.diff(its_bins) != 0
+        self.starts = [each[kept] for each, kept in zip(starts, is_new, strict=True)]
+        self.stops = [*map(_stops, variables, self.starts)]
+        self.bins = [its[is_new[r.variable]] for r, its in zip(readings, bins, strict=True)]
+
+    def _features(self, values: Sequence[Floats]) -> list[Floats]:
+        """Return what each reading gives at each of its variable's `values`."""
+        graph, points = self._network.graph, np.tile(self._domain.box.lower, (1, 1))
+        points = points.repeat(max(map(len, values)), 0)
+        for column, its_values in zip(points.T, values, strict=True):
+            column[: len(its_values)] = its_values
+        nodes = {0: self._network.encode(points).astype(graph.dtype)}
+        for i in sorted(self._nodes - {0}):
+            nodes[i] = graph.nodes[i].run([nodes[source] for source in graph.nodes[i].sources])
+        return [nodes[r.node][: len(values[r.variable]), r.entry] for r in self._readings]
+
+    def _crossings(self, reading: Reading, firsts: Floats, lasts: Floats) -> Floats:
+        """Return the cuts that a feature passes within an interval of its variable, with the ends
+        of that interval and a guess at the last value before the cut: 4 × crossings."""
+        variable, trees = self._domain.variables[reading.variable], reading.trees
+        cuts = np.append(trees.edges[reading.feature], trees.largest)[None]
+        spans = np.flatnonzero(variable.starts < variable.stops)
+        at, cut = np.nonzero((firsts[spans, None] <= cuts) & (cuts < lasts[spans, None]))
+        at, cuts, dtype = spans[at], cuts[0, cut], self._network.graph.dtype
+        below = round_toward(cuts, dtype, -1)
+        middles = below.astype(float) / 2 + np.nextafter(below, dtype.type(np.inf)) / 2
+        starts = variable.starts[at]
+        guesses = np.where(starts.astype(dtype) == firsts[at], 0, starts - firsts[at])
+        guesses += cuts if dtype == DOUBLE else middles
+        return np.array([cuts, starts, variable.stops[at], guesses])
+
+    def _find_jumps(self, crossings: list[Floats]) -> list[Floats]:
+        """Return for each variable the least value past each cut, found by bisection."""
+        cuts, lows, highs, guesses = np.hstack([np.zeros((4, 0)), *crossings])
+        counts = [each.shape[1] for each in crossings]
+        owners = np.repeat([reading.variable for reading in self._readings], counts).astype(int)
+        groups = [np.flatnonzero(owners == i) for i in range(len(self._domain))]
+        places = np.zeros(len(cuts), int)
+        for group in groups:
+            places[group] = np.arange(len(group))
+        by_reading, is_whole = (
+            np.split(places, np.cumsum(counts)[:-1]),
+            self._domain.is_whole[owners],
+        )
+
+        def step(xs: Floats, direction: int) -> Floats:
+            return np.where(is_whole, xs + direction, np.nextafter(xs, direction * np.inf))
+
+        guesses = np.where(is_whole, np.floor(guesses), guesses)
+        waiting = [guesses, step(guesses, 1), step(guesses, -1)]
+        while np.any(step(lows, 1) < highs):
+            tried = waiting.pop(0) if waiting else _halfway(lows, highs, is_whole)
+            tried = np.clip(tried, lows, highs)
+            features = self._features([tried[group] for group in groups])
+            is_past = np.concatenate([*map(np.take, features, by_reading)]) > cuts
+            lows, highs = np.where(is_past, lows, tried), np.where(is_past, tried, highs)
+        return [highs[group] for group in groups]
+
+    def cells_of(self, points: Floats) -> Ints:
+        """Return the cell of each coordinate of these points."""
+        cells = np.zeros((len(self.starts), len(points)), int)
+        for i, starts in enumerate(self.starts):
+            if len(starts) > 1:
+                cells[i] = starts[1:].searchsorted(points[:, i], "right")
+        return cells.T
+
+
+def _halfway(lows: Floats, highs: Floats, is_whole: np.ndarray) -> Floats:
+    """Return the middle one of the floats, or of the whole numbers, between two ends."""
+    ends = np.array([lows, highs])
+    ranks = abs(ends).view(np.int64) * np.where(ends < 0, -1, 1)
+    middles = (ranks[0] >> 1) + (ranks[1] >> 1) + (ranks[0] & ranks[1] & 1)
+    floats = np.copysign(abs(middles).view(float), middles)
+    return np.where(is_whole, np.floor(lows / 2 + highs / 2), floats)
+
+
+def _stops(variable: Variable, starts: Floats) -> Floats:
+    """Return the variable's last value before each next one of the `starts`."""
+    alone = Domain((variable,))
+    before = np.append(np.nextafter(starts[1:], -np.inf), variable.stops[-1])
+    return alone.snap(before[:, None], alone.box)[:, 0]
