@@ -2,12 +2,12 @@
 
 import functools
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Fixed, Value
 from glassfold.data.notes import silence
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import Column, DateColumn
@@ -15,13 +15,31 @@ from glassfold.drawing.pictures import Columns, Feature
 from glassfold.tasks import outputs
 from glassfold.tasks.features import MISSING
 from glassfold.tasks.subject import Subject, take_rows
-from glassfold.tasks.table.layout import STAND_INS
+from glassfold.tasks.table.layout import STAND_INS, Layout
+from glassfold.tasks.table.roles import Roles
 
 if TYPE_CHECKING:
-    from glassfold.tasks.table.task import TableTask
+    from glassfold.tasks.spaces.space import Space
 
 
-def table_subject(task: "TableTask", net: Network, table: Table, xs: Value) -> Subject:
+class Explainable(Protocol):
+    """What explanations read of the table task, which imports this module."""
+
+    @property
+    def target(self) -> Any: ...
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def roles(self) -> Roles: ...
+    @property
+    def average(self) -> Fixed | None: ...
+    @property
+    def terms(self) -> object: ...
+    def background(self) -> Value: ...
+    def input_space(self, data: Table, row: None) -> "Space": ...
+
+
+def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> Subject:
     layout, ids = task.layout, task.roles.ids(table)
 
     def cells(row: int) -> Columns:
@@ -35,7 +53,7 @@ def table_subject(task: "TableTask", net: Network, table: Table, xs: Value) -> S
                 return column.substitutes(table.column(column.name))[row]
             return column.substitutes(table.rows(np.array([row])).column(column.name))[0]
 
-        return [*map(of, task.columns)]
+        return [*map(of, layout.columns)]
 
     space = functools.cache(lambda: task.input_space(table, None))
 
