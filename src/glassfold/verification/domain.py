@@ -194,6 +194,16 @@ class Domain:
         ends = np.array([(each.starts[0], each.stops[-1]) for each in self.variables])
         return self.narrow(Box(*ends.T[:, None]))
 
+    def within(self, boxes: Box, is_token: Bools) -> "Domain":
+        """Return the domain cut down to the hull of some boxes, with each token's ids listed."""
+        variables = []
+        ends = zip(self.variables, boxes.lower.min(0), boxes.upper.max(0), is_token, strict=True)
+        for variable, low, high, is_listed in ends:
+            if is_listed and variable.has_spans:
+                variable = Variable.among(np.arange(low, high + 1))
+            variables.append(variable.between(low, high))
+        return Domain(tuple(variables))
+
     def with_copies(self, variables: Sequence[int]) -> tuple["Domain", Ints]:
         """Extend the domain so that one point describes two inputs that differ only in `variables`.
         Those variables, and any derived from them, are duplicated. Return the new domain, and the

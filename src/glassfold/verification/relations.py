@@ -19,7 +19,6 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
-from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees import jobs, pairs
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.sweeps import Tolerance
@@ -145,17 +144,6 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
     return run
 
 
-def _region_of(region: Region, rows: Ints, graph: FlatGraph) -> Region:
-    """Return the region of just these rows, with each token's range expanded to a list of ids."""
-    boxes, variables = region.boxes[rows], []
-    ends = zip(region.domain.variables, boxes.lower.min(0), boxes.upper.max(0), strict=True)
-    for entry, (variable, low, high) in enumerate(ends):
-        is_listed = graph.is_token[entry] and variable.has_spans
-        listed = Variable.among(np.arange(low, high + 1)) if is_listed else variable
-        variables.append(listed.between(low, high))
-    return Region.of_variables(Domain(tuple(variables)), boxes, np.zeros((0, graph.inputs)))
-
-
 def _decide(job: jobs.ProofJob, claim: Relation, variables: list[int]) -> Result:
     count = job.network.graph.outputs
     if not claim.direction:
@@ -201,7 +189,11 @@ def prove_relation(
             )
         network = EncodedNet(graph, np.arange(graph.inputs), lambda x: x, runner(net, frame))
         share = clock.share(1 / (len(graphs) - done))
-        job = jobs.ProofJob(_region_of(typed.region, rows, graph), network, share, seed)
+        boxes = typed.region.boxes[rows]
+        domain = typed.region.domain.within(boxes, graph.is_token)
+        job = jobs.ProofJob(
+            Region.of_variables(domain, boxes, boxes.lower[:0]), network, share, seed
+        )
         answer = _decide(job, claim, places[list(claim.entries)].tolist())
         result.copy_in(rows, answer)
         if len(typed.region) == 1 and claim.within is not None:

@@ -7,7 +7,7 @@ the second's, and the second's minus the first's.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
 import numpy as np
@@ -51,6 +51,19 @@ class Specification:
         low, negated = np.split(found, 2, axis=1)
         width = np.maximum(-negated - low, 1e-3 * np.abs(low))
         return found - slack * np.hstack([width, width])
+
+    def by_rows(self, rows: Ints) -> list[tuple["Specification", Ints]]:
+        """Group these rows by their claim. Return each claim, which is the same for any row, with
+        the positions in `rows` of those that have it."""
+        groups = dict[bytes, list[int]]()
+        for i, row in enumerate(rows.tolist()):
+            claim = self._of_row(row)
+            key = claim.needed, claim.coefficients, getattr(claim, "offset", 0)
+            groups.setdefault(b"".join(np.asarray(part).tobytes() for part in key), []).append(i)
+        return [(self._of_row(rows[at[0]]), np.array(at)) for at in groups.values()]
+
+    def _of_row(self, row: int) -> "Specification":
+        return replace(self, needed=np.atleast_2d(self.needed)[row if self.needed.ndim == 2 else 0])
 
     def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
         return Margins(self.coefficients[clauses], self.constants[clauses])
@@ -122,6 +135,10 @@ class Distance(Specification):
 
     offset: Floats | float = 0.0
 
+    def _of_row(self, row: int) -> Specification:
+        offset = self.offset[row] if isinstance(self.offset, np.ndarray) else self.offset
+        return replace(self, needed=super()._of_row(row).needed, offset=offset)
+
     def _aims(self, found: Floats, slack: float) -> Floats:
         return np.full(found.shape, (1 + slack) * (found - self.offset).min()) + self.offset
 
@@ -133,6 +150,9 @@ class _ClassIs(Specification):
     for the first row's label; other rows' are computed when needed."""
 
     labels: Ints
+
+    def _of_row(self, row: int) -> Specification:
+        return always(self.labels[row], len(self.needed) + 1)
 
     def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
         leads = _leads(self.labels[rows], clauses, len(self.needed) + 1)

@@ -22,7 +22,7 @@ from glassfold.verification.result import REFUTED, Result
 from glassfold.verification.specifications import Specification
 
 RUN_AT_ONCE, _GOALS_AT_ONCE, TYPICAL_RUNS = 2**15, 512, 2**13
-_SPARE, _SPARE_IF_TIGHT = 2.0, 10.0  # seconds, to narrow the worst case once there is a verdict
+_SPARE, SPARE_IF_TIGHT = 2.0, 10.0  # seconds, to narrow the worst case once there is a verdict
 _KEPT_VIOLATION = 0.05  # the share that a counterexample keeps while it is simplified
 
 
@@ -116,7 +116,7 @@ def branch_on_roots(
         are_typical = [bool(problem.counterexamples) for problem in each]
         trees = [search_tree(problem, job.seed) for problem in each]
         wants_range = clock.is_chosen and bool(np.all(each[0].needed == -np.inf))
-        spare = np.inf if wants_range else _SPARE_IF_TIGHT if each[0].is_tight else _SPARE
+        spare = np.inf if wants_range else SPARE_IF_TIGHT if each[0].is_tight else _SPARE
         share = clock.share(min(1, 2 / (len(groups) - done)))
         branch_and_bound(trees, share, spare if job.is_one else 0, is_one_claim=job.is_one)
 

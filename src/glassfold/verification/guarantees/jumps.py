@@ -5,7 +5,7 @@ from typing import final
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
@@ -56,6 +56,11 @@ class JumpProblem(MonotoneProblem):
         points[:, self.ordered], points[:, -1] = self.stops[steps], self.starts[steps + 1]
         return points
 
+    def _are_constant(self, parts: Box, steps: Ints) -> Bools:
+        """Tell in which boxes the forests are constant on each side of one cut."""
+        ends = [self.pairs(self._across(end, steps)) for end in (parts.lower, parts.upper)]
+        return np.all([*map(self.frontier.forests.are_constant, map(Box, *ends))], axis=0)
+
     def starting_points(self, points: Floats, parts: Box) -> Floats:
         steps = self.starts.searchsorted(points[:, self.ordered], "right") - 1
         return np.clip(self._across(points, steps), parts.lower, parts.upper)
@@ -91,5 +96,10 @@ class JumpProblem(MonotoneProblem):
         gains[:, variable] = np.where(cells[1] - cells[0] > 1, gains[:, variable] + 1e-30, -1)
         points = np.hstack([best.lower, parts.upper[:, -1:]])
         points = self.starting_points(points, parts)
+        if frontier.is_stepwise and not self.is_linear:
+            at = np.flatnonzero((cells[1] - cells[0] == 1) & (least < 0))
+            at = at[self._are_constant(parts[at], cells[0, at] - 1)]
+            falls = self.violations(self._across(parts.lower[at], cells[0, at] - 1))
+            least[at], gains[at] = np.fmax(least[at], -falls), -1
         halves = (least[:, None] + rises) * self.per_unit if self.is_linear else None
         return Bound(least * self.per_unit, left, gains, points[None], cuts, halves)

@@ -17,6 +17,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.forests.operation import ForestOp
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.operations import (
@@ -255,6 +256,8 @@ class Frontier:
 
     def outputs(self, points: Floats) -> Floats:
         """Return the network's outputs at these points, computed in float64."""
+        if not len(points):
+            return np.zeros((0, self.body.outputs))
         each = max(1, _ENTRIES_AT_ONCE // 4 // self.body.entries)
         pieces = np.split(points, range(each, len(points), each))
         return np.vstack([self.body.evaluate(self.at(piece)) for piece in pieces])
@@ -310,6 +313,10 @@ class Frontier:
                 pending.add(node.gradient(a))
             elif isinstance(node, NonlinearOp):
                 pending.add((source, None, node.spread(a)) for source in node.sources)
+            elif isinstance(node, ForestOp):
+                is_read = np.isin(np.arange(node.inputs), node.forest.trees.features)
+                on_runs = a.reshape(-1, len(node.forest.bias)).sum(1)
+                pending.add([(node.sources[0], None, np.outer(on_runs, is_read).ravel())])
         return np.ones(body.inputs)
 
 

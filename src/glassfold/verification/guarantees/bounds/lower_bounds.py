@@ -77,7 +77,10 @@ class _CrownBounds(LowerBounds):
         first = relaxed.crown(query)
         last = optimise_dual(relaxed, query, _ASCENT_STEPS).last
         is_better = last.least > first.least
-        a = np.where(is_better[..., None], last.concretised[0], first.concretised[0])
+        none = np.zeros((1, len(coefficients), hull.frontier.body.inputs))  # behind a forest
+        a = np.where(
+            is_better[..., None], *(each.concretised.get(0, none) for each in (last, first))
+        )
         costs = np.nan_to_num(hull.costs(a)[0], posinf=0, neginf=0)
         constant = (np.maximum(first.least, last.least) - hull.least(a) - abs(a) @ hull.error)[0]
         constant = np.nan_to_num(constant, nan=-np.inf, neginf=-np.inf)
