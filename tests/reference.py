@@ -106,6 +106,22 @@ def scale_shift(node, x):
     return scaled if node.shift is None else scaled + np.asarray(node.shift)
 
 
+def forest(node, x):
+    """The nodes come level by level, so a tree's k-th split has its nodes 2k + 1 and 2k + 2."""
+    trees, y = node.trees, np.array(node.bias, float)
+    cuts, is_split = np.split(trees.cuts, np.cumsum(trees.cut_counts)), trees.features >= 0
+    for root, first in zip(np.cumsum([0, *trees.sizes[:-1]]), trees.outputs, strict=True):
+        at = root
+        while is_split[at]:
+            number = float(x[trees.features[at]])
+            is_missing = np.isnan(number) or number > trees.largest
+            is_right = not trees.missing_left[at] if is_missing else sum(cuts[at] < number) % 2
+            at = root + 2 * sum(is_split[root:at]) + 1 + is_right
+        leaf = np.asarray(node.values)[sum(~is_split[:at])]
+        y[first : first + len(leaf)] += leaf
+    return y
+
+
 def zeros(type_):
     if isinstance(type_, gf.Seq):
         return []
@@ -177,6 +193,7 @@ RULES = {
     "dense": lambda node, x: np.asarray(node.transition) @ np.append(x, 1),
     "conv": conv,
     "embedding": lambda node, x: np.asarray(node.table)[x],
+    "forest": forest,
     "batch_norm": batch_norm,
     "scale_shift": scale_shift,
     "matmul": matmul,

@@ -13,6 +13,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 import glassfold as gf
+from forests import as_network, random_trees
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Impute, Mask
 from glassfold.core.primitives.matrices import MatMul, Transpose
@@ -22,7 +23,7 @@ from glassfold.core.recursion import nodes
 from glassfold.core.values import Fixed
 
 POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
-COVERING = {False: [298, 112, 8, 182, 306, 19, 24, 50], True: [298, 112, 8, 182, 19, 24, 34, 50]}
+COVERING = {False: [298, 38, 112, 26, 319, 19, 40, 50], True: [298, 38, 112, 26, 8, 19, 40, 50]}
 
 
 def bent(x):
@@ -113,6 +114,13 @@ class Maker:
         if name in POSITIVE_ONLY:
             return gf.graph(lambda x: gf.activation(name)(gf.sigmoid(x) + 0.5))
         return gf.tanh >> gf.activation(name) if name in ("exp", "square") else gf.activation(name)
+
+    def forest(self, features):
+        """Its cuts avoid round numbers, such as a ReLU's 0, whose side rounding would decide."""
+        outputs, cuts = self.size(), self.random.normal(0, 0.7, 7)
+        trees = random_trees(self.random, features, outputs, self.size(), cuts=cuts)
+        net = as_network(trees, features, np.zeros(outputs))
+        return gf.Architecture("forest", lambda *_: net)
 
     def cell(self, depth):
         units = self.size()
@@ -227,6 +235,8 @@ class Maker:
                 lambda: gf.dense(self.size(), self.activation(), bias=self.flip()),
                 lambda: gf.layer(self.random.normal(size=mask.shape), "sigmoid", mask),
                 lambda: gf.frozen(gf.dense(self.size(), "tanh")),
+                lambda: self.forest(shape[0]),
+                lambda: gf.graph(lambda x: gf.concat(self.forest(shape[0])(x), x)),
                 lambda: gf.residual(self.to_vector(shape[0], depth)),
                 lambda: gf.graph(lambda x: twice(twice(x)) + x),
                 lambda: gf.unfold(self.pick([step, gf.gru(shape[0])]), self.size()),
