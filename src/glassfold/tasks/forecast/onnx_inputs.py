@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from glassfold.core.term import Network
-from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, OnnxTensor
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, OnnxTensor
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast.layout import NUMBER
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 def _numbers(g: "OnnxBuilder", name: str, origins: Floats) -> Any:
-    return g.Cast(g.Sub(g.input(name, origins.shape, DOUBLE), origins), to=FLOAT)
+    return g.as_float(g.Sub(g.input(name, origins.shape, DOUBLE), origins))
 
 
 def _waves(g: "OnnxBuilder", name: str, steps: int, periods: Sequence[float]) -> list[Any]:
     times, waves = g.Unsqueeze(g.input(name, (steps,), DOUBLE), [2]) if periods else None, []
     for period in periods:
         turn = g.Mod(g.Div(times, np.float64(period)), np.float64(1), fmod=1)
-        angle = g.Cast(g.Mul(turn, np.float64(2 * math.pi)), to=FLOAT)
+        angle = g.as_float(g.Mul(turn, np.float64(2 * math.pi)))
         waves += [g.Sin(angle), g.Cos(angle)]
     return waves
 

@@ -12,7 +12,7 @@ import pandas as pd
 from glassfold.core.values import Value
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
-from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, WHOLE, OnnxTensor
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, WHOLE, OnnxTensor
 from glassfold.ndarrays import Floats
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def from_columns(g: "OnnxBuilder", columns: Sequence[Column]) -> Value:
         missing = g.IsNaN(raw)
         filled = g.Where(missing, np.float64(column.median), raw)
         origin = column.median if isinstance(column, DateColumn) else column.origin
-        numbers.append(g.Unsqueeze(g.Cast(g.Sub(filled, np.float64(origin)), to=FLOAT), [1]))
+        numbers.append(g.Unsqueeze(g.as_float(g.Sub(filled, np.float64(origin))), [1]))
         if isinstance(column, DateColumn):
             tokens += _calendar(g, filled)[: 2 + column.has_hours]
         tokens += [g.Cast(missing, to=WHOLE)] if column.has_missing else []

@@ -12,29 +12,41 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from glassfold.core.values import Fixed, Padded, TreeValue, Value
-from glassfold.formats.onnx.exporting.tensors import BOOL, FLOAT, WHOLE, OnnxTensor
+from glassfold.core.values import Fixed, Numeric, Padded, TreeValue, Value
+from glassfold.formats.onnx.exporting.tensors import BOOL, DOUBLE, FLOAT, WHOLE, OnnxTensor
+from glassfold.ndarrays import Floats
 
-OPSET, IR_VERSION = 18, 8
-
-
-def _value_info(tensor: OnnxTensor, rows: str | None = None) -> onnx.ValueInfoProto:
-    tail = [size if rows or isinstance(size, int) else None for size in tensor.tail]
-    return helper.make_tensor_value_info(tensor.name, tensor.dtype, [rows, *tail])
+OPSETS, IR_VERSION = {"": 18, "ai.onnx.ml": 3}, 8
+# onnxruntime has these only in float32.
+_SINGLE_ONLY = ("AveragePool", "Conv", "Cos", "Elu", "Erf", "LeakyRelu", "Softplus")
 
 
 @final
 class OnnxBuilder:
     """An ONNX graph under construction.
 
-    `g.Add(x, 1.0)` adds a node and returns the name of its output. Numbers become constants.
+    `g.Add(x, 1.0)` adds a node and returns the name of its output. Numbers become constants. With
+    `is_double`, the graph computes in float64 wherever it would in float32.
     """
 
-    def __init__(self, parent: "OnnxBuilder | None" = None) -> None:
+    def __init__(self, parent: "OnnxBuilder | None" = None, is_double: bool = False) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[OnnxTensor] = []
         self._count: Any = parent._count if parent else itertools.count()
         self.constants: dict[Fixed, str] = parent.constants if parent else {}
+        self.domains: set[str] = parent.domains if parent else {""}
+        self.is_double: bool = parent.is_double if parent else is_double
+
+    def floats(self, array: Numeric | float) -> Floats:
+        return np.asarray(array, np.float64 if self.is_double else np.float32)
+
+    def as_float(self, x: object) -> str:
+        return self.Cast(x, to=DOUBLE if self.is_double else FLOAT)
+
+    def _value_info(self, tensor: OnnxTensor, rows: str | None = None) -> onnx.ValueInfoProto:
+        tail = [size if rows or isinstance(size, int) else None for size in tensor.tail]
+        dtype = DOUBLE if self.is_double and tensor.dtype == FLOAT else tensor.dtype
+        return helper.make_tensor_value_info(tensor.name, dtype, [rows, *tail])
 
     def fresh(self, hint: str) -> str:
         return f"{hint}/{next(self._count)}"
@@ -46,7 +58,7 @@ class OnnxBuilder:
         if array.dtype.kind in "iu":
             array = array.astype(np.int64)
         elif not hasattr(given, "dtype") and array.dtype.kind == "f":
-            array = array.astype(np.float32)
+            array = self.floats(array)
         if (key := Fixed(array)) not in self.constants:
             self.constants[key] = self.fresh("constant")
         return self.constants[key]
@@ -55,10 +67,13 @@ class OnnxBuilder:
         self, kind: str, inputs: Sequence[object], outputs: list[str], **attributes: Any
     ) -> None:
         self.nodes.append(helper.make_node(kind, [*map(self._name, inputs)], outputs, **attributes))
+        self.domains.add(self.nodes[-1].domain)
 
     def _one(self, kind: str, *inputs: object, **attributes: object) -> str:
+        if is_narrowed := self.is_double and kind in _SINGLE_ONLY:
+            inputs = tuple(self.Cast(x, to=FLOAT) for x in inputs)
         self.node(kind, inputs, [name := self.fresh(kind)], **attributes)
-        return name
+        return self.as_float(name) if is_narrowed else name
 
     def __getattr__(self, kind: str) -> Callable[..., str]:
         return functools.partial(self._one, kind)
@@ -83,8 +98,8 @@ class OnnxBuilder:
 
         A Loop continues while the tensor named `go_on` is true.
         """
-        results = [_value_info(replace(t, name=self.Identity(t))) for t in outputs]
-        given = [_value_info(tensor) for tensor in self.inputs]
+        results = [self._value_info(replace(t, name=self.Identity(t))) for t in outputs]
+        given = [self._value_info(tensor) for tensor in self.inputs]
         if is_loop:
             scalars = [(self.step, WHOLE), (self.fresh("go"), BOOL)]
             given[:0] = [helper.make_tensor_value_info(name, kind, []) for name, kind in scalars]
@@ -100,16 +115,16 @@ class OnnxBuilder:
         """Return the bytes of the ONNX file that has this graph and these outputs."""
         for name, tensor in outputs.items():
             self.node("Identity", [tensor], [name])
-        inputs = [_value_info(tensor, "batch") for tensor in self.inputs]
+        inputs = [self._value_info(tensor, "batch") for tensor in self.inputs]
         named = (
             replace(t, name=name, tail=_output_axes(name, t.tail)) for name, t in outputs.items()
         )
-        results = [_value_info(tensor, "batch") for tensor in named]
+        results = [self._value_info(tensor, "batch") for tensor in named]
         constants = [numpy_helper.from_array(c.array, name) for c, name in self.constants.items()]
         graph = helper.make_graph(self.nodes, "glassfold", inputs, results, constants)
         model = helper.make_model(
             graph,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid(d, OPSETS[d]) for d in sorted(self.domains)],
             ir_version=IR_VERSION,
             producer_name="glassfold",
             producer_version=version("glassfold"),
@@ -142,7 +157,8 @@ class OnnxBuilder:
             assert keep is not None
             axes = list(range(len(keep.tail) + 1, len(new.tail) + 1))
             if not isinstance(old, OnnxTensor):
-                old = np.asarray(old, helper.tensor_dtype_to_np_dtype(new.dtype))
+                dtype = helper.tensor_dtype_to_np_dtype(new.dtype)
+                old = self.floats(old) if new.dtype == FLOAT else np.asarray(old, dtype)
             return replace(
                 new, name=self.Where(self.Unsqueeze(keep, axes) if axes else keep, new, old)
             )

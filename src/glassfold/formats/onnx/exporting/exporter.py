@@ -22,7 +22,10 @@ from glassfold.core.combinators import (
     Unfold,
 )
 from glassfold.core.primitives.families import Primitive
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import check_no_code
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import (
     Array,
@@ -65,7 +68,10 @@ def export_network(
     regression's prediction, to which the offset `origin` is added.
     """
     check_no_code(net, "export", "an ONNX file")
-    net, g = net.astype("float32"), OnnxBuilder()
+    # A number that was rounded to float32 could cross one of a forest's cuts.
+    has_forest = any(isinstance(node, Forest) for _, node in nodes(net))
+    g = OnnxBuilder(is_double=has_forest and precision_of(net) == np.float64)
+    net = net.astype(g.floats(0).dtype)
     dom = net.dom if greedy is None else parts_of(net).encoder.dom
     if prepare is None and isinstance(net, Graph) and net.inputs:
         names = iter(net.inputs)

@@ -26,16 +26,17 @@ from glassfold.core.primitives.affine import (
     Zeros,
 )
 from glassfold.core.primitives.families import Primitive, rule_for
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul, Transpose
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, Embedding, ScaleShift
 from glassfold.core.primitives.windows import Patches, Sliding, Windows
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, expect_array, expect_seq, map_atoms
-from glassfold.core.values import Numeric, Padded, TreeValue, Value
+from glassfold.core.values import Padded, TreeValue, Value
 from glassfold.formats.onnx.exporting.builder import OnnxBuilder
+from glassfold.formats.onnx.exporting.forests import export_forest
 from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, OnnxTensor
-from glassfold.ndarrays import Floats
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -61,13 +62,9 @@ POINTWISE: dict[str, Callable[[OnnxBuilder, OnnxTensor], str]] = {
 }
 
 
-def _float32(array: Numeric) -> Floats:
-    return np.asarray(array, np.float32)
-
-
 def _zeros(g: OnnxBuilder, node: Zeros, x: Value, rows: str) -> Value:
     def zeros(atom: Array | Token) -> OnnxTensor:
-        tail, dtype = ((), np.int64) if isinstance(atom, Token) else (atom.shape, np.float32)
+        tail, dtype = ((), np.int64) if isinstance(atom, Token) else (atom.shape, g.floats(0).dtype)
         shape = g.Concat(rows, list(tail), axis=0) if tail else rows
         name = g.ConstantOfShape(shape, value=numpy_helper.from_array(np.zeros(1, dtype)))
         return OnnxTensor(name, tail, WHOLE if isinstance(atom, Token) else FLOAT)
@@ -81,13 +78,13 @@ def _tokens(g: OnnxBuilder, node: Tokens, x: Value, rows: str) -> Value:
 
 
 def _rescale(g: OnnxBuilder, node: Rescale, x: Value, rows: str) -> str:
-    scale, shift = _float32(node.scale.array), _float32(node.shift.array)
+    scale, shift = g.floats(node.scale.array), g.floats(node.shift.array)
     scaled = x.name if np.all(scale == 1) else g.Mul(x, scale)
     return g.Add(scaled, shift) if shift.any() else scaled
 
 
 def _dense(g: OnnxBuilder, node: Dense, x: Value, rows: str) -> str:
-    return g.Gemm(x, *(_float32(part) for part in node.effective() if part is not None), transB=1)
+    return g.Gemm(x, *(g.floats(part) for part in node.effective() if part is not None), transB=1)
 
 
 def _channels_first(
@@ -104,8 +101,8 @@ def _channels_first(
 
 def _conv(g: OnnxBuilder, node: Conv, x: Value, rows: str) -> str:
     weights = [
-        np.moveaxis(_float32(node.kernel), -1, 1),
-        *map(_float32, jax.tree.leaves(node.bias)),
+        np.moveaxis(g.floats(node.kernel), -1, 1),
+        *map(g.floats, jax.tree.leaves(node.bias)),
     ]
     return _channels_first(g, "Conv", x, node.sliding, *weights, group=node.groups)
 
@@ -158,7 +155,7 @@ def _lengths(g: OnnxBuilder, x: Padded | TreeValue, rows: str) -> str:
 
 def _batch_norm(g: OnnxBuilder, node: BatchNorm, x: Value, rows: str) -> str:
     gain = np.asarray(node.scale) / np.sqrt(node.variance.array + node.epsilon)
-    return g.Add(g.Mul(g.Sub(x, _float32(node.mean.array)), _float32(gain)), _float32(node.shift))
+    return g.Add(g.Mul(g.Sub(x, g.floats(node.mean.array)), g.floats(gain)), g.floats(node.shift))
 
 
 def _sum(g: OnnxBuilder, node: Sum, x: Value, rows: str) -> str:
@@ -167,7 +164,7 @@ def _sum(g: OnnxBuilder, node: Sum, x: Value, rows: str) -> str:
         return (g.ReduceMean if node.mean else g.ReduceSum)(values, [axis], keepdims=0)
     total = g.ReduceSum(x.values, [1], keepdims=0)
     counts = g.Reshape(
-        g.Cast(g.Max(x.lengths, 1), to=FLOAT), [-1] + [1] * len(expect_array(node.cod).shape)
+        g.as_float(g.Max(x.lengths, 1)), [-1] + [1] * len(expect_array(node.cod).shape)
     )
     return g.Div(total, counts) if node.mean else total
 
@@ -228,8 +225,8 @@ def _root(g: OnnxBuilder, node: routing.Root, x: Value, rows: str) -> Value:
 
 
 def _scale_shift(g: OnnxBuilder, node: ScaleShift, x: Value, rows: str) -> str:
-    scaled = x.name if node.scale is None else g.Mul(x, _float32(node.scale))
-    return scaled if node.shift is None else g.Add(scaled, _float32(node.shift))
+    scaled = x.name if node.scale is None else g.Mul(x, g.floats(node.scale))
+    return scaled if node.shift is None else g.Add(scaled, g.floats(node.shift))
 
 
 def _step(g: OnnxBuilder, node: routing.ItemAt, x: Value, rows: str) -> Value:
@@ -306,11 +303,11 @@ RULES: dict[type, Callable[[OnnxBuilder, Any, Value, str], Value]] = {
     Rescale: _rescale,
     Add: lambda g, node, x, rows: functools.reduce(g.Add, x),
     Sum: _sum,
-    OneHot: lambda g, node, x, rows: g.Cast(
-        g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
+    OneHot: lambda g, node, x, rows: g.as_float(
+        g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count))
     ),
-    Mask: lambda g, node, x, rows: g.Gather(node.table, x),
-    Impute: lambda g, node, x, rows: g.Where(g.IsNaN(x), _float32(node.fill.array), x),
+    Mask: lambda g, node, x, rows: g.Gather(g.floats(node.table), x),
+    Impute: lambda g, node, x, rows: g.Where(g.IsNaN(x), g.floats(node.fill.array), x),
     ScaleShift: _scale_shift,
     MatMul: _matmul,
     Transpose: _transpose,
@@ -329,8 +326,9 @@ RULES: dict[type, Callable[[OnnxBuilder, Any, Value, str], Value]] = {
     Windows: _windows,
     Dense: _dense,
     Conv: _conv,
-    Embedding: lambda g, node, x, rows: g.Gather(_float32(node.table), x),
+    Embedding: lambda g, node, x, rows: g.Gather(g.floats(node.table), x),
     BatchNorm: _batch_norm,
+    Forest: export_forest,
     Pointwise: lambda g, node, x, rows: POINTWISE[node.function](g, x),
     Product: lambda g, node, x, rows: g.Mul(*x),
     Max: _max,
