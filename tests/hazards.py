@@ -8,6 +8,7 @@ its numbers, so that many terms can share a compiled program.
 import numpy as np
 import reference
 import terms
+from forests import as_network, random_trees
 
 import glassfold as gf
 
@@ -96,6 +97,14 @@ class Hazards(terms.Maker):
         twice = gf.unfold(gf.graph(lambda x: (y := step(x), y)), 2)
         return twice >> gf.reduce(self.pick(["sum", "mean", "max"]))
 
+    def split(self, value):
+        """A forest that cuts at this value, or nearly. Its leaves differ widely in size."""
+        random, cuts = np.random.default_rng(self.size()), np.resize(value, 7)
+        cuts = cuts * (1 + self.power(-9, -2, 7) * self.numbers.integers(2, size=7))
+        trees = random_trees(random, value.size, outputs := self.size(), cuts=cuts)
+        trees = [tree._replace(values=self.power(-3, 4, tree.values.shape)) for tree in trees]
+        return as_network(trees, value.size, self.power(-1, 5, outputs))
+
     def ordinary(self, value):
         return self.pick(
             [
@@ -129,6 +138,7 @@ def hazard(shape, numbers, dtype, is_plain=True):
         )
         blocks = [maker.constants, maker.fork] * 2
         blocks += [maker.weighted, maker.normalised, maker.looped, maker.ordinary, maker.ordinary]
+        blocks += [maker.split]
         for _ in range(maker.pick([1, 2, 2, 3])):
             value = np.clip(np.nan_to_num(reference.run(net, x)), -1e150, 1e150)
             net = (net >> maker.pick(blocks)(value)).init(net.dom, dtype="float64")

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import checkpoints
+import forests
 import numpy as np
 import pandas as pd
 import terms
@@ -65,6 +66,8 @@ def networks():
     words = gf.graph(lambda xs: gf.map(gf.concat)(gf.zip(gf.map(mask >> fill)(xs), places(xs))))
     reader = gf.frozen(gf.transformer(1, heads=2, causal=True)) >> terms.primitive(terms.ItemAt, 1)
     yield "attention", (words >> reader).init(gf.Seq(gf.Token(3))), [2, 0, 1]
+    trees = forests.random_trees(np.random.default_rng(3), features=3, outputs=2)
+    yield "forest", forests.as_network(trees, 3, [0.5, -1]), np.array([0.3, -0.5, 1.1])
 
 
 def estimators():

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from forests import as_network, random_trees
 from hypothesis import settings
 from hypothesis import strategies as st
 
 import glassfold as gf
-from forests import as_network, random_trees
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Impute, Mask
 from glassfold.core.primitives.matrices import MatMul, Transpose

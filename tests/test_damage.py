@@ -11,13 +11,15 @@ import jax
 import numpy as np
 import onnx
 import pytest
+import reference
 import safetensors.numpy
+from forests import as_network, random_trees
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from PIL import Image
 from samples import frame_of, notes
-from terms import Maker, numbers
+from terms import Maker, assert_close, numbers
 
 import glassfold as gf
 from glassfold import limits
@@ -27,12 +29,14 @@ from glassfold.data.readers.images import read_idx, read_pictures
 from glassfold.data.readers.sources import read_text
 from glassfold.data.readers.tables import read_table
 from glassfold.data.readers.trees import read_trees
+from glassfold.flat_graph.forests.trees import DecisionTree
 from glassfold.formats import container, vnnlib
 from glassfold.formats.onnx.exporting import trial
 
 NET = (
     gf.conv(2, 2, "relu") >> gf.max_pool(2) >> gf.as_sequence() >> gf.fold(gf.gru(2)) >> gf.dense(2)
 ).init(gf.Array(7, 2))
+FOREST = as_network(random_trees(np.random.default_rng(3), 3, 2), 3, [0, 1])
 PROPERTY = b"""(declare-const X_0 Real) (declare-const Y_0 Real) (declare-const Y_1 Real)
 (assert (<= X_0 0.5)) (assert (>= X_0 -1e-1))
 (assert (or (and (>= Y_0 Y_1) (< (* 2 Y_0) 3)) (<= (- Y_0 Y_1) -4.25)))"""
@@ -58,6 +62,7 @@ def memory_cap():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("damage")
     gf.save(NET, folder / "net.gf")
+    gf.save(FOREST, folder / "forest.gf")
     gf.to_onnx(NET, folder / "net.onnx")
     return folder
 
@@ -114,9 +119,9 @@ def test_a_damaged_model_file_is_the_same_network_or_is_refused(folder, seed):
     assert found is None or found == NET
 
 
-def resealed(raw, change):
-    """The file with its document changed, and a checksum that fits."""
-    tensors = safetensors.numpy.load(raw)
+def resealed(raw, change=len, replaced=()):
+    """The file with its document changed or some tensors replaced, and a checksum that fits."""
+    tensors = safetensors.numpy.load(raw) | dict(replaced)
     header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
     document = json.loads(header["__metadata__"]["glassfold"])
     del document["checksum"]
@@ -125,10 +130,11 @@ def resealed(raw, change):
     return safetensors.numpy.save(tensors, {"glassfold": container._text(document)})
 
 
+@pytest.mark.parametrize("name", ["net.gf", "forest.gf"])
 @many
-@given(seeds)
-@example(404034687)  # the cell, in place of the whole
-def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed):
+@given(seed=seeds)
+@example(seed=404034687)  # the cell, in place of the whole
+def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, name, seed):
     random = np.random.default_rng(seed)
 
     def slots(value):
@@ -154,10 +160,61 @@ def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed)
         ]
         parent[key] = options[random.integers(len(options))]
 
-    net = attempt(gf.load, folder / "x", resealed((folder / "net.gf").read_bytes(), forge))
+    net = attempt(gf.load, folder / "x", resealed((folder / name).read_bytes(), forge))
     if net is not None and net != NET:
         y = net(Maker(seed).value(net.dom))  # it may now be any part of the network
         assert size(pack(net.cod, [y], np.dtype(float))) == 1  # which refuses another type
+
+
+@many
+@given(seeds)
+def test_a_forest_with_a_forged_array_means_what_it_says_or_is_refused(folder, seed):
+    random, raw = np.random.default_rng(seed), (folder / "forest.gf").read_bytes()
+    tensors = safetensors.numpy.load(raw)
+    array = tensors[name := random.choice(sorted(tensors))].copy()
+    numbers_ = [-1, 0, 1, 2, 5, 2**31 - 1, -(2**31)] + [np.inf, np.nan] * ("trees.cuts" in name)
+    array.flat[random.integers(array.size)] = numbers_[random.integers(len(numbers_))]
+    others = [array.ravel()[1:], array[None], np.float32(array), np.int8(array > 0), array.T.copy()]
+    forged = {name: np.asarray([*[array] * 5, *others][random.integers(10)])}
+    if (net := attempt(gf.load, folder / "x", resealed(raw, replaced=forged))) is not None:
+        x = random.normal(size=3)
+        assert_close(net(x), reference.run(net, x))
+
+
+def one_long_tree(levels):
+    """Each split has a leaf on its left."""
+    nodes = np.arange(2 * levels + 1)
+    left = np.where((nodes % 2 == 0) & (nodes < 2 * levels), nodes + 1, -1)
+    return as_network([DecisionTree(left, left + 1, 0 * nodes, nodes, nodes < 0, nodes)], 1, [0])
+
+
+def test_a_forest_that_is_too_deep_or_too_wide_is_refused_by_its_limit(tmp_path, monkeypatch):
+    gf.save(one_long_tree(limits.SPLIT_LEVELS), path := tmp_path / "x.gf")
+    assert gf.load(path)([1e6]) == 2 * limits.SPLIT_LEVELS
+    with pytest.raises(gf.GlassfoldError, match="over 4,095 levels of splits in one tree"):
+        gf.save(one_long_tree(limits.SPLIT_LEVELS + 1), path)
+    gf.save(FOREST, path)
+    monkeypatch.setattr(limits, "ARRAY_ENTRIES", 3)
+    with pytest.raises(gf.GlassfoldError, match="over 3 numbers in one value"):
+        gf.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("trees.sizes", lambda a: a + np.int64(2**62), "splits of a forest have the wrong fields"),
+        ("trees.cut_counts", lambda a: a * 2**28, "nodes of a forest do not form trees"),
+        ("trees.features", np.sort, "nodes of a forest do not form trees"),
+        ("trees.outputs", lambda a: a + 2**30, "parts of a forest do not fit together"),
+        ("values", lambda a: a[1:], "parts of a forest do not fit together"),
+    ],
+)
+def test_a_forged_forest_is_refused_with_its_fault(folder, name, change, cause):
+    raw = (folder / "forest.gf").read_bytes()
+    forged = {f"net.{name}": change(safetensors.numpy.load(raw)[f"net.{name}"])}
+    (folder / "x").write_bytes(resealed(raw, replaced=forged))
+    with pytest.raises(gf.GlassfoldError, match=f"is damaged: the {cause}"):
+        gf.load(folder / "x")
 
 
 def check_onnx(onnxruntime, folder, raw):

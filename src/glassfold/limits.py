@@ -16,6 +16,7 @@ COLUMNS = 20_000
 SHEET_CELLS = 50_000_000
 PICTURE_PIXELS = 100_000_000
 TREE_NODES = 100_000
+SPLIT_LEVELS = 2**12 - 1  # of a decision tree that is read from a file
 SPLIT_TABLE_ENTRIES = 2**29  # a forest's splits on sets, each times the cuts of its feature
 SENTENCE_TOKENS = 1_000  # in translation, where the work grows with the square
 TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it is used

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Scan, Unfold
 from glassfold.core.paths import Key
 from glassfold.core.primitives.families import Activation, Primitive
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms
-from glassfold.errors import aligned, whole_number
+from glassfold.errors import aligned, counted, whole_number
 
 _WIDEST_TYPE = 44
 
@@ -53,11 +54,13 @@ def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tupl
 def is_one_layer(node: Network) -> bool:
     """Return whether a subnetwork prints as one line, as a dense layer and its activation do.
 
-    That is a named chain of primitives, of which at most one has weights.
+    That is a named chain of primitives, of which at most one has weights. A forest is left out,
+    since its own line says how large it is.
     """
     if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
         return False
-    return sum(link.weight_count > 0 for link in node.body) <= 1
+    weighted = [link for link in node.body if link.weight_count]
+    return len(weighted) <= 1 and not any(isinstance(link, Forest) for link in weighted)
 
 
 def title_of(node: Network) -> str:
@@ -69,6 +72,8 @@ def title_of(node: Network) -> str:
             return "scan from the right"
         case Unfold():
             return f"unfold, {node.length} steps"
+        case Forest():
+            return f"forest, {counted(len(node.trees), 'tree')}, {node.trees.leaf_count:,} leaves"
         case Chain():
             return "chain" if node.links else "identity"
     return node.label

@@ -9,9 +9,9 @@ from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.types import Array, Token
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
-from glassfold.flat_graph.forests.trees import Trees
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.container import MAIN, Tensors, read_document
+from glassfold.formats.splits import read_splits
 
 
 def open_graph(path: PathLike) -> FlatGraph:
@@ -50,7 +50,7 @@ def _lower(document: Any, tensors: Tensors) -> FlatGraph | None:
                 dtypes.append(tensors[fields["tensor"]].dtype)
                 return tensors[fields["tensor"]]
             case "splits":
-                return Trees.of_arrays({name: part.array for name, part in fields.items()})
+                return read_splits(fields)
             case "named" | "frozen":
                 fields["dom"] = fields["body"].dom
             case "parallel":

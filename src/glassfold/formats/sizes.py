@@ -5,6 +5,7 @@ from typing import Any
 
 import glassfold.limits as limits
 from glassfold.core.combinators import Graph, Unfold
+from glassfold.core.primitives.forest import Forest, ancestors
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
@@ -23,6 +24,10 @@ def check_size(net: Network, what: str) -> None:
         entries = max(_entries(node.dom), _entries(node.cod))
         if isinstance(node, Conv):  # its windows are laid side by side
             entries = max(entries, entries // node.channels * node.kernel.size // node.channels)
+        if isinstance(node, Forest):  # a row holds a leaf of each tree
+            entries = max(entries, len(node.trees) * node.values.shape[1])
+            levels = sum(2**n for n, _ in enumerate(ancestors(node.trees)))
+            limits.check_limit(what, levels, limits.SPLIT_LEVELS, "levels of splits in one tree")
         if isinstance(node, Unfold):
             limits.check_limit(what, node.length, limits.STEPS, "steps in one unfold")
         limits.check_limit(what, entries, limits.ARRAY_ENTRIES, "numbers in one value")

@@ -20,10 +20,12 @@ from glassfold.core.primitives import (
     windows,
 )
 from glassfold.core.term import Network, check_network
-from glassfold.core.types import Array, Seq, Token, Tree, atoms
+from glassfold.core.types import Array, Mismatch, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
+from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats.container import Tensors
+from glassfold.formats.splits import arrays_of, read_splits
 
 NODES: dict[str, type[Network]] = {
     node.kind: node
@@ -58,7 +60,7 @@ def _encode(value: Any, name: str, tensors: Tensors) -> Any:
         tensors[name] = np.asarray(value.array if isinstance(value, Fixed) else value, order="C")
         return {"is": "constant" if isinstance(value, Fixed) else "weights", "tensor": name}
     if isinstance(value, Trees):
-        arrays = {field.name: Fixed(getattr(value, field.name)) for field in fields(value)}
+        arrays = {key: Fixed(array) for key, array in arrays_of(value).items()}
         return {"is": "splits"} | {k: _encode(a, f"{name}.{k}", tensors) for k, a in arrays.items()}
     if isinstance(value, combinators.Frozen):
         return {"is": "frozen", "body": _encode(value.body, f"{name}.body", tensors)}
@@ -85,7 +87,7 @@ def decode(value: Any, tensors: Tensors) -> Any:
             array = tensors[parts["tensor"]]
             return as_weights(array, check_float(array.dtype))
         case "splits":
-            return Trees.of_arrays({key: part.array for key, part in parts.items()})
+            return read_splits(parts)
         case "frozen":
             return combinators.Frozen.of(check_network(parts["body"]))
         case tag:
@@ -96,7 +98,10 @@ def decode(value: Any, tensors: Tensors) -> Any:
             for field in fields(RECORDS[tag]):
                 if field.name in parts and not _fits(parts[field.name], field.type):
                     raise ValueError(f"the {field.name} of a {tag} is of the wrong kind")
-            return RECORDS[tag](**parts)
+            try:
+                return RECORDS[tag](**parts)
+            except (GlassfoldError, Mismatch) as error:
+                raise ValueError(f"the parts of a {tag} do not fit together") from error
 
 
 # In a forked process, weights stay NumPy's arrays.

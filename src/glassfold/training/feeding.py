@@ -17,6 +17,9 @@ from glassfold.core.batches.packing import (
     pack,
     size,
 )
+from glassfold.core.primitives.affine import Impute
+from glassfold.core.primitives.forest import Forest
+from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import map_atoms
 from glassfold.core.values import Value
@@ -56,8 +59,20 @@ def _pack_examples(role: str, net: Network, settings: StepSettings, xs: Value, y
             f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}. "
             "Give at least one input, and one target for each."
         )
-    check_finite(data[0], f"{role} inputs")
+    if not _handles_missing(net, xs, data[0]):
+        check_finite(data[0], f"{role} inputs")
     return jax.tree.map(np.asarray, data)
+
+
+def _handles_missing(net: Network, xs: Value, store: Store) -> bool:
+    """Tell whether the inputs hold NaN, and forests or imputers keep all of it from the outputs."""
+    parts = jax.tree.leaves(store)
+    return (
+        any(isinstance(node, Forest | Impute) for _, node in nodes(net))
+        and any(np.isnan(part).any() for part in parts)
+        and not any(np.isinf(part).any() for part in parts)
+        and all(np.isfinite(y).all() for y in jax.tree.leaves(net.batch(xs)))
+    )
 
 
 @final

@@ -1,11 +1,13 @@
 """The forest primitive. A decision tree is a fold over its splits, and a forest sums some."""
 
+from collections.abc import Iterator
 from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glassfold.core.precision import DOUBLE, Float, as_weights
 from glassfold.core.primitives.families import Rows
@@ -14,7 +16,7 @@ from glassfold.core.types import Array, Mismatch, Type
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 
 @final
@@ -27,6 +29,7 @@ class Forest(Weighted):
     """
 
     kind = "forest"
+    units: int = eqx.field(static=True)
     trees: Trees = eqx.field(static=True)
     values: jax.Array  # leaves × the outputs of one tree
     bias: jax.Array
@@ -43,34 +46,91 @@ class Forest(Weighted):
         sums_in_single: bool = False,
     ) -> "Forest":
         weights = as_weights(values, dtype), as_weights(bias, dtype)
-        return Forest(Array(inputs), bool(dtype == DOUBLE), trees, *weights, sums_in_single)
+        is_double = bool(dtype == DOUBLE)
+        return Forest(Array(inputs), is_double, len(bias), trees, *weights, sums_in_single)
 
     def __check_init__(self) -> None:
-        if self.trees.features.max() >= vector_size(self.dom):
-            raise Mismatch(f"an Array of at least {self.trees.features.max() + 1} features")
+        if (least := int(self.trees.features.max()) + 1) > vector_size(self.dom):
+            raise Mismatch(f"an Array of at least {least} features")
         if not (
-            (self.values.ndim, self.bias.ndim) == (2, 1)
+            (self.values.ndim, self.bias.shape) == (2, (self.units,))
             and len(self.values) == self.trees.leaf_count
-            and 0 < self.values.shape[1] <= len(self.bias) - self.trees.outputs.max()
+            and 0 < self.values.shape[1] <= self.units - int(self.trees.outputs.max())
         ):
             raise GlassfoldError("The leaf values of this forest do not fit its trees.")
 
     @property
     def cod(self) -> Type:
-        return Array(len(self.bias))
+        return Array(self.units)
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        def leaves(xs: Floats) -> np.ndarray:
-            reached = self.trees.leaves(np.asarray(xs).reshape(-1, xs.shape[-1]))
-            return reached.reshape(*xs.shape[:-1], len(self.trees)).astype(np.int32)
+        return add_bias(self.total(self.values.astype(x.dtype)[_leaves(self.trees, x)]), self.bias)
 
-        # NumPy finds the leaves, so every interpretation splits a number in the same way.
-        shape = jax.ShapeDtypeStruct((len(x), len(self.trees)), np.int32)
-        reached = jax.pure_callback(
-            leaves, shape, jax.lax.stop_gradient(x), vmap_method="expand_dims"
-        )
-        outputs = (
-            self.trees.outputs[:, None] + np.arange(self.values.shape[1], dtype=np.int32)[None]
-        )
-        sums = jnp.zeros((len(x), len(self.bias)), x.dtype)
-        return add_bias(sums.at[:, outputs].add(self.values.astype(x.dtype)[reached]), self.bias)
+    def total(self, of_trees: jax.Array) -> jax.Array:
+        """Add up numbers of the shape rows × trees × outputs of a tree, into rows × outputs."""
+        firsts, width = self.trees.outputs, self.values.shape[1]
+        if width == self.units:
+            return of_trees.sum(1)
+        sums = jnp.zeros((len(of_trees), self.units), of_trees.dtype)
+        return sums.at[:, firsts[:, None] + np.arange(width, dtype=np.int32)[None]].add(of_trees)
+
+
+def _leaves(trees: Trees, x: jax.Array) -> jax.Array:
+    """Compute `Trees.leaves` in JAX, from the same tables."""
+    nodes = jnp.broadcast_to(as_indices(trees.roots), (len(x), len(trees)))
+    if trees.levels:
+        columns, starts, left = map(as_indices, (*trees.routing[:2], trees.left))
+        sides, (bins, is_missing) = jnp.asarray(trees.routing.sides), bins_of(trees, x)
+        last = as_indices([[len(edges) + 1 for edges in trees.edges.values()]])
+        bins = jnp.hstack([jnp.where(is_missing, last, bins), jnp.where(is_missing, 0, bins)])
+
+        def descend(_: int, nodes: jax.Array) -> jax.Array:
+            its_bins = jnp.take_along_axis(bins, columns[nodes], 1, mode="clip")
+            return left[nodes] + sides[starts[nodes] + its_bins].astype(np.int32)
+
+        nodes = jax.lax.fori_loop(0, len(trees.levels), descend, nodes)
+    return as_indices(trees.leaf_numbers)[nodes]
+
+
+def bins_of(trees: Trees, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each feature that the trees read, count its `edges` below each row's number by binary
+    search, and tell whether that number is missing."""
+    counts = np.array([*map(len, trees.edges.values())])
+    cuts = np.concatenate([*trees.edges.values(), [trees.largest]])
+    with np.errstate(over="ignore", under="ignore"):  # rounded down, a cut splits numbers as before
+        near = cuts.astype(x.dtype)
+        near = np.where(near > cuts, np.nextafter(near, x.dtype.type(-np.inf)), near)
+    x = jax.lax.stop_gradient(x)[:, as_indices([*trees.edges])]
+    edges, numbers = _ordered(jnp.asarray(near)), _ordered(x)
+    before, most = as_indices([np.cumsum(counts) - counts - 1]), as_indices([counts])
+
+    def narrow(bins: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+        further = bins + step
+        return jnp.where(
+            (further <= most) & (edges[before + further] < numbers), further, bins
+        ), None
+
+    steps = as_indices(2 ** np.arange(int(counts.max()).bit_length())[::-1])
+    bins = jax.lax.scan(narrow, jnp.zeros(x.shape, np.int32), steps)[0]
+    return bins, jnp.isnan(x) | (numbers > edges[-1])
+
+
+def _ordered(x: jax.Array) -> jax.Array:
+    """Map floats to integers in the same order, since XLA compares a subnormal float as 0."""
+    bits = jax.lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+    return jnp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+
+
+def ancestors(trees: Trees) -> Iterator[Ints]:
+    """Yield each node's ancestor 1, 2, 4… levels up, while any node lies that deep. A node that
+    has no such ancestor gets its root."""
+    above, has_one = np.arange(len(trees.features)), np.ones(len(trees.features), bool)
+    has_one[trees.roots] = False
+    above[has_one] = np.repeat(np.flatnonzero(~trees.is_leaf), 2)
+    while has_one.any():
+        yield above
+        above, has_one = above[above], has_one[above]
+
+
+def as_indices(numbers: ArrayLike) -> jax.Array:
+    return jnp.asarray(np.asarray(numbers, np.int32))

@@ -54,7 +54,7 @@ def work_per_row(net: Network) -> float:
         return np.inf
     primitives: list[Any] = [node for _, node in nodes(net) if isinstance(node, Primitive)]
     entries = sum(node.cod.size for node in primitives)
-    # Compiling does not speed up a forest, whose leaves NumPy finds either way.
+    # A row reads few of a forest's leaves, and NumPy finds them about as fast as XLA.
     weights = [node for node in primitives if not isinstance(node, Forest)]
     products = sum(node.weight_count for node in weights if not isinstance(node, Embedding))
     is_large = max(entries, sum(node.weight_count for node in weights)) > _MOST_NUMBERS

@@ -21,6 +21,7 @@ from glassfold.core.batches.entries import arrays, flat, over, unflat
 from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Impute
 from glassfold.core.primitives.families import Lookup, Move, Primitive, Rows
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Conv
@@ -157,7 +158,7 @@ class RelaxedNet:
             if isinstance(node, Move) or trail not in planes:  # the second lie past the query
                 return node.apply(x, scope.rows)
             slopes, offset = scope.probe.nudges[trail]
-            if isinstance(node, Lookup):
+            if isinstance(node, Lookup | Forest):
                 return offset
             if slopes is None:
                 return affine(node, x, scope.rows, self.setting.rounding).linear(x) + offset

@@ -20,6 +20,7 @@ from glassfold.core.primitives import families
 from glassfold.core.primitives.affine import Dropout, Impute, OneHot
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Affine, Move, Primitive, Rows, rule_for
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.routing import Reshape
@@ -34,6 +35,7 @@ from glassfold.flat_graph.relaxations import curves, log_softmax, planes
 from glassfold.layers.products import expand_matmul
 from glassfold.verification.traced.affine_maps import Moments, affine
 from glassfold.verification.traced.boxed import axis_of, boxed, ends
+from glassfold.verification.traced.forests import bound_forest
 
 # By a nonlinear primitive's trail, a box for each operand that is known to hold it.
 Known = Mapping[str, tuple[Box, ...]]
@@ -255,4 +257,5 @@ RULES: dict[type, Callable[[Any, Any, _Context], Value]] = {
     Product: _product,
     Max: _max,
     Softmax: _softmax,
+    Forest: lambda node, x, at: bound_forest(node, x, at.setting.rounding),
 }

@@ -14,15 +14,17 @@ from glassfold.core.batches.entries import over
 from glassfold.core.primitives.affine import OneHot
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Lookup, Primitive, Rows, Summing, rule_for
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, select
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.relaxations import curves, planes
-from glassfold.flat_graph.relaxations.planes import Relaxation, Slopes
+from glassfold.flat_graph.relaxations.planes import Planes, Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine, size_of
 from glassfold.verification.traced.boxed import axis_of
+from glassfold.verification.traced.forests import bound_forest
 from glassfold.verification.traced.ibp import Setting, Visits, allowed
 
 
@@ -134,6 +136,13 @@ def _across(node: Max | Softmax, given: Value, rows: Rows, setting: Setting) -> 
     return planes.relax_softmax(axis, x, node.log, setting.rounding)
 
 
+def _forest(node: Forest, x: Box, rows: Rows, setting: Setting) -> Relaxation:
+    """Relax a forest by its interval, with no slopes. A tighter box of inputs may narrow that."""
+    y = bound_forest(node, x, setting.rounding)
+    whole = Planes(Slopes((), ()), y, y.magnitude)
+    return Relaxation(lambda _: whole, (), lambda: (x.radius,))
+
+
 RULES: dict[type, Callable[[Any, Any, Rows, Setting], Relaxation | Linear]] = {
     Summing: _affine,
     Lookup: _lookup,
@@ -141,4 +150,5 @@ RULES: dict[type, Callable[[Any, Any, Rows, Setting], Relaxation | Linear]] = {
     Product: _product,
     Max: _across,
     Softmax: _across,
+    Forest: _forest,
 }
