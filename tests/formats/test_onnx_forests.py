@@ -9,6 +9,7 @@ import glassfold as gf
 from glassfold.core.primitives.forest import Forest
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats.onnx.exporting import trial
+from glassfold.formats.onnx.importing.importer import Importer
 
 pytestmark = pytest.mark.usefixtures("onnxruntime")
 CUTS, LARGEST = np.array([-1e300, -0.7, 0, 0.1, 0.1 + 1e-12, 1 / 3, 2.5]), 10.1
@@ -40,6 +41,9 @@ def test_an_export_splits_exactly_at_every_cut(dtype, largest, tmp_path):
         expected = [run_trees(trees, bias, x) for x in np.where(wide > largest, np.nan, wide)]
         (found,) = trial.run(exported(net, tmp_path / "net.onnx"), xs)
         np.testing.assert_allclose(found, expected, atol=1e-5)
+        if seed < 3:  # from the graph itself, and not from the term that the file keeps
+            again = Importer(onnx.load(tmp_path / "net.onnx"), "net").read(0).net
+            np.testing.assert_allclose(again.batch(xs), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

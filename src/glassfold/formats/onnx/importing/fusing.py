@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 
+from glassfold.formats.onnx.importing.ensembles import TREE_OPERATORS
 from glassfold.formats.onnx.importing.protobuf import OnnxNode
 
 SCALE_SHIFT, IMPUTE = "glassfold.ScaleShift", "glassfold.Impute"
@@ -35,7 +36,8 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
     """Yield the ONNX nodes, merging each run of nodes that forms one layer into a single node.
 
     A MatMul merges with the Add of its bias. The last Mul and Add of a normalisation become
-    trainable weights. A Where that replaces NaN becomes an imputer.
+    trainable weights. A Where that replaces NaN becomes an imputer, and one that gives trees NaN
+    for a large number joins them.
     """
     producers = {name: node for node in nodes for name in node.outputs}
 
@@ -56,6 +58,10 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
         """
         pair = sorted(node.inputs, key=lambda name: name not in varying)
         return pair if len(pair) == 2 and pair[0] in varying and pair[1] not in varying else []
+
+    def only_read(name: str, kind: str) -> OnnxNode | None:
+        node = by_output.get(name)
+        return node if node and node.kind == kind and reads[name] == 1 else None
 
     def with_earlier_type(node: OnnxNode) -> OnnxNode:
         """Make a CastLike node take its type from a Mul's or MatMul's input, not from its output.
@@ -88,6 +94,15 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
                 is_safe = x in producers and producers[x].kind == "Softmax"
                 kind, inputs = ("Identity", [x]) if is_safe else (IMPUTE, [x, fill])
                 node = node._replace(kind=kind, inputs=inputs)
+        elif node.kind in TREE_OPERATORS and (where := only_read(node.inputs[0], "Where")):
+            test = only_read(where.inputs[0], "Greater")
+            if (
+                test
+                and test.inputs[0] == where.inputs[2]
+                and varying.isdisjoint([test.inputs[1], where.inputs[1]])
+            ):
+                del by_output[test.outputs[0]], by_output[where.outputs[0]]
+                node = node._replace(inputs=[*test.inputs, where.inputs[1]])
         by_output[next(filter(None, node.outputs))] = node
     needed = Counter(name for node in by_output.values() for name in node.inputs)
     was_read = Counter(name for node in nodes for name in node.inputs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 import onnx
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from glassfold.core.combinators import Graph, chain
 from glassfold.core.precision import DOUBLE, SINGLE, Float
@@ -21,6 +21,7 @@ from glassfold.core.wiring import Wires, graph
 from glassfold.errors import GlassfoldError, in_prose, raise_if_ours, whole_number
 from glassfold.formats.onnx.importing.inputs import HINTS, GraphInput, input_of, sizes_of
 from glassfold.formats.onnx.importing.interpreter import evaluate_graph, find_unsupported
+from glassfold.formats.onnx.importing.labels import is_classical
 from glassfold.formats.onnx.importing.opsets import find_violations
 from glassfold.formats.onnx.importing.outputs import nan_unless_length, output_of
 from glassfold.formats.onnx.importing.protobuf import needed_nodes
@@ -134,6 +135,13 @@ class Importer:
     ) -> list[GraphInput]:
         """Check that the graph's opset and operators are supported, and describe its inputs."""
         declared, body, opset = declared_inputs(self.model), self.model.graph, self._opset
+        if words := [
+            i.name for i in declared if i.type.tensor_type.elem_type == TensorProto.STRING
+        ]:
+            raise UnsupportedGraph(
+                f"its input {words[0]!r} is text, and a network takes only numbers. Import it with "
+                "the data and its target, as a model of a table"
+            )
         if missing := sorted(set(find_unsupported(body, {given.name for given in declared}))):
             raise UnsupportedGraph(f"these are not supported: {'; '.join(missing)}")
         if not OLDEST_OPSET <= opset <= _NEWEST_OPSET:
@@ -148,10 +156,8 @@ class Importer:
             )
         axes = axis if isinstance(axis, list) else [axis] * len(declared)
         pairs = zip(declared, axes, strict=True)
-        return [
-            input_of(given, body, batch_axis, shape, self.codes_as_numbers)
-            for given, batch_axis in pairs
-        ]
+        as_numbers = self.codes_as_numbers or is_classical(self.model)
+        return [input_of(given, body, batch_axis, shape, as_numbers) for given, batch_axis in pairs]
 
     def _trace_at_any_size(self, inputs: list[GraphInput]) -> ImportedGraph:
         """Trace the ONNX graph into a network that works at any batch size and sequence length.
@@ -187,7 +193,8 @@ class Importer:
         if any(kind == np.float16 for kind in kinds or stored):
             raise UnsupportedGraph("it computes in float16")
         if self.model.producer_name == "glassfold":  # its columns and predictions are float64
-            return [SINGLE, DOUBLE]
+            names = {each.name for node in self.model.graph.node for each in node.attribute}
+            return [DOUBLE, SINGLE] if "nodes_values_as_tensor" in names else [SINGLE, DOUBLE]
         return [DOUBLE if any(kind == DOUBLE for kind in kinds or stored) else SINGLE]
 
     def _constant_matrices(self, stored: dict[str, np.ndarray]) -> list[tuple[np.ndarray, bool]]:

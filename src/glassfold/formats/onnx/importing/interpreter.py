@@ -24,6 +24,7 @@ from glassfold.formats.onnx.importing.masks import ENTRYWISE, fold_mask_cases
 from glassfold.formats.onnx.importing.operators import OPERATORS, NodeCall
 from glassfold.formats.onnx.importing.ops import (
     arithmetic,
+    classical,
     logic,
     lookups,
     moving,
@@ -45,7 +46,18 @@ from glassfold.formats.onnx.importing.views import (
 )
 
 # Imported to register their rules.
-_RULES = arithmetic, logic, lookups, moving, norms, products, recurrent, resizing, sliding
+_RULES = (
+    arithmetic,
+    classical,
+    logic,
+    lookups,
+    moving,
+    norms,
+    products,
+    recurrent,
+    resizing,
+    sliding,
+)
 _OF_SHAPES = ("Shape", "Size")
 _FAULTS = (*MALFORMED, UnsupportedGraph, Mismatch, GlassfoldError, RuntimeError, AssertionError)
 

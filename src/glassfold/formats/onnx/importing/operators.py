@@ -1,6 +1,7 @@
 """The registry of import rules, one for each ONNX operator.
 
-A rule's keyword-only parameters are the attributes that it supports.
+A rule's keyword-only parameters are the attributes that it supports. One with `**attributes` takes
+all that its operator's specification has.
 """
 
 import inspect
@@ -38,10 +39,15 @@ class ImportRule:
     allowed: dict[str, Callable[[Any], Any]]  # by attribute, a test of whether a value is supported
     takes_tokens: bool
 
+    def _known(self, attributes: dict[str, Any]) -> set[str]:
+        parameters = inspect.signature(self.rule).parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return set(attributes)
+        return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+
     def find_unsupported_attributes(self, attributes: dict[str, Any]) -> list[str]:
         """List the attributes, or the values of attributes, that the rule does not support."""
-        parameters = inspect.signature(self.rule).parameters.values()
-        known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        known = self._known(attributes)
         return [
             f"{name}={value}" if name in self.allowed else name
             for name, value in attributes.items()
@@ -51,7 +57,7 @@ class ImportRule:
     def __call__(
         self, call: NodeCall, inputs: list[Operand | None], attributes: dict[str, Any]
     ) -> list[Any]:
-        known = inspect.signature(self.rule).parameters
+        known = self._known(attributes)
         results = self.rule(call, *inputs, **{k: v for k, v in attributes.items() if k in known})
         return results if isinstance(results, list) else [results]
 

@@ -15,6 +15,9 @@ def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
 
     An operator that is newer than the opset gets its earliest specification, as in onnxruntime.
     """
+    if kind.startswith("ai.onnx.ml."):  # whose later versions only add attributes
+        domain, _, name = kind.rpartition(".")
+        return onnx.defs.get_schema(name, domain=domain) if onnx.defs.has(name, domain) else None
     versions = range(opset, onnx.defs.onnx_opset_version() + 1)
     first = next((version for version in versions if onnx.defs.has(kind, version)), None)
     return None if first is None else onnx.defs.get_schema(kind, first)

@@ -15,6 +15,7 @@ from onnx import external_data_helper, helper, numpy_helper
 import glassfold.limits as limits
 from glassfold.errors import GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, opened, read_unzipped
+from glassfold.formats.onnx.importing.labels import is_classical, keep_only_scores
 
 
 class OnnxNode(NamedTuple):
@@ -28,7 +29,10 @@ class OnnxNode(NamedTuple):
 
 
 def read_model(path: PathLike) -> onnx.ModelProto:
-    """Read an ONNX file with any weights stored beside it, and inline its functions."""
+    """Read an ONNX file with any weights stored beside it, and inline its functions.
+
+    A classifier is left with its scores as its outputs.
+    """
     try:
         model = onnx.load_model_from_string(read_unzipped(path))
     except DecodeError:
@@ -56,6 +60,8 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         raise GlassfoldError(
             f"{path} is damaged: the model's weights cannot be read ({error})."
         ) from None
+    if is_classical(model):
+        keep_only_scores(model)
     return model
 
 

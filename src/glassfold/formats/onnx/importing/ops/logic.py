@@ -96,11 +96,11 @@ def _where(call: NodeCall, condition: Operand, a: Operand, b: Operand) -> View:
 
 
 @operator(IMPUTE)
-def _impute(call: NodeCall, x: View, fill: np.ndarray) -> View:
-    def impute(wire: Wire, fill: np.ndarray) -> Wire:
+def impute(call: NodeCall, x: View, fill: np.ndarray) -> View:
+    def filled(wire: Wire, fill: np.ndarray) -> Wire:
         return Impute(wire.type, Fixed(fill))(wire)
 
-    return lift_operator(call.trace, impute, [x, fill], [0, 0], is_wide=True)
+    return lift_operator(call.trace, filled, [x, fill], [0, 0], is_wide=True)
 
 
 @operator("IsNaN")

@@ -19,6 +19,7 @@ from glassfold.formats.onnx.importing.operators import (
     require_constant,
     require_integers,
 )
+from glassfold.formats.onnx.importing.piecewise import equals
 from glassfold.formats.onnx.importing.views import (
     DISPUTED,
     MISFIT,
@@ -58,6 +59,8 @@ def _cast(call: NodeCall, x: View, *, to: int, saturate: int = 1) -> View:
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if x.is_token and dtype == np.bool_ and x.shift is None:
         return mask_of(call.trace, x, np.arange(x.item.count) > 0, bool)
+    if dtype == np.bool_ and not (x.is_token or x.is_rounded) and x.shift is None:
+        return equals(call.trace, x, 0, (0, 1))
     if dtype in (np.int32, np.int64):
         return (
             x

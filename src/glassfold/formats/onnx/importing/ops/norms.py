@@ -159,7 +159,7 @@ def _group_norm(
 
 
 @operator("LpNormalization", p=lambda p: p in (1, 2))
-def _lp_norm(call: NodeCall, x: View, *, axis: int = -1, p: int = 2) -> View:
+def lp_norm(call: NodeCall, x: View, *, axis: int = -1, p: int = 2) -> View:
     total = reduce_axes(
         call, "sum", elementwise(call, activation("abs" if p == 1 else "square"), x), [axis]
     )
