@@ -9,6 +9,7 @@ from hypothesis import example, given
 from terms import Case, Maker, assert_close, case, cases, covering_seeds, few, numbers
 
 import glassfold as gf
+from glassfold.attribution.problem import leaf_count
 from glassfold.core.recursion import nodes
 
 
@@ -56,8 +57,14 @@ def pick(stacked, row):
     )
 
 
+def check_refusal(net, x, method):
+    with pytest.raises(gf.GlassfoldError, match="nothing about a forest"):
+        gf.explain(net, x, method)
+
+
 def check_lrp(c, rule="epsilon"):
-    net = explainable(c)
+    if leaf_count(net := explainable(c)):
+        return check_refusal(net, c.x, "lrp")
     e = gf.explain(net, c.xs, "lrp", batch=True, rule=rule, epsilon=0.01)
     for row, x in enumerate(c.xs):
         scores = e.scores[row] if isinstance(e.scores, list) else pick(e.scores, row)
@@ -96,11 +103,14 @@ def test_shapley_values_and_integrated_gradients_add_up_too(c):
     net = explainable(c)
     baseline = other(c, net.dom, c.x)
     shapley = gf.explain(net, c.x, "shapley", baseline, samples=4)
-    integral = gf.explain(net, c.x, "integrated_gradients", baseline, steps=2000)
     gap = entry(net, c.x, shapley.index) - entry(net, baseline, shapley.index)
     assert numbers(shapley.scores).sum() == pytest.approx(gap, abs=1e-9)
+    assert len(numbers(shapley.scores)) == len(numbers(c.x))
+    if leaf_count(net):
+        return check_refusal(net, c.x, "integrated_gradients")
+    integral = gf.explain(net, c.x, "integrated_gradients", baseline, steps=2000)
     assert numbers(integral.scores).sum() == pytest.approx(gap, abs=5e-3)
-    assert len(numbers(shapley.scores)) == len(numbers(integral.scores)) == len(numbers(c.x))
+    assert len(numbers(integral.scores)) == len(numbers(c.x))
 
 
 @few

@@ -38,7 +38,9 @@ def interpolate(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
     def blend(atom: Type, x: jax.Array, baseline: jax.Array, share: jax.Array) -> jax.Array | Blend:
         if isinstance(atom, Token):
             return Blend(x, baseline, share)
-        return share * x + (1 - share) * baseline
+        between = share * x + (1 - share) * baseline
+        # A missing value (NaN) on one side must not spread to the other.
+        return jnp.where(jnp.isnan(between), jnp.where(share == 0, baseline, x), between)
 
     return over(type_, blend, x, baseline, share)
 

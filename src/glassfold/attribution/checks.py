@@ -135,7 +135,7 @@ def check_explanations(
     problem = Problem.of(
         net, xs, baseline=baseline, background=background, groups=groups, output=output
     )
-    return check(problem, method, method_for(method, len(problem.baselines), seed, **options), seed)
+    return check(problem, method, method_for(method, problem.baseline_count, seed, **options), seed)
 
 
 def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> Checks:

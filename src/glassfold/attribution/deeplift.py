@@ -14,6 +14,7 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from glassfold.attribution import direct
@@ -29,14 +30,17 @@ from glassfold.attribution.blends import amount, apply
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.families import Activation, Affine, Primitive, Rows, rule_for
+from glassfold.core.primitives.families import Activation, Affine, Move, Primitive, Rows, rule_for
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
+from glassfold.core.recursion import nodes
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
-from glassfold.core.types import Type
+from glassfold.core.types import Token, Type
 from glassfold.core.values import Value
 from glassfold.flat_graph import multipliers
+from glassfold.flat_graph.forests import shapley
 from glassfold.ndarrays import Ints
 
 
@@ -65,8 +69,12 @@ class DeepLift(Backward):
         return baseline, over(type_, lambda _, pair: pair.point, value)
 
     def rule(self, net: Network, sinks: Sinks) -> Rule:
+        may_be_missing = any(isinstance(node, Forest) for _, node in nodes(net))
+
         def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
             b, x = self.sides(node.dom, pairs)
+            if may_be_missing and not isinstance(node, Forest | Move):
+                x = over(node.dom, _refusing_missing, b, x)
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
             if not isinstance(node, Affine):  # an affine map is its own multiplier
                 known = jax.lax.stop_gradient((b, x, fb, fx))
@@ -78,7 +86,15 @@ class DeepLift(Backward):
         return through
 
     def score(self, value: Any, cotangent: Any) -> jax.Array:
-        return amount(cotangent.point) * (amount(value.point) - amount(value.baseline))
+        return amount(cotangent.point) * shapley.change(amount(value.baseline), amount(value.point))
+
+
+def _refusing_missing(atom: Type, b: jax.Array, x: jax.Array) -> jax.Array:
+    """Return `x`, with a multiplier of NaN where it is missing: arithmetic has no rule for that."""
+    if isinstance(atom, Token):
+        return x
+    multiplier = jnp.where(jnp.isnan(b) | jnp.isnan(x), jnp.nan, 1).astype(x.dtype)
+    return with_pullback(x, x, Partial(jnp.multiply, multiplier))
 
 
 def _rescale(
@@ -134,10 +150,29 @@ def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value
     return Partial(pull, along, mean, share)
 
 
+def _forest(node: Forest, rows: Rows, b: jax.Array, x: jax.Array, fb: Value, fx: Value) -> Partial:
+    """Credit each feature with its exact Shapley value against the baseline, which NumPy finds."""
+    trees, dtype = node.trees, x.dtype
+
+    def on_host(*words: Ints) -> Ints:
+        given = (np.ascontiguousarray(each).view(dtype)[..., 0] for each in words)
+        return shapley.multipliers(trees, *given)[..., None].view(np.uint16)
+
+    def pull(values: jax.Array, b: jax.Array, x: jax.Array, back: jax.Array) -> jax.Array:
+        # Floats cross as their bits, since the host's thread may have float64 turned off.
+        words = [jax.lax.bitcast_convert_type(v, np.uint16) for v in (values, b, x, back)]
+        shape = jax.ShapeDtypeStruct(words[2].shape, np.uint16)
+        found = jax.pure_callback(on_host, shape, *words, vmap_method="sequential")
+        return jax.lax.bitcast_convert_type(found, dtype)
+
+    return Partial(pull, node.values.astype(dtype), b, x)
+
+
 RULES: dict[type, Callable[..., Partial]] = {
     Activation: _rescale,
     Product: _product,
     MatMul: _matmul,
+    Forest: _forest,
     Max: _max,
     Softmax: _softmax,
 }

@@ -85,8 +85,12 @@ def explain(
     - "deeplift" adds up exactly, at the cost of about two gradients (Shrikumar et al., 2017).
     - "lrp" is layer-wise relevance propagation, and takes no baseline (Bach et al., 2015).
     - "integrated_gradients" adds up as its `steps` grow (Sundararajan et al., 2017).
-    - "shapley" is exact for up to 12 features, and otherwise draws `samples` orders of them.
+    - "shapley" is exact for up to 12 features, and otherwise draws `samples` orders of them. For a
+      forest it is exact for any number, and quick even against a large `background`.
     - "occlusion", "gradient" and "gradient_x_input" promise no sum. The last two take no baseline.
+
+    A network that has a forest takes only "deeplift", "shapley" and "occlusion", and its input may
+    hold NaN for a missing value.
 
     Args:
         net: The network to explain.
@@ -129,7 +133,7 @@ def explain(
         net, xs, baseline=baseline, background=background, groups=groups, output=output
     )
     options = {"rule": rule, "epsilon": epsilon, "gamma": gamma, "steps": steps, "samples": samples}
-    scorer = method_for(method, len(problem.baselines), seed, **options)
+    scorer = method_for(method, problem.baseline_count, seed, **options)
     check_baseline(method, scorer, baseline, background)
     if groups is not None and method not in ("shapley", "occlusion"):
         raise GlassfoldError(

@@ -70,7 +70,7 @@ class Inside:
         self._net, self._dtype = net, dtype = problem.net, problem.dtype
         (answer,) = score_batches(problem, method)
         self._index, self._loss = answer.attribution.index, None if loss is None else as_loss(loss)
-        batch = problem.alone()
+        batch = problem.first(1)
         self._x = batch.x
         with computing_in(dtype):
             self._states = jax.device_get(_run_with_probe(net, self._x, {}, dtype)[1])

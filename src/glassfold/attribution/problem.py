@@ -1,7 +1,8 @@
 """What is to be explained: examples, their baselines, their features and an output of each."""
 
+import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -14,10 +15,12 @@ from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entrie
 from glassfold.core.batches.packing import Ragged, Store, pack, size
 from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
+from glassfold.core.primitives.forest import Forest
+from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import batch_limits
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
-from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
+from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed_size
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats, Ints
@@ -34,9 +37,13 @@ class Batch:
 
     rows: Ints
     x: Value
-    baselines: list[Value]
     groups: Value | None
     index: NDArray[np.int32]
+    _baselines: Iterable[Value]  # made only if they are read, since a background may be large
+
+    @functools.cached_property
+    def baselines(self) -> list[Value]:
+        return list(self._baselines)
 
     def features(self, dom: Type) -> np.ndarray:
         """Return the number of the feature that each input entry belongs to, as rows × entries."""
@@ -53,8 +60,9 @@ class Problem:
     net: Network
     dtype: Float
     xs: Store
-    baselines: list[Store]  # each holds an example for every row, or one for them all
-    groups: Store | None  # likewise
+    against: Store  # a background, or else a baseline for every row or one for them all
+    is_background: bool
+    groups: Store | None  # for every row, or one for them all
     index: NDArray[np.int32]
 
     @staticmethod
@@ -77,10 +85,12 @@ class Problem:
         store = pack(net.dom, xs, dtype)
         if not size(store):
             raise GlassfoldError("There are no examples to explain: the batch given is empty.")
-        baselines = _baselines(net.dom, store, baseline, background, dtype)
-        for what, given in [("input", store), *(("baseline", one) for one in baselines)]:
-            if not all(np.isfinite(leaf).all() for leaf in arrays(net.dom, given)):
-                raise GlassfoldError(f"The {what} holds NaN or infinite values.")
+        against = _against(net.dom, store, baseline, background, dtype)
+        is_refused = np.isinf if leaf_count(net) else lambda leaf: ~np.isfinite(leaf)
+        for what, given in [("input", store), ("baseline", against)]:
+            if any(is_refused(leaf).any() for leaf in arrays(net.dom, given)):
+                kinds = "infinite" if leaf_count(net) else "NaN or infinite"
+                raise GlassfoldError(f"The {what} holds {kinds} values.")
         if groups is not None:
             groups = _pack_like_input(net.dom, store, groups, "The groups")
             if any(np.any((g % 1 != 0) | (g < NO_FEATURE)) for g in arrays(net.dom, groups)):
@@ -88,10 +98,23 @@ class Problem:
                     "groups= must give each input entry the number of its feature: a whole number "
                     "from 0, or −1 for none. It holds a fraction or a number below −1."
                 )
-        return Problem(net, dtype, store, baselines, groups, _indices(net.cod, output, size(store)))
+        index = _indices(net.cod, output, size(store))
+        return Problem(net, dtype, store, against, background is not None, groups, index)
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def baseline_count(self) -> int:
+        return size(self.against) if self.is_background else 1
+
+    @functools.cached_property
+    def baselines(self) -> list[Store]:
+        """The baselines to average over. Each holds an example for every row, or one for all."""
+        if not self.is_background:
+            return [self.against]
+        dom, rows = self.net.dom, range(self.baseline_count)
+        return [_typed(dom, _repack_row(dom, self.against, row), self.dtype) for row in rows]
 
     @property
     def is_even(self) -> bool:
@@ -104,19 +127,30 @@ class Problem:
         for rows, filled, pick in batches(self.xs, len(self), *how):
             yield self._batch(rows, filled, pick)
 
-    def alone(self) -> Batch:
-        """Return a batch of just the first example to explain, with no padding."""
-        first = np.zeros(1, np.int32)
-        return self._batch(first, first, take)
+    def first(self, count: int) -> Batch:
+        """Return a batch of the first examples to explain, with no padding."""
+        rows = np.arange(count, dtype=np.int32)
+        return self._batch(rows, rows, take)
 
     def _batch(self, rows: Ints, filled: Ints, pick: Callable[[Store, Ints], Value]) -> Batch:
-        x, *baselines = (pick(store, filled % size(store)) for store in (self.xs, *self.baselines))
+        x = pick(self.xs, filled)
         groups = None if self.groups is None else pick(self.groups, filled % size(self.groups))
-        if groups is not None:
-            baselines = [
-                over(self.net.dom, _hold_non_features, x, one, groups) for one in baselines
-            ]
-        return Batch(rows, x, baselines, groups, self.index[filled])
+
+        def baselines() -> Iterator[Value]:
+            for store in self.baselines:
+                one = pick(store, filled % size(store))
+                yield (
+                    one
+                    if groups is None
+                    else over(self.net.dom, _hold_non_features, x, one, groups)
+                )
+
+        return Batch(rows, x, groups, self.index[filled], baselines())
+
+
+def leaf_count(net: Network) -> int:
+    """Count the leaves of all the forests in a network."""
+    return sum(node.trees.leaf_count for _, node in nodes(net) if isinstance(node, Forest))
 
 
 def _hold_non_features(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:
@@ -124,27 +158,31 @@ def _hold_non_features(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floa
     return np.where(group == NO_FEATURE, x, baseline)
 
 
-def _baselines(
-    dom: Type, xs: Store, baseline: Value, background: Value, dtype: Float
-) -> list[Store]:
+def _against(dom: Type, xs: Store, baseline: Value, background: Value, dtype: Float) -> Store:
     if background is not None:
         if baseline is not None:
             raise GlassfoldError("Give a baseline or a background, not both.")
-        sample = pack(as_numbers(dom), background, DOUBLE)
-        if not size(sample):
+        store = pack(as_numbers(dom), background, DOUBLE)
+        if not size(store):
             raise GlassfoldError("background= must hold at least one example, but it is empty.")
-        stores = [_repack_row(dom, sample, row) for row in range(size(sample))]
-        for store in stores:
-            _check_same_structure(xs, store, "Each example of the background")
+        for row in range(0 if has_fixed_size(dom) else size(store)):
+            _check_same_structure(
+                xs, _repack_row(dom, store, row), "Each example of the background"
+            )
     elif baseline is None or isinstance(baseline, numbers.Real):
         like = _repack_row(dom, xs, 0) if _are_even(xs) else xs
 
         def fill(atom: Type, leaf: np.ndarray) -> Floats:
             return np.full(leaf.shape, ABSENT if isinstance(atom, Token) else baseline or 0, DOUBLE)
 
-        stores = [over(dom, fill, like)]
+        store = over(dom, fill, like)
     else:
-        stores = [_pack_like_input(dom, xs, baseline, "The baseline")]
+        store = _pack_like_input(dom, xs, baseline, "The baseline")
+    return _typed(dom, store, dtype)
+
+
+def _typed(dom: Type, store: Store, dtype: Float) -> Store:
+    """Convert a baseline that is packed as numbers into the input's own floats and tokens."""
 
     def typed(atom: Type, leaf: Floats) -> np.ndarray:
         if not isinstance(atom, Token):
@@ -156,7 +194,7 @@ def _baselines(
             )
         return leaf.astype(np.int32)
 
-    return [over(dom, typed, store) for store in stores]
+    return over(dom, typed, store)
 
 
 def _repack_row(dom: Type, store: Store, row: int) -> Store:

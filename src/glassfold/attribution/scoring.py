@@ -15,9 +15,10 @@ from glassfold.attribution.blends import ABSENT
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.gradients import Gradient, GradientTimesInput, IntegratedGradients
 from glassfold.attribution.lrp import RULE_NAMES, Lrp
-from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
+from glassfold.attribution.problem import NO_FEATURE, Batch, Problem, leaf_count
 from glassfold.attribution.shapley import DEFAULT_SAMPLES, Occlusion, Shapley
-from glassfold.core.batches.entries import flat, live_entries, over
+from glassfold.attribution.trees import TreeShapley
+from glassfold.core.batches.entries import arrays, flat, live_entries, over
 from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.term import Network
@@ -120,14 +121,30 @@ def _apply(method: AttributionMethod, net: Network, batch: Batch, dtype: Float) 
         return _mean(method(net, batch.x, b, batch.index, features, dtype) for b in baselines)
 
 
+def _attributions(
+    problem: Problem, method: AttributionMethod
+) -> Iterator[tuple[Batch, Attribution]]:
+    if not isinstance(method, DeepLift | Shapley | Occlusion) and leaf_count(problem.net):
+        raise GlassfoldError(
+            "Gradients and LRP say nothing about a forest, since its output is flat between its "
+            "cuts. Use the method shapley, deeplift or occlusion."
+        )
+    if isinstance(method, Shapley) and not method.is_forced:
+        trees = TreeShapley.of(problem)
+        if trees and (trees.is_exact or method.is_lenient):
+            yield (whole := problem.first(len(problem))), trees.attribution(whole)
+            return
+    for batch in problem.batches():
+        yield batch, _apply(method, problem.net, batch, problem.dtype)
+
+
 def score_batches(
     problem: Problem, method: AttributionMethod, warns: bool = True
 ) -> Iterator[Scored]:
     """Yield each batch with its scores, and warn at the end if any residual was large."""
     net, worst, large = problem.net, 0.0, 0
-    for batch in problem.batches():
-        count, attribution = len(batch.rows), _apply(method, net, batch, problem.dtype)
-        entries = flat(net.dom, attribution.scores)
+    for batch, attribution in _attributions(problem, method):
+        count, entries = len(batch.rows), flat(net.dom, attribution.scores)
         if not has_fixed_size(net.dom):
             entries = np.where(live_entries(net.dom, batch.x), entries, 0)
         with np.errstate(invalid="ignore"):  # `_check` reports it
@@ -186,17 +203,23 @@ def _is_float(array: np.ndarray) -> bool:
     return bool(array.dtype.kind == "f")
 
 
+def _has_missing(problem: Problem) -> bool:
+    leaves = (arrays(problem.net.dom, store) for store in (problem.xs, problem.against))
+    return any(np.isnan(leaf).any() for each in leaves for leaf in each)
+
+
 def _check(problem: Problem, batch: Batch, attribution: Attribution, total: Floats) -> None:
     at_baseline = (
         attribution.output if attribution.baseline_output is None else attribution.baseline_output
     )
+    cause = "a division by 0 or overflow"
+    if not np.isfinite(total).all() and _has_missing(problem):
+        cause = "arithmetic on a missing value before it reaches a forest. Use the method shapley"
     faults = {
         "has no such output: the index given as output= is out of range": attribution.index < 0,
         "has an output that is NaN or infinite": ~np.isfinite(attribution.output),
         "needs another baseline: the output there is NaN or infinite": ~np.isfinite(at_baseline),
-        "has scores that are NaN or infinite, as from a division by 0 or overflow": ~np.isfinite(
-            total
-        ),
+        f"has scores that are NaN or infinite, as from {cause}": ~np.isfinite(total),
     }
     for fault, where in faults.items():
         if (rows := batch.rows[where[: len(batch.rows)]]).size:

@@ -153,6 +153,7 @@ class Shapley(_GameMethod):
     samples: int
     is_forced: bool  # whether to sample even when the players are few
     random: np.random.Generator
+    is_lenient: bool = False  # whether to use a forest's own values even where they are not exact
 
     def values(self, game: Game) -> tuple[Floats, Floats | None]:
         if len(game) <= (1 if self.is_forced else MOST_EXACT):

@@ -201,7 +201,7 @@ class Explainer:
         return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
 
     def _method(self, problem: Problem) -> AttributionMethod:
-        method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
+        method = method_for(self.method, problem.baseline_count, self.seed, **self.options)
         if isinstance(method, Lrp):
             parts = (
                 at for at, n in nodes(problem.net) if isinstance(n, Named) and n.is_preprocessing

@@ -10,8 +10,9 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, Float, Rounding
 from glassfold.flat_graph.forests.axes import Placement, grid_axes
 from glassfold.flat_graph.forests.leaves import Leaves
+from glassfold.flat_graph.forests.shapley import multipliers
 from glassfold.flat_graph.forests.trees import Trees
-from glassfold.flat_graph.operations import LinearTerm, Operation
+from glassfold.flat_graph.operations import Evaluated, LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
 _AT_ONCE = 2**20  # leaf values
@@ -114,6 +115,11 @@ class ForestOp(Operation):
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()  # a forest is flat between its cuts
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        b, x = (side.xs[0].reshape(-1, self.inputs) for side in (baseline, point))
+        found = multipliers(self.forest.trees, self.forest.values, b, x, a.reshape(len(x), -1))
+        yield self.sources[0], None, found.reshape(len(a), -1)
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         y = self.forest.interval(xs[0].mapped(lambda end: end.reshape(-1, self.inputs)))

@@ -116,7 +116,10 @@ class Paths:
         for at in map(slice, starts, [*starts[1:], None]):
             steps = at, slice(depths[at].max())
             distinct = np.unique(tests[steps])
-            places, its_players = distinct.searchsorted(tests[steps]), players[at, : counts[at].max()]
+            places, its_players = (
+                distinct.searchsorted(tests[steps]),
+                players[at, : counts[at].max()],
+            )
             numbers = trees.leaf_numbers[leaves[at]]
             yield Block(numbers, distinct, places, is_right[steps], slots[steps], its_players)
 

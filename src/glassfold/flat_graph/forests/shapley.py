@@ -78,15 +78,13 @@ def shapley_values(
 
 
 def multipliers(trees: Trees, values: Floats, b: Floats, x: Floats, a: Floats) -> Floats:
-    """Return DeepLIFT's multipliers of `a · outputs`: each feature's Shapley value against the
-    baseline `b`, over its change (Chen, Lundberg and Lee, 2022). Leading axes broadcast."""
-    shape = *np.broadcast_shapes(b.shape[:-1], x.shape[:-1], a.shape[:-1]), x.shape[-1]
-    b, x, a = (np.broadcast_to(v, (*shape[:-1], v.shape[-1])).reshape(-1, v.shape[-1]) for v in (b, x, a))
+    """Return DeepLIFT's multipliers of each row's `a · outputs`: a feature's Shapley value against
+    the row's baseline in `b`, over its change (Chen, Lundberg and Lee, 2022)."""
     scores, run = np.zeros(x.shape), change(b, x)
-    found = shapley_values(trees, values, x, b, a, np.arange(shape[-1]), is_paired=True)
+    found = shapley_values(trees, values, x, b, a, np.arange(x.shape[1]), is_paired=True)
     for (feature,), of_rows in found.items():
         scores[:, feature] = of_rows
-    return (scores / np.where(run == 0, 1, run)).reshape(shape).astype(a.dtype)
+    return (scores / np.where(run == 0, 1, run)).astype(a.dtype)
 
 
 def change(b: Numbers, x: Numbers) -> Numbers:
@@ -107,7 +105,7 @@ def _merged(answers: Bools) -> tuple[Bools, Ints]:
 
 
 def _sums_by_players(block: Block, order: int, base: int) -> tuple[list[int], Floats]:
-    """Number the sets of players on a block's paths, and return the matrix that sums each's slots."""
+    """Number the sets of players on a block's paths, with the matrix that sums their slots."""
     players = block.players[:, _subsets(block.players.shape[1], order)].reshape(-1, order)
     numbers = np.where(players[:, -1] < 0, -1, players @ base ** np.arange(order)[::-1])
     keys = np.unique(numbers[numbers >= 0])
@@ -128,7 +126,9 @@ def _shares(block: Block, answers: Bools, others: Bools, counts: Any, order: int
 
     def frequencies(places: Ints, size: int) -> Floats:
         each = np.tile(counts / counts.sum(), len(ours))
-        return np.bincount((leaves * size + places).ravel(), each, len(ours) * size).reshape(-1, size)
+        return np.bincount((leaves * size + places).ravel(), each, len(ours) * size).reshape(
+            -1, size
+        )
 
     if 4**slots * sets <= min(_TABLE_ENTRIES, 256 * ours.shape[1] * theirs.shape[1]):
         table, places = frequencies(theirs, 2**slots) @ _all_values(slots, order), ours
@@ -148,8 +148,13 @@ def _paired_up(ours: Ints, theirs: Ints, frequencies: Floats, slots: int, order:
         patterns, its_leaves = ours.ravel()[start : start + step], leaves[start : start + step]
         is_reached = patterns[:, None] & theirs[its_leaves] == 0
         mine, other = np.divmod(np.flatnonzero(is_reached), theirs.shape[1])
-        at, firsts = its_leaves[mine] * theirs.shape[1] + other, np.flatnonzero(np.diff(mine, prepend=-1))
-        terms = _values(patterns[mine], theirs.take(at), slots, order).T * frequencies.take(at)[None]
+        at, firsts = (
+            its_leaves[mine] * theirs.shape[1] + other,
+            np.flatnonzero(np.diff(mine, prepend=-1)),
+        )
+        terms = (
+            _values(patterns[mine], theirs.take(at), slots, order).T * frequencies.take(at)[None]
+        )
         table[start + mine[firsts]] = np.add.reduceat(terms, firsts, 1).T
     return table
 
