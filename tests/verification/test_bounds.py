@@ -64,7 +64,8 @@ def check_laws(case, dtype):
         widths.append(np.max((high - low) / (1 + np.abs(least)), initial=0))
     assert widths[0] < (1e-9 if dtype == DOUBLE else 1e-2)
     assert widths[1] - widths[0] <= 0.01 * widths[2] + 1e-9
-    assert widths[2] <= 0.1 * widths[3] + widths[1]
+    if "forest" not in terms.kinds(net):  # a jump inside a box does not shrink with the box
+        assert widths[2] <= 0.1 * widths[3] + widths[1]
 
 
 @pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))

@@ -203,11 +203,23 @@ def drift(model: ModelPath, data: Data, as_json: Json = False) -> None:
 def compare(
     model: ModelPath,
     other: Annotated[
-        Path, typer.Argument(metavar="OTHER_MODEL", help="A model of the same target.")
+        str,
+        typer.Argument(
+            metavar="OTHER_MODEL",
+            help="A model of the same target, or column:NAME for its scores in DATA.",
+        ),
     ],
     data: Data,
     within: Annotated[
         float | None, option("AMOUNT", "How far a quantity may move and count as the same.")
+    ] = None,
+    scores: Annotated[
+        str | None,
+        option(
+            "KIND[:CLASS]",
+            "What that column holds: probability, percent, log-odds, ranking, class or quantity; "
+            "and the class that a higher number stands for.",
+        ),
     ] = None,
     out: Annotated[Path | None, option("FILE.csv", "Write the rows whose answers changed.")] = None,
     training_data: TrainingData = None,
@@ -219,12 +231,14 @@ def compare(
     """Score two models on the same rows, and say on which rows their answers differ."""
     if out is not None:
         check_ending(out, CSV)
-        check_writable(out, [model, other, data, training_data, other_training_data])
+        check_writable(out, [model, Path(other), data, training_data, other_training_data])
     from glassfold.data.writing import as_csv  # it loads pandas
 
-    names = [path.name if model.name != other.name else str(path) for path in (model, other)]
+    names = (
+        [model.name, Path(other).name] if model.name != Path(other).name else [str(model), other]
+    )
     learnt_from = training_data, other_training_data
-    comparison = load_model(model)._compare(other, data, within, names, learnt_from)
+    comparison = load_model(model)._compare(other, data, within, scores, names, learnt_from)
     if out is not None:
         write_atomically(out, as_csv(comparison.to_frame()).encode())
         print_status(f"Wrote the rows whose answers changed to {out}.")

@@ -544,16 +544,21 @@ class Model:
         data: Data,
         *,
         within: float | None = None,
+        scores: str | None = None,
         training_data: Data | None = None,
         other_training_data: Data | None = None,
     ) -> Comparison:
         """Score this model and another on the same rows, and find the rows whose answers differ.
 
         Args:
-            other: A model of the same target, or its file.
+            other: A model of the same target, or its file. For a model that is known only by its
+                scores, "column:NAME" names their column in `data`.
             data: A file, a folder or a DataFrame that both can read, with its targets.
             within: How far a quantity may move and still count as the same answer. By default it
                 is a tenth of the target's standard deviation.
+            scores: What that column holds: "probability", "percent", "log-odds", "ranking",
+                "class" or "quantity". Add the class that a higher number stands for, as in
+                "ranking:repaid". By default both are read from the data, as `assumed` then says.
             training_data: The data that this model was trained on, as for `evaluate`.
             other_training_data: The data that the other was trained on, if that is not the same.
 
@@ -571,31 +576,48 @@ class Model:
             >>> same.metric, same.difference, same.interval, same.changed
             ('auc', 0.0, [0.0, 0.0], 0.0)
         """
-        return self._compare(other, data, within, None, (training_data, other_training_data))
+        return self._compare(
+            other, data, within, scores, None, (training_data, other_training_data)
+        )
 
     def _compare(
         self,
         other: Model | PathLike,
         data: Data,
         within: float | None,
+        scores: str | None,
         paths: list[str] | None,
         training_data: tuple[Data | None, Data | None],
     ) -> Comparison:
-        from glassfold.review.validation.comparison import Contender, check_alike, compare
+        from glassfold.review.validation import comparing
 
-        other = _as_model(other, "The other")
-        names = paths or ["the first model", "the second model"]
         mine, theirs = map(_as_list, training_data)
+        names = paths or ["the first model", "the second model"]
+        first = comparing.Contender(names[0], self._task, self.net, self._origin, mine)
+        if isinstance(other, str) and other.startswith("column:"):
+            if theirs:
+                raise GlassfoldError(
+                    "Rows that the other model saw cannot be found from its scores. Leave out "
+                    "other_training_data, and give data that it was not trained on."
+                )
+            with self._reading():
+                column = other.removeprefix("column:")
+                return comparing.compare_with_column(first, column, scores, data, within)
+        if scores is not None:
+            raise GlassfoldError(
+                "The option scores is only for another model given as column:NAME."
+            )
+        other = _as_model(other, "The other")
         both = [
-            Contender(names[0], self._task, self.net, self._origin, mine),
-            Contender(names[1], other._task, other.net, other._origin, theirs or mine),
+            first,
+            comparing.Contender(names[1], other._task, other.net, other._origin, theirs or mine),
         ]
-        check_alike(self._task, other._task)
+        comparing.check_alike(self._task, other._task)
         with self._reading():
             read = self._task.read(data)
         with other._reading():  # each names the columns of a file with no header in its own way
             again = read if getattr(read, "has_header", False) else other._task.read(data)
-            return compare(both, data, [read, again], within)
+            return comparing.compare(both, data, [read, again], within)
 
     def _file_checksum(self) -> str:
         """Return the SHA-256 of the model's file, or if it has none, of what `save` would write."""

@@ -1,12 +1,12 @@
 """Measures how much of a score is luck, by Efron's paired bootstrap."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from glassfold.ndarrays import Floats
-from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.protocol import Examples
 from glassfold.tasks.subject import take_rows
 
 Answers = Mapping[str, Any]  # of the model and of each baseline, in the task's own form
@@ -14,8 +14,18 @@ RESAMPLES = 200
 _LARGEST_RESAMPLE = 2000
 
 
+class Scorer(Protocol):
+    """The part of a `Task` that judges answers."""
+
+    steps_ahead: ClassVar[int | None]
+
+    def score(
+        self, answers: Any, ys: Any, main_only: bool = False, weights: Floats | None = None
+    ) -> dict[str, float]: ...
+
+
 def bootstrap_scores(
-    task: Task,
+    task: Scorer,
     answers: Answers,
     examples: Examples,
     resamples: int = RESAMPLES,
