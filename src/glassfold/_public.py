@@ -21,6 +21,7 @@ from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats import pickles as pickles
 from glassfold.formats.estimators import from_sklearn
+from glassfold.formats.forests import from_forest
 from glassfold.formats.model_file import load, save
 from glassfold.formats.onnx import from_onnx, to_onnx
 from glassfold.formats.pytorch import from_torch
@@ -75,12 +76,12 @@ __all__ = [
     "batch_norm", "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
     "cross_entropy", "decode", "decreasing", "dense", "depthwise_conv", "dot_attention", "draw",
     "dropout", "embedding", "encoder_decoder", "explain", "feed", "fit", "flatten", "fold",
-    "from_onnx", "from_sklearn", "from_torch", "frozen", "graph", "gru", "identity", "ignores",
-    "import_model", "in_range", "increasing", "inspect", "keeps_class", "layer", "layer_gradient",
-    "layer_norm", "lenet5", "load", "log_probability", "lstm", "map", "map_accum", "max_pool",
-    "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive", "reduce", "refines",
-    "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan", "self_attention",
-    "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx", "train",
-    "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union",
+    "from_forest", "from_onnx", "from_sklearn", "from_torch", "frozen", "graph", "gru", "identity",
+    "ignores", "import_model", "in_range", "increasing", "inspect", "keeps_class", "layer",
+    "layer_gradient", "layer_norm", "lenet5", "load", "log_probability", "lstm", "map", "map_accum",
+    "max_pool", "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive", "reduce",
+    "refines", "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan",
+    "self_attention", "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx",
+    "train", "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union",
     "upgrade_pickle", "verify", "windows", "with_statistics", "zip",
 ]  # fmt: skip

@@ -115,11 +115,11 @@ def blocks(path: PathLike) -> Iterator[bytes]:
         yield from iter(functools.partial(content.read, BLOCK), b"")
 
 
-def read_unzipped(path: PathLike) -> bytes:
-    whole = io.BytesIO()
-    with opened(path, most=limits.FILE_BYTES):
+def read_unzipped(path: PathLike, most: int | None = None) -> bytes:
+    whole, most = io.BytesIO(), most or limits.FILE_BYTES
+    with opened(path, most):
         for block in blocks(path):
-            limits.check_limit(source_name(path), whole.tell(), limits.FILE_BYTES, "bytes")
+            limits.check_limit(source_name(path), whole.tell(), most, "bytes")
             whole.write(block)
     return whole.getvalue()
 

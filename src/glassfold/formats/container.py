@@ -12,6 +12,7 @@ import safetensors.numpy
 from glassfold.core.types import Mismatch
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
+from glassfold.formats.foreign import foreign_kind
 from glassfold.formats.migrations import FORMAT, migrate
 
 MAIN = "net"  # the name of the model's own network, beside any baselines
@@ -38,6 +39,8 @@ def read_document(path: PathLike, decode: Callable[[Any, Tensors], T]) -> T:
                 f"{path} is an ONNX file, but a glassfold model file is needed here. Use the ONNX "
                 "file with the commands predict, explain and show, or with gf.from_onnx."
             )
+        if kind := foreign_kind(path):
+            raise kind.error(path)
         raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
     try:
         tensors = safetensors.numpy.load(raw)

@@ -34,9 +34,21 @@ def single_cuts(thresholds: Any, *, strict: bool = False) -> Floats:
 def run_cuts(starts: Floats, ends: Floats) -> Floats:
     """Return the cuts of a split that sends right just the numbers in these runs, which are in
     order. A run leaves out its start and includes its end."""
-    cuts = np.column_stack([starts, ends]).ravel()
-    is_shared = np.repeat(starts[1:] == ends[:-1], 2)
-    return np.delete(cuts, np.flatnonzero(is_shared) + 1)
+    cuts, is_kept = np.empty(2 * len(starts)), np.ones(2 * len(starts), bool)
+    cuts[::2], cuts[1::2] = starts, ends
+    is_kept[1:-1:2] = is_kept[2::2] = starts[1:] != ends[:-1]
+    return cuts[is_kept]
+
+
+def with_missing_run(cuts: Iterable[float], run: tuple[float, float], missing_left: bool) -> Floats:
+    """Change a split's cuts so that the numbers in this run go the way of a missing one."""
+    (start, end), cuts = run, [*cuts]
+    before, after = [cut for cut in cuts if cut < start], [cut for cut in cuts if cut > end]
+    is_left_before, is_left_after = len(before) % 2 == 0, (len(cuts) - len(after)) % 2 == 0
+    flips = [start] * bool(is_left_before != missing_left) + [end] * bool(
+        is_left_after != missing_left
+    )
+    return np.array(before + flips + after)
 
 
 def is_blank(value: Any) -> bool:
@@ -79,4 +91,4 @@ class Categories:
         """Return the cuts of the split that sends left these of the values."""
         odd = np.sort(self.codes[goes_left != unseen_left])
         cuts = run_cuts(odd - 0.5, odd + 0.5)
-        return cuts if unseen_left else np.append(-np.inf, cuts)
+        return cuts if unseen_left else np.concatenate([[-np.inf], cuts])

@@ -1,8 +1,9 @@
 """What every reader of another library's trees returns."""
 
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, final
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, final
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import DecisionTree, Trees
-from glassfold.formats.forests.cuts import Categories
+from glassfold.formats.forests.cuts import Categories, is_blank
 from glassfold.layers.activations import activation
 from glassfold.layers.dense import layer
 from glassfold.layers.shapes import concat
+from glassfold.limits import COLUMNS, FOREST_FEATURES, check_limit
 from glassfold.ndarrays import Floats
 
+T = TypeVar("T")
 Columns: TypeAlias = Sequence[Any]  # for each feature, an array or a list with a value for each row
 Seen: TypeAlias = Mapping[int | str, Sequence[Any]]  # categories, by a feature's place or name
 _LEAST_PROBABILITY = 1e-12  # which keeps a logit finite, and is above the rounding of a mean
@@ -40,6 +43,13 @@ class Link(NamedTuple):
         "logits", "one-versus-all", "probabilities",
     ]  # fmt: skip
     scale: float = 1.0
+
+    def in_full(self, ys: Any) -> Floats:
+        """Return what a library predicts as rows × quantities, or as rows × classes."""
+        ys = np.asarray(ys, float).reshape(len(ys), -1)
+        if self.name not in _OF_CLASSES:
+            return ys
+        return np.hstack([1 - ys, ys]) if ys.shape[1] == 1 else ys / ys.sum(1, keepdims=True)
 
     def layers(self, outputs: int) -> Network | None:
         """Return the frozen layers from the raw outputs to the quantity, or to a logit for each
@@ -81,7 +91,7 @@ class ImportedForest:
         forest: The trees, in float64. They have one output for two classes.
         link: How the raw outputs become the prediction.
         classes: A classifier's labels, in order. None if they are not stored, and are then 0, 1...
-        names: The features' names, if they are stored.
+        names: The features' names, if they are stored. LightGBM writes _ for a space in one.
         categories: For each categorical feature whose values are known, those and their codes.
         unnamed: The categorical features whose values are not stored. They read the whole numbers
             that the source was given, which for a column of pandas are its `cat.codes`.
@@ -92,6 +102,7 @@ class ImportedForest:
             the library is not installed.
         refuses_blank: The features in which `run` takes no blank.
         refuses_unseen: Whether `run` takes no unseen category.
+        threshold: The probability above which the source predicts the second class, if it has one.
     """
 
     library: str
@@ -105,6 +116,7 @@ class ImportedForest:
     run: Callable[[Columns], Floats] | None = None
     refuses_blank: frozenset[int] = frozenset()
     refuses_unseen: bool = False
+    threshold: float | None = None
 
     @property
     def is_classifier(self) -> bool:
@@ -139,15 +151,67 @@ class ImportedForest:
 
 
 def forest_of(
-    features: int, trees: Sequence[DecisionTree], bias: Any, sums_in_single: bool = False
+    features: int,
+    trees: Sequence[DecisionTree],
+    bias: Any,
+    link: Link,
+    sums_in_single: bool = False,
 ) -> Forest:
+    """Join the trees. The logits of two classes become one output, their difference."""
     if not trees:
-        raise GlassfoldError("This model has no trees.")
+        raise unsupported("a model that has no trees", "Train it for at least one round.")
+    if any(len({*map(len, tree[:6])}) > 1 for tree in trees):
+        raise ValueError("the arrays of a tree differ in length")
+    bias = np.array(bias, float).ravel()
+    if link.name == "logits" and len(bias) == 2:
+        signs, bias = np.array([-1.0, 1.0]), np.diff(bias)
+        tables = ((tree, tree.values.reshape(len(tree.left), -1)) for tree in trees)
+        trees = [
+            tree._replace(values=values @ signs[tree.output :][: values.shape[1]], output=0)
+            for tree, values in tables
+        ]
     splits, values = Trees.of(trees)
-    return Forest.of(
-        features, splits, values, np.array(bias, float).ravel(), DOUBLE, sums_in_single
-    )
+    if not (np.isfinite(values).all() and np.isfinite(bias).all()):
+        raise unsupported("a model whose leaves are not all finite", "Its training diverged.")
+    return Forest.of(features, splits, values, bias, DOUBLE, sums_in_single)
+
+
+def check_counts(features: int, outputs: int) -> None:
+    check_limit("The model", features, FOREST_FEATURES, "features")
+    check_limit("The model", outputs, COLUMNS, "outputs")
+
+
+def seen_in(seen: Seen, feature: int, names: Sequence[str] | None) -> list[Any] | None:
+    """Return the categories that were given for a feature, by its name or its place, if any."""
+    values = seen.get(names[feature]) if names else None
+    values = seen.get(feature) if values is None else values
+    return None if values is None else [*dict.fromkeys(v for v in values if not is_blank(v))]
+
+
+def frame_of(columns: Columns, categories: Mapping[int, Categories], names: Any = None) -> Any:
+    """Return the columns as a data frame, in which an unseen category is a blank."""
+    import pandas as pd
+
+    def typed(feature: int, column: Any) -> Any:
+        if feature not in categories:
+            return np.array(column, float)
+        known = pd.Index(categories[feature].values)
+        return pd.Categorical.from_codes(known.get_indexer(pd.Index(column, dtype=object)), known)
+
+    keys = names or range(len(columns))
+    return pd.DataFrame({keys[i]: typed(i, column) for i, column in enumerate(columns)})
+
+
+def if_installed(package: str, run: T) -> T | None:
+    return run if importlib.util.find_spec(package) else None
 
 
 def unsupported(what: str, remedy: str) -> GlassfoldError:
     return GlassfoldError(f"glassfold cannot import {what}. {remedy}")
+
+
+def unsupported_objective(library: str, objective: str) -> GlassfoldError:
+    return unsupported(
+        f"{library}'s objective {objective}",
+        "It takes the objectives that predict a quantity, or the probabilities of classes.",
+    )

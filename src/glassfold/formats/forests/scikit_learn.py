@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn import base, dummy, ensemble, exceptions, tree, utils
-from sklearn.utils.validation import check_is_fitted
+from sklearn import base, dummy, ensemble, tree, utils
 
-from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import DecisionTree
 from glassfold.formats.forests.cuts import Categories, is_blank, single_cuts
-from glassfold.formats.forests.imported import Columns, ImportedForest, Link, forest_of, unsupported
+from glassfold.formats.forests.imported import (
+    Columns,
+    ImportedForest,
+    Link,
+    Seen,
+    forest_of,
+    unsupported,
+)
 from glassfold.ndarrays import Floats
 
 _TREES = tree.DecisionTreeClassifier, tree.DecisionTreeRegressor  # and so the extra trees
@@ -28,13 +33,7 @@ _LINKS = {
 _Parts = tuple[list[DecisionTree], Any, Link]  # the trees, the bias and the link
 
 
-def read(estimator: Any) -> ImportedForest:
-    try:
-        check_is_fitted(estimator)
-    except exceptions.NotFittedError:
-        raise GlassfoldError(
-            "This estimator is not fitted yet: call its `fit` method before importing it."
-        ) from None
+def read_fitted(estimator: Any, seen: Seen) -> ImportedForest:
     is_classifier, count = base.is_classifier(estimator), estimator.n_features_in_
     if is_classifier and getattr(estimator, "n_outputs_", 1) > 1:
         raise unsupported("a classifier of several targets", "Fit one model for each target.")
@@ -66,7 +65,7 @@ def read(estimator: Any) -> ImportedForest:
 
     return ImportedForest(
         "scikit-learn",
-        forest_of(count, trees, bias),
+        forest_of(count, trees, bias, link),
         link,
         classes=tuple(estimator.classes_.tolist()) if is_classifier else None,
         names=None if names is None else tuple(map(str, names)),
