@@ -104,7 +104,10 @@ def trials(forest, frame):
         for node in np.flatnonzero((rows >= 0) & ~trees.is_leaf & (trees.features < len(names))):
             feature, tried = trees.features[node], tried + 1
             if (values := levels.get(names[feature])) is None:
-                values = [0.0, *around(trees.cuts[ends[node] - trees.cut_counts[node] : ends[node]])]
+                values = [
+                    0.0,
+                    *around(trees.cuts[ends[node] - trees.cut_counts[node] : ends[node]]),
+                ]
             elif forest.library != "XGBoost":  # which refuses a new category
                 values = [*values, "new" if isinstance(values[0], str) else 10**6]
             is_word = names[feature] in levels

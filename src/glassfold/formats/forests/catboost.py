@@ -44,6 +44,7 @@ _LINKS = {
     Link("logits"): "Logloss CrossEntropy Focal MultiClass",
     Link("one-versus-all"): "MultiClassOneVsAll",
 }
+_OF_SEVERAL_TARGETS = "MultiRMSE", "MultiRMSEWithMissingValues", "MultiLogloss", "MultiCrossEntropy"
 _PREDICTIONS = {"identity": "RawFormulaVal", "exp": "Exponent"}  # and otherwise probabilities
 
 
@@ -72,10 +73,12 @@ def _parsed(value: Any) -> Any:
 
 def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
     about, splits = document["model_info"], _Splits(document, seen)
-    loss = _parsed(about.get("params", {})).get("loss_function", {}).get("type", "(not stored)")
+    settings = _parsed(about.get("params", {}))
+    loss = settings.get("loss_function", {}).get("type", "(not stored)")
     link = next((link for link, names in _LINKS.items() if loss in names.split()), None)
     if link is None:
         raise unsupported_objective("CatBoost", loss)
+    _check_tables(document, settings, loss)
     scale, bias = document.get("scale_and_bias", (1, 0))
     if "oblivious_trees" in document:
         trees = [_symmetric(tree, splits, scale) for tree in document["oblivious_trees"]]
@@ -114,6 +117,25 @@ def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
         run=if_installed("catboost", run),
         threshold=None if threshold is None else float(threshold),
     )
+
+
+def _check_tables(document: Any, settings: Any, loss: str) -> None:
+    """Refuse a model whose JSON has lost tables of counts. It keeps one for each type of statistic
+    and combination, although the model has one for each target, and each way to divide a target."""
+    used = {each["ctr_type"] for each in document["features_info"].get("ctrs", ())} - {"Counter"}
+    options = settings.get("cat_feature_params", {})
+    lists = [options.get("simple_ctrs", ()), options.get("combinations_ctrs", ())]
+    ways = [
+        {str(each.get("target_binarization")) for each in described if each["ctr_type"] == kind}
+        for described in [*lists, *options.get("per_feature_ctrs", {}).values()]
+        for kind in used
+    ]
+    if used and (loss in _OF_SEVERAL_TARGETS or max(map(len, ways)) > 1):
+        raise unsupported(
+            "CatBoost's category statistics of several targets, or of one that is divided in "
+            "several ways, since CatBoost does not export them all",
+            "Train it with a `one_hot_max_size` that covers every categorical feature.",
+        )
 
 
 @final

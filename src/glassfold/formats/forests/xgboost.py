@@ -97,7 +97,9 @@ def _read(learner: Any, raw: bytes, seen: Seen, role: str | None, missing: float
             enable_categorical=True,
         )
         source = xgboost.Booster(model_file=bytearray(raw))
-        ys = source.predict(data, output_margin=is_margin, iteration_range=(0, rounds)).reshape(len(rows), -1)
+        ys = source.predict(data, output_margin=is_margin, iteration_range=(0, rounds)).reshape(
+            len(rows), -1
+        )
         if is_margin and link.name == "logits":
             ys = softmax(ys, 1) if outputs > 1 else expit(ys)
         return link.in_full(ys)
