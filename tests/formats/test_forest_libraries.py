@@ -178,7 +178,7 @@ def test_words_of_every_length_are_hashed_as_catboost_hashes_them(tmp_path):
 
 
 def test_statistics_of_combinations_are_a_first_forest_of_whole_numbers():
-    model = fit(CC, "two", iterations=40, depth=6, max_ctr_complexity=4)
+    model = fit(CR, "amount", iterations=60, depth=6, max_ctr_complexity=4)
     forest = read_forest(model, seen(FRAME))
     bins = np.asarray(forest.statistics.values)
     assert len(forest.statistics.trees) == len(forest.statistics.bias) > 3
@@ -266,7 +266,7 @@ def test_codes_without_names_are_rounded_as_the_library_rounds_them(kind):
     assert read_forest(model).unnamed == {1, 2}
     tried = [np.nan, 1e9, *around(np.arange(-2.0, 22, 0.5))]
     rows = np.array([[0.3, a, b] for x in tried for a, b in ((x, 9), (2, x))])
-    np.testing.assert_allclose(raw(model, rows)[:, 0], model.predict(rows), rtol=1e-6)
+    np.testing.assert_allclose(raw(model, rows)[:, 0], predictions(model, rows)[:, 0], rtol=1e-6)
 
 
 def test_lightgbm_does_not_guess_which_column_its_categories_are_of():

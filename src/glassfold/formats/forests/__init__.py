@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
@@ -120,7 +122,8 @@ def _read_file(path: PathLike, seen: Seen) -> ImportedForest:
         raise kind.error(path)
     reader = importlib.import_module(f"{__name__}.{kind.library.lower()}")
     try:
-        return reader.read_file(read_unzipped(path, FOREST_BYTES), seen)
+        with np.errstate(all="ignore"):
+            return reader.read_file(read_unzipped(path, FOREST_BYTES), seen)
     except (*MALFORMED, Mismatch, RecursionError) as error:
         raise_if_ours(error)
         cause = "it is cut short, or is not as that library writes it"
