@@ -21,8 +21,11 @@ from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.primitives.routing import AsArray, ItemAt, Positions
 from glassfold.core.recursion import nodes
 from glassfold.core.values import Fixed
+from glassfold.flat_graph.activations import FUNCTIONS
 
-POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
+with np.errstate(all="ignore"):
+    POSITIVE_ONLY = [n for n, f in FUNCTIONS.items() if not np.isfinite(f(-np.arange(2.0))).all()]
+STEEP = [name for name, f in FUNCTIONS.items() if abs(f(np.float64(10))) > 20]
 COVERING = {False: [298, 38, 112, 26, 319, 19, 40, 50], True: [298, 38, 112, 26, 8, 19, 40, 50]}
 
 
@@ -110,10 +113,12 @@ class Maker:
         return self.summary(wire.type)(wire)
 
     def activation(self):
-        name = self.pick([*ACTIVATIONS, *([] if self.saveable else [bent] * 3)])
+        """A new activation changes no other draw, so the seeds in `COVERING` stay good."""
+        names = [name for name in ACTIVATIONS for _ in range(6)]
+        name = self.pick(names if self.saveable else names + [bent] * len(ACTIVATIONS))
         if name in POSITIVE_ONLY:
             return gf.graph(lambda x: gf.activation(name)(gf.sigmoid(x) + 0.5))
-        return gf.tanh >> gf.activation(name) if name in ("exp", "square") else gf.activation(name)
+        return gf.tanh >> gf.activation(name) if name in STEEP else gf.activation(name)
 
     def forest(self, features):
         """Its cuts avoid round numbers, such as a ReLU's 0, whose side rounding would decide."""

@@ -103,7 +103,7 @@ def test_random_terms_keep_the_law(check, case):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_every_secant_s_slope_is_among_an_activation_s_slopes(name):
-    random, least = np.random.default_rng(0), 0.1 if name in ("sqrt", "log", "reciprocal") else -6
+    random, least = np.random.default_rng(0), 0.1 if name in terms.POSITIVE_ONLY else -6
     lower, first, second, upper = np.sort(random.uniform(least, 6, (4, 2000)), axis=0)
     slopes = bound_slope(FUNCTIONS[name], Box(lower, upper))
     secants = (FUNCTIONS[name](second) - FUNCTIONS[name](first)) / (second - first)

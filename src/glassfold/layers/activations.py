@@ -21,7 +21,7 @@ def activation(function: Activation) -> Architecture:
     """Apply an activation to each number. Give its name, an architecture or a Python function.
 
     Args:
-        function: What to apply. The names are "relu", "leaky_relu", "elu", "gelu", "silu",
+        function: What to apply. The names include "relu", "leaky_relu", "elu", "gelu", "silu",
             "softplus", "sigmoid", "tanh", "erf", "ramp" (clipping to [0, 1]), "abs", "square",
             "sqrt", "reciprocal", "exp", "log", "sin" and "cos"; "softmax" and "log_softmax" stand
             for `gf.softmax`; and None, "identity" and "linear" do nothing. A Python function must
