@@ -1,6 +1,6 @@
 """Builds an imported model's preprocessing as a layer that sums a vector from each table column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from glassfold.ndarrays import Floats
 class ColumnEffect(NamedTuple):
     """The vector that one table column adds to the output of an imported model's preprocessing.
 
-    A numeric column adds its value times `slope`. A categorical one adds its category's row of
-    `rows`.
+    A categorical column adds its category's row of `rows`. A numeric one adds its value times
+    `slope`, and if it has `cuts`, the row that is numbered by how many of them lie below it.
     """
 
     name: str | None
@@ -30,6 +30,24 @@ class ColumnEffect(NamedTuple):
     blank_as: Any = np.nan  # how the source is given a blank: NaN, or None
     # How a cell finds its category, if the source says so.
     matching: Literal["loose", "exact", "number"] | None = None
+    cuts: Floats | None = None
+
+    def at(self, numbers: Floats) -> Floats:
+        """Return the vector that each of these values of a numeric column adds."""
+        lines = np.outer(numbers, np.asarray(self.slope))
+        if self.cuts is None or self.rows is None:
+            return lines
+        return lines + self.rows[self.cuts.searchsorted(numbers)]
+
+    def mapped(self, function: Callable[[Floats], Floats]) -> "ColumnEffect":
+        """Return the effect with a linear function applied to each of its vectors."""
+        vectors = {name: getattr(self, name) for name in ("slope", "rows", "blank", "unseen")}
+        return self._replace(**{k: function(v) for k, v in vectors.items() if v is not None})  # type: ignore[arg-type]
+
+    def tabulated(self, values: Sequence[float]) -> "ColumnEffect":
+        """Return the effect of a numeric column as that of a category with only these values."""
+        rows = self.at(np.array(values, float))
+        return self._replace(slope=None, cuts=None, categories=tuple(values), rows=rows)
 
 
 def lookup(rows: Floats) -> Network:

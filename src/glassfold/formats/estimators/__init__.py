@@ -29,4 +29,4 @@ def from_sklearn(estimator: object) -> Network:
     """
     from glassfold.formats.estimators.translation import convert_estimator
 
-    return convert_estimator(estimator).network()
+    return convert_estimator(estimator).array_network()

@@ -1,233 +1,200 @@
-"""Converts a scikit-learn estimator into its preprocessing and a network for its last step."""
+"""Converts an estimator, or a file of trees, into a network on the columns that it reads."""
 
-import warnings
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from scipy.special import expit, softmax
-from sklearn import base, exceptions, neural_network, pipeline
-from sklearn.utils.validation import check_is_fitted
+import pandas as pd
+from scipy.special import softmax
 
-from glassfold.core.combinators import chain
-from glassfold.core.primitives.affine import Impute
-from glassfold.core.term import Network, Term
-from glassfold.core.types import Array, Token
-from glassfold.core.values import Fixed
-from glassfold.core.wiring import Wire, graph
-from glassfold.errors import GlassfoldError
+from glassfold.core.composition import frozen, named
+from glassfold.core.precision import DOUBLE
+from glassfold.core.term import Network
+from glassfold.core.wiring import graph
+from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.estimators.preparation import Preparation, unsupported_error
-from glassfold.formats.shares import ColumnEffect, lookup, sum_columns
-from glassfold.layers.activations import activation, relu
-from glassfold.layers.dense import layer
-from glassfold.layers.shapes import concat
+from glassfold.formats.estimators.array_inputs import ArrayInputs
+from glassfold.formats.estimators.last_steps import in_source_terms, run_estimator, with_link
+from glassfold.formats.estimators.preparation import transform
+from glassfold.formats.estimators.trees import ForestMember
+from glassfold.formats.estimators.trials import Sample, Trials, quietly
+from glassfold.formats.estimators.uses import ColumnUses, is_passthrough, unsupported_error
+from glassfold.formats.estimators.wrappers import Assembly, take_apart, unwrapped
+from glassfold.formats.folding import ModelInputs
+from glassfold.formats.forests import is_forest
+from glassfold.formats.forests.imported import ImportedForest
+from glassfold.formats.probing import GRID
+from glassfold.formats.shares import ColumnEffect
 from glassfold.ndarrays import Floats
 
-_PERCEPTRONS = neural_network.MLPClassifier, neural_network.MLPRegressor
-_LINEAR = "sklearn.linear_model.", "sklearn.svm.", "sklearn.discriminant_analysis"
-_TRIAL_ROWS = 32
+_TRIAL_ROWS = 64
 
 
 @final
 @dataclass(frozen=True)
 class ConvertedEstimator:
-    """An estimator, with its preprocessing and the network that stands for its last step."""
+    """An estimator or a file of trees, taken apart, with the values that its columns take."""
 
-    estimator: Any
-    preparation: Preparation
-    body: Network
+    source: Any
+    assembly: Assembly
+    trials: Trials
+    uses: ColumnUses
 
     @property
-    def has_probabilities(self) -> bool:
-        return hasattr(self.estimator, "predict_proba")
+    def bare_forest(self) -> ImportedForest | None:
+        """The source as a forest, unless it is something else or something more."""
+        first = self.assembly.members[0]
+        return first.forest if isinstance(first, ForestMember) and is_forest(self.source) else None
+
+    @property
+    def library(self) -> str:
+        members = self.assembly.members
+        return members[0].forest.library if isinstance(members[0], ForestMember) else "scikit-learn"
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.assembly.link.name in ("logits", "one-versus-all", "probabilities")
+
+    @property
+    def classes(self) -> Any:
+        """A classifier's labels, if it stores them."""
+        if forest := self.bare_forest:
+            return forest.classes
+        return getattr(self.source, "classes_", None) if self.is_classifier else None
+
+    @functools.cached_property
+    def shares(self) -> list[ColumnEffect]:
+        """For each column that is read, its categories, and whether it takes others and blanks.
+
+        Their vectors say only whether a blank is treated as an unseen category is.
+        """
+
+        def run(table: Any) -> Floats:
+            return np.nan_to_num(_run_members(self.assembly, table), nan=GRID[-1])
+
+        shares = []
+        for i, column in self.trials.columns.items():
+            effect = self.trials.effect(run, i)
+            mark = functools.partial(_differs_from, effect.unseen)
+            shares.append(
+                effect.mapped(mark)._replace(slope=np.zeros(1) if column.is_number else None)
+            )
+        return shares
+
+    def network(self, inputs: ModelInputs) -> Network:
+        """Return the network from `inputs` to the quantity, or to a logit for each class."""
+        members, link, combine, _ = self.assembly
+        nets = [member.network(self.trials, inputs) for member in members]
+        if combine is None:
+            return with_link(nets[0], link)
+        joining = graph(lambda ys: combine(ys) if len(nets) > 1 else combine([ys]))
+        first, parts = nets[0], [named(f"fold_{i + 1}", net) for i, net in enumerate(nets)]
+        if len(nets) > 1:
+            first = graph(lambda row: tuple(net(row) for net in parts))
+            first = first.init(inputs.dom, dtype=DOUBLE)
+        return with_link(first >> frozen(joining.init(first.cod, dtype=DOUBLE)), link)
+
+    def source_table(self, table: Any) -> Any:
+        """Give the columns that a forest takes as categories the dtype that it needs for them."""
+        if self.library in ("XGBoost", "LightGBM") and isinstance(table, pd.DataFrame):
+            return table.astype({table.columns[i]: "category" for i in self.uses.with_dtype})
+        return table
 
     def run_source(self, table: Any) -> Floats:
-        """Return what the estimator itself gives: its probabilities, scores or predictions."""
-        if self.has_probabilities:
-            return self.estimator.predict_proba(table)
-        if base.is_classifier(self.estimator):
-            return self.estimator.decision_function(table).reshape(len(table), -1)
-        return self.estimator.predict(table).reshape(len(table), -1)
+        """Return what the source itself gives: its probabilities, scores or predictions."""
+        if (forest := self.bare_forest) and forest.run:
+            return forest.run(self.assembly.members[0].columns(table))  # type: ignore[union-attr]
+        return run_estimator(self.source, self.source_table(table))
 
     def in_source_terms(self, ys: Any) -> Floats:
-        """Convert the network's outputs to the estimator's form, such as probabilities."""
-        ys, last = np.asarray(ys, float), _last_step(self.estimator)
-        if self.has_probabilities:
-            is_many = getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1
-            return expit(ys) if is_many else softmax(ys, 1)
-        return ys[:, 1:] if base.is_classifier(self.estimator) and ys.shape[1] == 2 else ys
+        """Convert the network's outputs to the source's form, such as probabilities."""
+        if self.bare_forest and self.is_classifier:
+            return softmax(np.asarray(ys, float), 1)
+        return in_source_terms(self.source, ys, self.is_classifier)
 
-    def compare(self, ys: Any, table: Any) -> Agreement:
-        """Compare a network's outputs `ys` for a table of made-up rows with the estimator's."""
-        with warnings.catch_warnings(action="ignore"):
-            expected = self.run_source(table)
-        return Agreement.of("scikit-learn", self.in_source_terms(ys), expected, "made-up rows")
-
-    def network(self) -> Network:
-        """Return the whole network, preprocessing included, after checking it on made-up rows."""
-        preparation, shares = self.preparation, self.preparation.shares
-        net = self.body if preparation.steps is None else _first_layer(preparation) >> self.body
-        random, columns = np.random.default_rng(0), list[Any]()
-        for share in shares:
-            if share.slope is None:
-                columns.append(random.integers(len(share.categories), size=_TRIAL_ROWS))
-                continue
-            # About where the pipeline's result is 0, and as far from there as it takes to be 1.
-            size = share.slope @ share.slope or 1
-            middle = -(share.slope @ preparation.constant) / size
-            columns.append(middle + random.normal(size=_TRIAL_ROWS) / np.sqrt(size))
-        pairs = [*zip(shares, columns, strict=True)]
-        values = [
-            [s.categories[i] for i in column] if s.categories else column for s, column in pairs
-        ]
-        numbers = [
-            column for share, column in zip(shares, values, strict=True) if not _is_text(share)
-        ]
-        tokens = [column for share, column in pairs if _is_text(share)]
-        xs = (*[np.array(numbers, float).T] * bool(numbers), *tokens)
-        self.compare(net.batch(xs if tokens else xs[0]), preparation.table(values))
+    def array_network(self) -> Network:
+        """Return the network on an array and tokens, after checking it on made-up rows."""
+        if forest := self.bare_forest:
+            return forest.with_link()
+        if self.assembly.decision:
+            raise unsupported_error(
+                "a network has no decision threshold. Give it to gf.import_model, with your table"
+            )
+        trials = self.trials
+        inputs, rows = ArrayInputs(self.shares), trials.random_rows(_TRIAL_ROWS)
+        members, link, combine, _ = self.assembly
+        if combine is None and not members[0].steps and not isinstance(members[0], ForestMember):
+            net = with_link(members[0].body, link)
+        else:
+            net = self.network(inputs)
+        ours = self.in_source_terms(net.batch(inputs.encode([*rows.values()])))
+        Agreement.of(
+            self.library, ours, self.run_source(trials.table(rows, _TRIAL_ROWS)), "made-up rows"
+        )
         return net
 
 
-def _last_step(estimator: Any) -> Any:
-    return _last_step(estimator[-1]) if isinstance(estimator, pipeline.Pipeline) else estimator
+def _differs_from(unseen: Floats | None, vectors: Floats) -> Floats:
+    return (vectors != unseen).any(-1, keepdims=True).astype(float)
 
 
-def convert_estimator(estimator: Any) -> ConvertedEstimator:
-    """Convert a fitted scikit-learn estimator to networks, or raise an error that says why not."""
-    estimator = getattr(estimator, "best_estimator_", estimator)
-    if not isinstance(estimator, base.BaseEstimator):
-        raise GlassfoldError(
-            "The model to import must be an estimator of scikit-learn, not "
-            f"{type(estimator).__name__}."
-        )
-    try:
-        check_is_fitted(estimator)
-    except exceptions.NotFittedError:
-        raise GlassfoldError(
-            "This estimator is not fitted yet: call its `fit` method before importing it."
-        ) from None
-    steps, last = list[Any](), estimator
-    while isinstance(last, pipeline.Pipeline):
-        steps, last = steps + [step for _, step in last.steps[:-1]], last[-1]
-    body = _convert_last_step(last)
-    first = next(step for step in [*steps, last] if step not in (None, "passthrough"))
-    names = [*map(str, first.feature_names_in_)] if hasattr(first, "feature_names_in_") else None
-    before = pipeline.Pipeline([*((f"step{i}", s) for i, s in enumerate(steps))]) if steps else None
-    converted = ConvertedEstimator(
-        estimator, Preparation(before, names, first.n_features_in_), body
-    )
-    return _add_link(converted, last)
+def _run_members(assembly: Assembly, table: Any) -> Floats:
+    return np.hstack([member.run(table) for member in assembly.members])
 
 
-def _transition(weight: Any, bias: Any) -> Floats:
-    weight = np.atleast_2d(weight.toarray() if hasattr(weight, "toarray") else weight)
-    return np.column_stack([weight, np.broadcast_to(bias, len(weight))]).astype(float)
+def _input_columns(source: Any) -> tuple[list[str] | None, int | None]:
+    """Return the names of an estimator's columns and their number, as far as it stores them."""
+    while hasattr(source, "steps"):
+        steps = [step for _, step in source.steps if step not in (None, "passthrough")]
+        source = unwrapped(steps[0])
+    names = getattr(source, "feature_names_in_", None)
+    return None if names is None else [*map(str, names)], getattr(source, "n_features_in_", None)
 
 
-def _convert_last_step(estimator: Any) -> Network:
-    """Convert a pipeline's last step.
+def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEstimator:
+    """Take apart a fitted estimator or a file of trees, or raise an error that says why not."""
+    source = unwrapped(source)
 
-    scikit-learn has one logit for two classes. The network has two, of which the first is 0.
-    """
-    kind = type(estimator)
-    if not (base.is_classifier(estimator) or base.is_regressor(estimator)):
-        raise unsupported_error(f"the {kind.__name__} is neither a classifier nor a regressor")
-    if hasattr(estimator, "decision_function_shape") and len(estimator.classes_) > 2:
-        raise unsupported_error(f"the {kind.__name__} decides by a vote between pairs of classes")
-    if kind in _PERCEPTRONS:
-        weights = (weight.T for weight in estimator.coefs_)
-        *hidden, last = map(_transition, weights, estimator.intercepts_)
-        nonlinearity = {"logistic": "sigmoid"}.get(estimator.activation, estimator.activation)
-    elif kind.__module__.startswith(_LINEAR) and hasattr(estimator, "coef_"):
-        intercept = getattr(estimator, "intercept_", 0.0)  # the link's check would show a wrong 0
-        hidden, last, nonlinearity = [], _transition(estimator.coef_, intercept), None
+    def outputs(steps: list[Any], key: int | str) -> pd.Series:
+        assert sample is not None
+        if all(map(is_passthrough, steps)):
+            names = _input_columns(source)[0] or sample.names
+            return sample.read(key if isinstance(key, str) else names[min(key, len(names) - 1)])
+        names, _ = _input_columns(source)
+        table = pd.DataFrame({name: sample.read(name) for name in names or sample.names})
+        given = quietly(functools.partial(transform, steps), table if names else table.to_numpy())
+        given = pd.DataFrame(given.toarray() if hasattr(given, "toarray") else given)
+        return given[key] if isinstance(key, str) else given.iloc[:, key]
+
+    assembly = take_apart(source, [], sample and outputs)
+    first = assembly.members[0]
+    if isinstance(first, ForestMember) and not first.steps:
+        names, count = first.forest.names and [*first.forest.names], first.forest.feature_count
     else:
-        raise unsupported_error(f"the model is a {kind.__name__}")
-    if base.is_classifier(estimator) and len(last) == 1:
-        last = np.vstack([np.zeros_like(last), last])
-    return chain(*(layer(each, nonlinearity) for each in hidden), layer(last))
-
-
-def _add_link(converted: ConvertedEstimator, last: Any) -> ConvertedEstimator:
-    """Append the estimator's inverse link function, if its predictions show that it has one.
-
-    Some regressors predict the exponential of a weighted sum. One-versus-rest classifiers apply a
-    sigmoid to each class's score, and then scale the results to add up to 1.
-    """
-    random, bare = np.random.default_rng(0), replace(converted, estimator=last)
-    xs = random.normal(size=(_TRIAL_ROWS, last.n_features_in_))
-    if type(last) not in _PERCEPTRONS:  # where the sums are small, so that no link is saturated
-        transition = np.asarray(converted.body.transition)
-        sums = random.normal(size=(_TRIAL_ROWS, len(transition))) - transition[None, :, -1]
-        xs = sums @ np.linalg.pinv(transition[:, :-1]).T
-    link: Term = activation("exp")
-    if base.is_classifier(last):
-        link = graph(lambda logits: -activation("softplus")(-logits))
-    for body in (converted.body, (converted.body >> link).init()):
-        try:
-            bare.compare(body.batch(xs), xs)
-        except GlassfoldError:
-            continue
-        return replace(converted, body=body)
-    raise unsupported_error(
-        f"the predictions of its {type(last).__name__} do not follow from its weights"
-    )
-
-
-def _is_text(share: ColumnEffect) -> bool:
-    return any(isinstance(value, str) for value in share.categories)
-
-
-def _first_layer(preparation: Preparation) -> Network:
-    zeros = np.zeros_like(preparation.constant)
-    numbers = [share for share in preparation.shares if not _is_text(share)]
-    parts = [_numeric_layer(numbers)] if numbers else []
-    for share in filter(_is_text, preparation.shares):
-        others = (zeros if row is None else row for row in (share.blank, share.unseen))
-        parts.append(lookup(np.vstack([share.rows, *others])))  # type: ignore[list-item]
-    doms = tuple(part.dom for part in parts)
-    has_tokens = any(isinstance(dom, Token) for dom in doms)
-    return sum_columns(parts, preparation.constant, doms if has_tokens else doms[0])
-
-
-def _numeric_layer(shares: list[ColumnEffect]) -> Network:
-    """Return the pipeline's preprocessing as a dense layer, for a table of numbers only.
-
-    The layer reads the numbers, an indicator for each blank, and an indicator for each category.
-    """
-    dom = Array(len(shares))
-    takes_blank = np.array([share.blank is not None for share in shares])
-    as_zero, as_one = (Impute(dom, Fixed(np.where(takes_blank, n, np.nan))) for n in (0.0, 1.0))
-
-    def numbers(given: Wire) -> Wire:
-        x = as_zero(given) if takes_blank.any() else given
-        plain = [i for i, share in enumerate(shares) if share.slope is not None]
-        terms: list[tuple[Wire, Any]] = []
-        terms += [(x[plain], [shares[i].slope for i in plain])] if plain else []
-        if takes_blank.any():
-            is_blank, blanks = as_one(given * 0.0), np.flatnonzero(takes_blank)
-            terms.append(
-                (is_blank[blanks], [_subtract_unseen(shares[i], shares[i].blank) for i in blanks])
-            )
-        for i, share in enumerate(shares):
-            if share.categories:
-                values = np.array(share.categories, float)
-                width = np.diff(np.sort(values)).min(initial=1) / 1024
-                is_each = relu(1 - activation("abs")(x[[i] * len(values)] - values) / width)
-                is_each = relu(is_each - is_blank[[i]]) if takes_blank[i] else is_each
-                terms.append((is_each, _subtract_unseen(share, share.rows)))
-        unseen = sum(share.unseen for share in shares if share.unseen is not None)
-        weight = np.vstack([rows for _, rows in terms]).T
-        return layer(_transition(weight, unseen))(concat(tuple(wire for wire, _ in terms)))
-
-    return graph(numbers).init(dom)
-
-
-def _subtract_unseen(share: ColumnEffect, rows: Any) -> Floats:
-    """Return the categories' vectors, `rows`, less the vector of an unseen category.
-
-    An unseen category sets no indicator, so its vector is part of the layer's bias.
-    """
-    return rows if share.unseen is None else rows - share.unseen
+        names, count = _input_columns(source)
+    if sample and not names and count not in (None, len(sample.names)):
+        raise GlassfoldError(
+            f"The model was fitted on {counted(count, 'column')} without names, but "
+            f"{sample.source} has {len(sample.names):,} beside the target: {listed(sample.names)}. "
+            "Give the same columns in the same order, and name any others with --ignore."
+        )
+    has_names = bool(names) or count is None
+    names = names or (sample.names if sample else [f"x{i}" for i in range(count or 0)])
+    uses = ColumnUses()
+    for member in assembly.members:
+        origins: list[int | None] = [*range(len(names))]
+        for step in member.steps:
+            origins = uses.follow(step, origins)
+        member.record_uses(uses, origins)
+    if sample is None:  # an array has a place for every column
+        uses.numbers |= set(range(len(names))) - uses.categories.keys()
+    if sample is None and uses.foreign:
+        raise unsupported_error(
+            f"only your table can show what its step {uses.foreign[0]} reads. Give both to "
+            "gf.import_model"
+        )
+    are_trees = all(isinstance(member, ForestMember) for member in assembly.members)
+    run, steps = functools.partial(_run_members, assembly), [m.steps for m in assembly.members]
+    trials = Trials(run, steps, uses, names, has_names, sample, are_trees)
+    return ConvertedEstimator(source, assembly, trials, uses)

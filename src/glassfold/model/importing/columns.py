@@ -11,6 +11,7 @@ import numpy as np
 
 from glassfold.core.composition import identity
 from glassfold.core.primitives.families import Move, Primitive
+from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Type, atoms, map_atoms
@@ -23,13 +24,12 @@ from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.formats.onnx.checked import CheckedImport
-from glassfold.formats.shares import ColumnEffect, lookup, sum_columns
+from glassfold.formats.shares import ColumnEffect
 from glassfold.layers.activations import activation
-from glassfold.layers.dense import layer
 from glassfold.layers.shapes import concat, flatten, reshape
+from glassfold.model.importing.table_inputs import TableInputs
 from glassfold.ndarrays import Floats
 from glassfold.tasks.outputs import probabilities
-from glassfold.tasks.table.layout import Layout
 
 
 class RowEncoding(NamedTuple):
@@ -42,6 +42,10 @@ class RowEncoding(NamedTuple):
     shares: list[ColumnEffect]
     constant: Floats
     body: Network
+
+    def network(self, inputs: TableInputs) -> Network:
+        first = inputs.sum_of(self.shares, self.constant)
+        return first.astype(precision_of(self.body)) >> self.body
 
 
 def encoding_by_position(file: CheckedImport, table: Table, names: list[str]) -> RowEncoding:
@@ -107,8 +111,7 @@ def column_of(
     if is_categorical or (is_word.any() and are_flags(whole.keys())):
         numbers = np.unique(whole.numbers()[whole.are_numbers()])
         values = [0.0, 1.0] if is_word.any() else numbers.tolist()
-        rows = np.outer(values, share.slope)
-        share = share._replace(slope=None, categories=tuple(values), rows=rows)
+        share = share.tabulated(values)
         return _categories(share, whole), share
     if is_word.mean() > 0.5:
         raise GlassfoldError(
@@ -120,7 +123,8 @@ def column_of(
     if not isinstance(column, NumberColumn):  # it never varies, but the network reads it
         value = float(np.nan_to_num(cells.numbers()[0]))
         column = NumberColumn(cells.name, value, 0.0, False, range=(value, value))
-    return replace(column, has_missing=share.blank is not None).covering(whole), share
+    # The domain has blanks only if the data has them, though the source may take them anyway.
+    return replace(column.covering(whole), has_missing=share.blank is not None), share
 
 
 def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
@@ -178,24 +182,6 @@ def _matching(share: ColumnEffect, has_lookalikes: bool) -> Matching:
 def _is_blank_unknown(share: ColumnEffect) -> bool:
     """Tell whether the original model rejects a blank cell, or treats it as an unknown category."""
     return share.blank is None or np.array_equal(share.blank, share.unseen)  # type: ignore[arg-type]
-
-
-def first_layer(layout: Layout, shares: list[ColumnEffect], constant: Floats) -> Network:
-    """Return the layer that reproduces the original model's preprocessing, on an encoded row."""
-    slopes, tables = list[Any](), list[Floats]()
-    for column, share in zip(layout.columns, shares, strict=True):
-        rows: Any = share.rows
-        if isinstance(column, NumberColumn):
-            slopes.append(slope := np.asarray(share.slope))
-            constant = constant + column.origin * slope
-            if share.blank is not None:  # the schema has put the median there
-                tables.append(np.stack([0 * slope, share.blank - column.median * slope]))
-            continue
-        unseen = rows.mean(0) if share.unseen is None else share.unseen
-        blank: list[Any] = [share.blank] * (column.token_counts[0] - len(rows) - 1)
-        tables.append(np.vstack([rows, *blank, unseen]))
-    numbers = [layer(np.vstack([*slopes, 0 * constant]).T)] if slopes else []
-    return sum_columns([*numbers, *map(lookup, tables)], constant, layout.dom)
 
 
 def first_output(net: Network) -> Network:
