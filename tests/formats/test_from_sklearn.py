@@ -13,7 +13,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from terms import assert_close
@@ -31,6 +31,11 @@ SMALL = {"hidden_layer_sizes": (5, 4), "max_iter": 5, "random_state": 0}
 def fitted(estimator, xs, ys):
     with warnings.catch_warnings(action="ignore"):
         return estimator.fit(xs, ys)
+
+
+class Doubling(steps.StandardScaler):
+    def transform(self, xs):
+        return 2 * xs
 
 
 def coded(*before):
@@ -61,6 +66,9 @@ def coded(*before):
             BLANKS,
             AMOUNT,
         ),
+        (make_pipeline(coded(), ensemble.RandomForestRegressor(3, random_state=0)), BLANKS, AMOUNT),
+        (make_pipeline(steps.KBinsDiscretizer(3), linear_model.LogisticRegression()), X, THREE),
+        (make_pipeline(steps.SplineTransformer(), linear_model.Ridge()), X, AMOUNT),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -95,12 +103,11 @@ def test_words_are_tokens_and_the_preparation_is_frozen():
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (ensemble.RandomForestClassifier(2), "the model is a RandomForestClassifier"),
         (svm.SVC(), "the model is a SVC"),
-        (make_pipeline(steps.PolynomialFeatures(), svm.LinearSVC()), "PolynomialFeatures"),
-        (make_pipeline(steps.MinMaxScaler(clip=True), svm.LinearSVC()), "clip=True"),
-        (make_pipeline(SimpleImputer(missing_values=5), svm.LinearSVC()), "missing_values=5"),
-        (make_pipeline(steps.StandardScaler(), steps.OneHotEncoder(), svm.LinearSVC()), "computed"),
+        (make_pipeline(steps.Normalizer(), svm.LinearSVC()), "Normalizer"),
+        (make_pipeline(steps.FunctionTransformer(np.sin), svm.LinearSVC()), "ufunc 'sin'"),
+        (make_pipeline(Doubling(), svm.LinearSVC()), "Doubling reads. Give both"),
+        (FixedThresholdClassifier(svm.LinearSVC()), "no decision threshold"),
         (linear_model.SGDClassifier("modified_huber", random_state=0), "do not follow"),
     ],
 )

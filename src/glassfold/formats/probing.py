@@ -31,7 +31,7 @@ def _floats(ranks: Any) -> Floats:
 
 
 def find_cuts(function: BlackBox, probes: Floats, most: int) -> Floats | None:
-    """Return each float64 just past which a step function changes, or None if there are over `most`.
+    """Return each float64 just past which a step function changes, or None if over `most` are.
 
     It bisects between neighbouring `probes` whose results differ, so it misses a change that is
     undone before the next probe.
@@ -85,9 +85,9 @@ def within_domain(accepts: Callable[[Floats], bool], probes: Floats, inside: flo
         side = np.append(inside, side)
         good, bad = _bisect(lambda count, side=side: accepts(side[: count + 1]), 0, len(side))
         if bad < len(side):
-            one = lambda rank: _floats(np.array([rank], np.uint64))  # noqa: E731
-            last, _ = _bisect(lambda rank: accepts(one(rank)), *_ranks(side[[good, bad]]).tolist())
-            side[good] = one(last)[0]
+            ranks = _ranks(side[[good, bad]]).tolist()
+            last, _ = _bisect(lambda rank: accepts(_floats(np.array([rank], np.uint64))), *ranks)
+            side[good] = _floats(np.uint64(last))
         ends.append(side[good])
     return np.union1d(probes[(ends[0] < probes) & (probes < ends[1])], ends)
 

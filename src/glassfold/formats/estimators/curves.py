@@ -260,7 +260,7 @@ def curve_layers(function: Callable[[Any], Any], step: Any, given: Any) -> Calla
     results = as_floats(quietly(function, given.copy()))
     bias, count = results[row].copy(), numbers.shape[1]
     weights, staircases = dict[_Term, Floats](), list[Staircase]()
-    for place in np.flatnonzero(numbers.any(0) | (pd.DataFrame(given).dtypes == float)).tolist():
+    for place in np.flatnonzero(numbers.any(0) | pd.DataFrame(given).dtypes.eq(float)).tolist():
         stored, _ = stored_values(step, (place, count))
         read = lambda xs, place=place: run(place, xs)  # noqa: E731
         try:

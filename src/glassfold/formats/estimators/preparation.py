@@ -224,9 +224,9 @@ class Preparation:
             _are_wrong(ours, theirs, 1 + 1e-6 * np.abs(total.constant).max()) & ~np.isnan(theirs)
         ).any():
             raise unsupported_error(
-                f"its step {' or '.join(dict.fromkeys(translator.bending))} combines columns or rows "
-                "other than by adding columns up, as a ratio or a rank does. Compute such a column "
-                "before the pipeline, in the table"
+                f"its step {' or '.join(dict.fromkeys(translator.bending))} combines columns "
+                "or rows other than by adding columns up, as a ratio or a rank does. Compute such "
+                "a column before the pipeline, in the table"
             )
         return Preparation(*total, frozen(named("curves", layers)))
 

@@ -115,7 +115,7 @@ def _with_ties_broken(
 ) -> Network:
     """Shift a classifier's logits by a hair, so that it breaks ties as the source does.
 
-    Of equally likely classes it takes the first, and a probability that equals its threshold passes.
+    Of equally likely classes it takes the first, and a probability at its threshold passes.
     """
     if (count := net.cod.size) != target.outputs:  # type: ignore[union-attr]
         raise GlassfoldError(
