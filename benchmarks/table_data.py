@@ -1,5 +1,6 @@
-"""The 11 real tables as data frames, each split at random into four fifths and one fifth."""
+"""Real tables as data frames, each split at random into four fifths and one fifth."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -20,15 +21,34 @@ TABLES = {
     "adult": ("adult.data.gz", "14", [], _ADULT),
     "letters": ("letters.csv.gz", "letter", [], {}),
 }
+# No default was chosen on these, and none may be. They are all the tables of the package ISLP that
+# have a target for 300 to 10,000 rows and are not series in time. Wage's logarithm is left out.
+UNTOUCHED = {
+    "auto": ("Auto.csv", "mpg", ["name"], {}),
+    "carseats": ("Carseats.csv", "Sales", [], {}),
+    "credit": ("Credit.csv", "Balance", ["ID"], {}),
+    "boston": ("Boston.csv", "medv", [], {}),
+    "college": ("College.csv", "Private", [], {}),
+    "juice": ("OJ.csv", "Purchase", [], {}),
+    "wage": ("Wage.csv", "wage", ["logwage"], {}),
+    "caravan": ("Caravan.csv", "Purchase", [], {}),
+    "default": ("Default.csv", "default", [], {}),
+}
 QUANTITIES = ("concrete", "ames", "bikes", "california")
+QUANTITIES += ("auto", "carseats", "credit", "boston", "wage")
 
 
 def parts(folder, name, seed):
     """The training rows, the test rows, and the target. Adult has a test file of its own."""
-    file, target, keys, how = TABLES[name]
+    file, target, keys, how = (TABLES | UNTOUCHED)[name]
+    home = (
+        Path(folder, "tables")
+        if name in TABLES
+        else Path(find_spec("ISLP").origin).with_name("data")
+    )
 
     def read(file):
-        return pd.read_csv(Path(folder) / "tables" / file, **how).rename(columns=str)
+        return pd.read_csv(home / file, **how).rename(columns=str)
 
     frame = read(file).drop(columns=keys)
     if name == "adult":

@@ -22,7 +22,7 @@ class Contents:
     """What a model file holds: networks by name and, if `Model.save` wrote it, JSON metadata."""
 
     networks: Mapping[str, Network]  # MAIN, and any that go with it, such as baselines
-    model: Any = None  # what a Model adds: JSON, in which an array is a `Fixed`
+    model: Any = None  # what a Model adds: JSON, which may hold networks and `Fixed` arrays
 
 
 def save(net: Network, path: PathLike) -> None:
@@ -93,6 +93,8 @@ def _decode_contents(document: Any, tensors: Tensors) -> Contents:
 
 def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
     """Move the arrays of a JSON value into `tensors`, and leave their names in their place."""
+    if isinstance(value, Network):
+        return {"is": "network", "term": encode(value, name, tensors)}
     if isinstance(value, Fixed):
         tensors[name] = value.array
         return {"is": "constant", "tensor": name}
@@ -105,6 +107,8 @@ def _restore_arrays(value: Any, tensors: Tensors) -> Any:
     """Replace the array names in a JSON value by the arrays from `tensors`."""
     if not isinstance(value, dict):
         return value
+    if value.get("is") == "network":
+        return decode(value["term"], tensors)
     if value.get("is") == "constant":
         return decode(value, tensors)
     return {key: _restore_arrays(part, tensors) for key, part in value.items()}

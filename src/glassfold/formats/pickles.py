@@ -8,7 +8,7 @@ pickled too. An architecture is pickled as code, which finds glassfold's functio
 import copyreg
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from types import FunctionType
 from typing import Any, NoReturn
@@ -32,6 +32,8 @@ from glassfold.formats.migrations import FORMAT, Record, migrate
 from glassfold.formats.pickled_names import look_up
 
 CLASSES: dict[str, type] = {}  # by tag
+# By tag, a migration that builds networks, as the steps in `migrations` may not.
+UPGRADES: dict[str, Callable[[Record], Record]] = {}
 
 
 def pickle_by_tag(classes: Mapping[str, type]) -> None:
@@ -77,7 +79,7 @@ def _unpickle(record: Record, version: int) -> object:
     if version > FORMAT:
         raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
     home_process()  # unpickling the weights has started JAX
-    return from_record(migrate(record, version))
+    return from_record(UPGRADES.get(record["is"], dict)(migrate(record, version)))
 
 
 def _find(name: str, module: str) -> object:

@@ -167,12 +167,15 @@ def _with_blurred_numbers(task: Any) -> Task:
         task = replace(task, columns=infer_domains(task.columns, task.stand_ins))
     if (intervals := task.intervals) is None:
         return task
-    if (trees := intervals.log_size) is None:
+    if (forest := intervals.log_size) is None:
         scores = Fixed(round_up(intervals.scores.array))
         return replace(task, intervals=replace(intervals, scores=scores))
     # The trees cut at the exact predictions for some rows, and four digits match no row exactly.
-    cuts = Fixed(np.array([float(f"{number:.4g}") for number in trees.numbers.array]))
-    return replace(task, intervals=replace(intervals, log_size=replace(trees, numbers=cuts)))
+    trees, cuts = forest.trees, forest.trees.cuts.copy()
+    of_numbers = np.repeat(trees.features >= len(task.layout.sizes), trees.cut_counts)
+    cuts[of_numbers] = [float(f"{cut:.4g}") for cut in cuts[of_numbers]]
+    forest = replace(forest, trees=replace(trees, cuts=cuts))
+    return replace(task, intervals=replace(intervals, log_size=forest))
 
 
 def _without_rare_names(task: Any, examples: Examples, data: Data) -> Task:

@@ -39,6 +39,7 @@ from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.records import from_json, to_json
+from glassfold.tasks.table import old_trees
 from glassfold.tasks.variation import Variation
 
 if TYPE_CHECKING:
@@ -850,8 +851,11 @@ def load_model_or_network(path: PathLike) -> Model | Network:
         if described is None:
             return net
         saved = contents.networks.items()
-        baselines = {k.removeprefix(_BASELINE): net for k, net in saved if k.startswith(_BASELINE)}
-        task = from_json(described["task"])
+        baselines: Mapping[str, Network] = {
+            k.removeprefix(_BASELINE): net for k, net in saved if k.startswith(_BASELINE)
+        }
+        boosting = from_json(described["task"].pop("trees", None))
+        task, baselines = old_trees.upgrade(from_json(described["task"]), baselines, boosting)
         evaluation = Evaluation._of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])

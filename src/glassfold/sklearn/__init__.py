@@ -216,10 +216,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     After `fit`, `net_` takes the raw features, and gives the logits of `classes_`. It is an
     ordinary network, for `gf.explain` or `gf.verify`. `history_` has the loss of each epoch.
 
-    The data is read as a table if the architecture is "ensemble" or "additive", if an option of
-    tables is given, or if a data frame has text or dates. The default architecture is then the
-    ensemble, and it sets its own batch size, learning rate and scaling. Cells may be missing, and
-    `model_` is a `gf.Model`, whose network is `net_`.
+    The data is read as a table if the architecture is "blend", "ensemble", "forest" or "additive",
+    if an option of tables is given, or if a data frame has text or dates. The default architecture
+    is then the blend, and it sets its own batch size, learning rate and scaling. Cells may be
+    missing, and `model_` is a `gf.Model`, whose network is `net_`.
 
     Args:
         architecture: The layers to train, by default two dense ones of 64 units: a term that takes

@@ -72,7 +72,7 @@ class Options:
     )
     net: Choice = option(
         "NAME|FILE.py:FUNCTION",
-        "The network, such as additive, mlp or lstm; or a pretrained one, as hf:NAME or a folder.",
+        "The network, such as forest, additive or lstm; or a pretrained one: hf:NAME or a folder.",
     )
     fine_tune: bool = option("", "Also train a pretrained network's own weights.", default=False)
     ignore: Names | None = option(COLUMNS, "A column to leave out of the inputs.", "table")

@@ -7,6 +7,8 @@ import importlib
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from glassfold.core.term import Network
+
 # The class of each record, by its tag in the model file. The tags and the classes' fields are part
 # of the file's format.
 PLACES = {
@@ -35,7 +37,7 @@ PLACES = {
     "language": "data.schema.languages.Language",
     "variation": "tasks.variation.Variation",
     "roles": "tasks.table.roles.Roles",
-    "trees": "tasks.table.boosting.Trees",
+    "trees": "tasks.table.old_trees.OldTrees",
     "intervals": "tasks.table.intervals.ConformalIntervals",
     "terms": "tasks.table.shapes.Terms",
 }
@@ -48,7 +50,7 @@ def record(tag: str) -> Any:
 
 
 def to_json(value: Any) -> Any:
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, Network):
         parts = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
         return {"is": _TAGS[f"{type(value).__module__}.{type(value).__name__}"], **parts}
     return [to_json(part) for part in value] if isinstance(value, tuple) else value

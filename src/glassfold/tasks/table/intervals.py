@@ -11,11 +11,13 @@ from typing import final
 
 import numpy as np
 
+from glassfold.core.primitives.forest import Forest
+from glassfold.core.semantics.running import run_many
 from glassfold.core.values import Fixed
 from glassfold.data.anonymity import round_up
 from glassfold.errors import GlassfoldError, counted
+from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.table import boosting
 from glassfold.tasks.table.layout import Entries
 
 COVERAGE = 0.9
@@ -28,14 +30,15 @@ _MOST_ROWS, _FEWEST_TO_VARY, _FOLDS = 20_000, 100, 4
 class ConformalIntervals:
     """Prediction intervals for a quantity, whose width varies from row to row."""
 
-    log_size: boosting.Trees | None  # None if the rows were too few to tell where errors are large
+    # It reads a row's tokens, its numbers and its prediction. None if the rows were too few to tell
+    # where errors are large.
+    log_size: Forest | None
     scores: Fixed  # each error over its expected size, in order
     floor: float | None  # 0 in the target's units, if no training row was below it
 
     @staticmethod
     def of(
         entries: Entries,
-        sizes: list[int],
         guesses: Floats,
         ys: Floats,
         origin: float,
@@ -48,26 +51,34 @@ class ConformalIntervals:
         """
         from sklearn.ensemble import HistGradientBoostingRegressor
 
+        from glassfold.tasks.table.trees.binning import Binned
+        from glassfold.tasks.table.trees.forests import on_one_core
+
         floor = -origin if ys.min() + origin >= 0 else None
         rows = np.random.default_rng(0).permutation(len(ys))[:_MOST_ROWS]
         errors = np.abs(guesses - ys)[rows]
         if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
             return ConformalIntervals(None, Fixed(round_up(np.sort(errors))), floor)
-        known = _append_prediction(
-            Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows]
-        )
-        codes = boosting.rank_categories(known, sizes)
-        xs, logs = boosting.design_matrix(known, codes), np.log(errors + typical / 20)
-        leaf = max(20, len(rows) // 200)
-        trees = HistGradientBoostingRegressor(
+        xs = _features(Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows])
+        binned, logs = Binned.of(xs, range(entries.tokens.shape[1])), np.log(errors + typical / 20)
+        leaf, every = max(20, len(rows) // 200), np.arange(len(rows))
+        booster = HistGradientBoostingRegressor(
             max_iter=30, max_depth=3, min_samples_leaf=leaf, early_stopping=False, random_state=0
         )
-        log_size, expected = boosting.fit_trees(trees, xs, codes, logs, None), np.zeros(len(rows))
-        log_size = boosting.anonymise_thresholds(log_size, known)
-        # A row's own error must not size it, or the scores would be too small.
-        with boosting.on_one_core():
-            for held in (np.arange(len(rows)) % _FOLDS == fold for fold in range(_FOLDS)):
-                expected[held] = np.exp(trees.fit(xs[~held], logs[~held]).predict(xs[held]))
+
+        def fit(learnt: Ints) -> Binned:
+            ordered = binned.ordered(logs, np.ones(len(rows)), learnt)
+            booster.fit(ordered.at(learnt), logs[learnt])
+            return ordered
+
+        expected = np.zeros(len(rows))
+        with on_one_core():
+            # A row's own error must not size it, or the scores would be too small.
+            for held in (every[fold::_FOLDS] for fold in range(_FOLDS)):
+                ordered = fit(np.delete(every, held))
+                expected[held] = np.exp(booster.predict(ordered.at(held)))
+            trees, bias = fit(every).trees_of(booster)
+        log_size = Forest.of(xs.shape[1], *Trees.of(trees), np.array([bias]))
         gained = 0 if ambiguity is None else np.sum(ambiguity(rows) / expected**2)
         left = max(1 - gained / np.sum((errors / expected) ** 2), _LEAST_LEFT)
         return ConformalIntervals(
@@ -89,10 +100,12 @@ class ConformalIntervals:
             )
         margins = self.scores.array[max(rank, 1) - 1]
         if self.log_size is not None:
-            margins = margins * np.exp(self.log_size(_append_prediction(entries, guesses))[:, 0])
+            logs = np.asarray(run_many(self.log_size, _features(entries, guesses), 4096))
+            margins = margins * np.exp(logs[:, 0])
         lowest = -np.inf if self.floor is None else np.minimum(self.floor, guesses)
         return np.maximum(guesses - margins, lowest), guesses + margins
 
 
-def _append_prediction(entries: Entries, guesses: Floats) -> Entries:
-    return Entries(np.column_stack([entries.numbers, guesses.astype(np.float32)]), entries.tokens)
+def _features(entries: Entries, guesses: Floats) -> Floats:
+    parts = entries.tokens, entries.numbers, guesses[:, None].astype(np.float32)
+    return np.hstack(parts, dtype=float)

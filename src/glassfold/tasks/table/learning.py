@@ -1,4 +1,6 @@
-"""Trains an ensemble or an additive network on a table's rows."""
+"""Trains the table networks that learn on folds: the blend, ensemble, forest and additive one."""
+
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,18 +15,20 @@ from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.networks.additive import train_additive
 from glassfold.tasks.table.networks.bagging import MEMBERS, Bagging, Fold, TrainedEnsemble
 from glassfold.tasks.table.networks.ensemble import train_ensemble
-from glassfold.tasks.table.networks.likelihoods import choose_likelihood
+from glassfold.tasks.table.networks.likelihoods import choose_likelihood, clip_outliers
 from glassfold.tasks.table.roles import Roles
+from glassfold.tasks.table.trees.blend import blend, train_forest
+from glassfold.tasks.table.trees.forests import TableTrees
 
-BAGGED = {"ensemble": train_ensemble, "additive": train_additive}
+BAGGED = "blend", "ensemble", "forest", "additive"
 MOST_EMBEDDED = 10_000  # values of a category
 
 
 def bagged_name(options: Options) -> str | None:
-    """Return "ensemble" or "additive", or None if the options ask for another network."""
-    net = options.net if options.net is not None else "mlp" if options.is_for_proof else "ensemble"
+    """Return one of `BAGGED`, or None if the options ask for another network."""
+    net = options.net if options.net is not None else "mlp" if options.is_for_proof else "blend"
     if isinstance(net, str) and ".py" not in net:
-        choose("table network named", net, BAGGED | {"mlp": None})
+        choose("table network named", net, dict.fromkeys([*BAGGED, "mlp"]))
     name = net if isinstance(net, str) and net in BAGGED else None
     if options.is_for_proof and (name or options.weight is not None):
         what = f"the {name} network" if name else "weights"
@@ -34,8 +38,8 @@ def bagged_name(options: Options) -> str | None:
         )
     if not name and (options.increasing or options.decreasing):
         raise GlassfoldError(
-            "Only the ensemble and additive networks can be made monotone. Choose one of them "
-            "with --net, or leave out --increasing and --decreasing."
+            "Only the blend, ensemble, forest and additive networks can be made monotone. Choose "
+            "one of them with --net, or leave out --increasing and --decreasing."
         )
     return name
 
@@ -54,19 +58,31 @@ def members_folds(
     return [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in is_held]
 
 
-def train_bagged(
-    target: Target,
-    layout: Layout,
-    roles: Roles,
-    rows: Examples,
-    folds: list[Fold],
-    options: Options,
-) -> TrainedEnsemble:
-    name = str(bagged_name(options))
-    weights = np.ones(len(rows.ys)) if rows.weights is None else rows.weights
-    likelihood = choose_likelihood(target, rows.ys, weights, may_bend=name != "additive")
-    directions = np.zeros(len(layout.flat_owners))
-    directions[: len(layout.numeric)] = [roles.direction(layout.names[i]) for i in layout.numeric]
+def table_trees(
+    target: Target, layout: Layout, train: Examples, held: Examples, blocks: Rows | None, seed: int
+) -> TableTrees:
+    """Put the rows in folds: one of the `held` rows, or if there are none, those of `train`."""
+    held = held.known_to(target)
+    rows = train.followed_by(held) if len(held.ys) else train
+    folds = members_folds(target, rows.ys, len(held.ys), blocks, seed)
+    return TableTrees(target, layout, rows, folds, seed, may_learn_held=not len(held.ys))
+
+
+def train_bagged(trees: TableTrees, roles: Roles, options: Options) -> TrainedEnsemble:
+    """Train the network that the options name, on the rows and the folds of `trees`."""
+    name, target, layout, rows = bagged_name(options), trees.target, trees.layout, trees.rows
+    if not isinstance(target, Classes) and (ys := clip_outliers(target, rows.ys)) is not rows.ys:
+        trees = replace(trees, rows=(rows := replace(rows, ys=ys)))
+    if any(of_numbers := [roles.direction(layout.names[i]) for i in layout.numeric]):
+        trees = replace(trees, directions=of_numbers)
     with progress_bar(options.progress if jax.process_index() == 0 else False) as show:
-        bagging = Bagging(likelihood, folds, options, show)
-        return BAGGED[name](bagging, Entries.of(rows.xs), layout.sizes, directions)
+        if name == "forest":
+            return train_forest(trees, options.epochs, show)
+        likelihood = choose_likelihood(target, rows.ys, trees.weights, may_bend=name != "additive")
+        directions = np.append(of_numbers, np.zeros(len(layout.sizes)))
+        train = train_additive if name == "additive" else train_ensemble
+        bagging = Bagging(likelihood, trees.all_folds, options, show)
+        trained = train(bagging, Entries.of(rows.xs), layout.sizes, directions)
+        if name != "blend":
+            return trained
+        return blend(trained, trees, likelihood.is_positive, options.epochs, show)

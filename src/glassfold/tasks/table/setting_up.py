@@ -7,11 +7,11 @@ from glassfold.tasks import baselines
 from glassfold.tasks.architectures import resolve_network
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.table import boosting
 from glassfold.tasks.table.features import bin_edges, build_preprocessing
 from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.linear import linear
 from glassfold.tasks.table.networks.mlp import RECIPE, mlp
+from glassfold.tasks.table.trees.forests import TableTrees
 
 __all__ = ["RECIPE", "choose_head", "fit_baselines", "preprocessing_layer"]
 
@@ -19,7 +19,7 @@ _MANY_CELLS = 2**21  # with more cells than this, the baselines take seconds
 
 
 def choose_head(target: Target, options: Options) -> Architecture:
-    """Return the layers after the preprocessing, for any network but "ensemble" and "additive"."""
+    """Return the layers after the preprocessing, for a network that is not trained on folds."""
     return resolve_network(options.net, {"mlp": mlp}, target.outputs, "table")
 
 
@@ -37,19 +37,17 @@ def fit_baselines(
     fitted: Examples,
     chosen_by: Examples,
     train: Examples,
-    seed: int,
-) -> tuple[dict[str, Network], boosting.Trees | None]:
-    """Fit the baselines on `train`, and return those that are networks, and the boosted trees.
+    trees: TableTrees,
+) -> dict[str, Network]:
+    """Fit the constant and the linear baseline on `train`, and boosting on the rows of `trees`.
 
     The linear baseline's penalty is chosen by fitting on `fitted` and scoring on `chosen_by`. It
     needs a `layout` that is not binned, so that it still knows which numbers are outliers.
     """
     rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
-    given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, seed
     with long_work(len(train.ys) * len(layout.columns) > _MANY_CELLS) as show:
         show(0, 2, "fitting the linear baseline")
         rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
         show(1, 2, "fitting the boosting baseline")
-        trees = boosting.fit_baseline(target, *given)
-        trees = trees and boosting.anonymise_thresholds(trees, given[0])
-    return rivals, trees
+        rivals["boosting"] = trees.network(trees.boost(trees.most_rounds, lambda *_: None))
+    return rivals

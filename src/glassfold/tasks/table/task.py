@@ -26,7 +26,6 @@ from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column
 from glassfold.data.schema.inference import MOST_LEVELS
-from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.shapes import ShapeFunction
 from glassfold.errors import GlassfoldError, whole_number
@@ -42,7 +41,7 @@ from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, positions_of
-from glassfold.tasks.table import boosting, onnx_inputs
+from glassfold.tasks.table import onnx_inputs
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
 from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import Entries, Layout
@@ -54,6 +53,7 @@ from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
     from glassfold.tasks.spaces.space import Space
+    from glassfold.tasks.table.trees.forests import TableTrees
 
 
 @final
@@ -71,9 +71,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     columns: tuple[Column, ...]
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # made-up rows, by input part
     roles: Roles = NO_ROLES
-    trees: boosting.Trees | None = None  # the boosting baseline
     intervals: ConformalIntervals | None = None
-    average: Fixed | None = None  # the mean embedding, if the first layer is an embedding
+    average: Fixed | None = None  # the mean embedding, if the network has embeddings
     terms: Terms | None = None  # if the network is additive
 
     @functools.cached_property
@@ -110,47 +109,46 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             fitted, chosen_by = (train.at(np.flatnonzero(mask)) for mask in (~is_held, is_held))
         else:
             fitted, chosen_by = train, (validation := task._examples(validation_rows))
-        task, rivals = task.with_baselines(layout, fitted, chosen_by, train, options.seed)
+        blocks, seed = rows.assign_blocks(learnt, options) if bagged else None, options.seed
+        trees = learning.table_trees(target, layout, train, validation, blocks, seed)
+        task, rivals = task.with_baselines(layout, fitted, chosen_by, train, seed, trees)
         if head is not None:
             net = (setting_up.preprocessing_layer(target, layout, train) >> head).init(
                 seed=options.seed
             )
             return Setup(task, train, validation, test, {head.name: net}, setting_up.RECIPE, rivals)
-        blocks = rows.assign_blocks(learnt, options)
-        learn = functools.partial(task._train_bagged, train, validation, blocks, options)
+        learn = functools.partial(task._train_bagged, trees, options)
         return Setup(task, train, validation, test, {}, setting_up.RECIPE, rivals, learn)
 
     def with_baselines(
-        self, layout: Layout, fitted: Examples, chosen_by: Examples, train: Examples, seed: int
+        self,
+        layout: Layout,
+        fitted: Examples,
+        chosen_by: Examples,
+        train: Examples,
+        seed: int,
+        trees: TableTrees | None = None,
     ) -> tuple[TableTask, dict[str, Network]]:
-        """Fit the baselines, and return the updated task and the baselines that are networks.
+        """Return the task with synthetic rows that stand in for `train`, and the baselines.
 
-        The task keeps the boosted trees, and synthetic rows that stand in for the training data.
+        Without `trees`, boosting stops by `chosen_by`, and then learns from those rows too.
         """
-        from glassfold.tasks.table.setting_up import fit_baselines
+        from glassfold.tasks.table import learning, setting_up
 
-        rivals, trees = fit_baselines(self.target, layout, fitted, chosen_by, train, seed)
-        return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
+        if trees is None:
+            trees = learning.table_trees(self.target, layout, fitted, chosen_by, None, seed)
+            trees = replace(trees, may_learn_held=True)
+        rivals = setting_up.fit_baselines(self.target, layout, fitted, chosen_by, train, trees)
+        return replace(self, stand_ins=layout.stand_ins(train.xs)), rivals
 
-    def _train_bagged(
-        self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
-    ) -> Learnt:
+    def _train_bagged(self, trees: TableTrees, options: Options) -> Learnt:
         from glassfold.tasks.table import learning
 
-        held_out = validation.known_to(self.target)
-        examples = train.followed_by(held_out) if len(held_out.ys) else train
-        folds = learning.members_folds(
-            self.target, examples.ys, len(held_out.ys), blocks, options.seed
-        )
-        ensemble = learning.train_bagged(
-            self.target, self.layout, self.roles, examples, folds, options
-        )
+        ensemble = learning.train_bagged(trees, self.roles, options)
         terms = None if ensemble.pairs is None else Terms.of(ensemble.knots, ensemble.pairs)
-        task, (guesses, held) = (
-            replace(self, average=Fixed(ensemble.average), terms=terms),
-            ensemble.held_out,
-        )
-        task = task.with_intervals(guesses, examples.at(held), ensemble.ambiguity)
+        average = None if ensemble.average is None else Fixed(ensemble.average)
+        task, (guesses, held) = replace(self, average=average, terms=terms), ensemble.held_out
+        task = task.with_intervals(guesses, trees.rows.at(held), ensemble.ambiguity)
         return Learnt(task, ensemble.net, ensemble.history)
 
     def finish_training(
@@ -169,7 +167,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     ) -> TableTask:
         if not isinstance(self.target, Quantity):
             return self
-        given = Entries.of(held.xs), self.layout.sizes, answers[:, 0], held.ys, self.target.origin
+        given = Entries.of(held.xs), answers[:, 0], held.ys, self.target.origin
         return replace(self, intervals=ConformalIntervals.of(*given, ambiguity))
 
     def examples(self, data: Data) -> Examples:
@@ -217,11 +215,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
         return rows.cross_validation_rounds(self.roles.drop_zero_weights(read_table(data)), options)
-
-    def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
-        if self.trees is None:
-            return {}
-        return {"boosting": boosting.predict(self.trees, self.target, Entries.of(examples.xs))}
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         return self.predict_annotated(net, data, None, None)

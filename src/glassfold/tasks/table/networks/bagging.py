@@ -232,7 +232,7 @@ class TrainedEnsemble(NamedTuple):
     """A trained ensemble as one network (embeddings first), with its out-of-fold outputs."""
 
     net: Network
-    average: Floats  # of the embeddings, over the training rows
+    average: Floats | None  # of the embeddings, if it has them, over the training rows
     held_out: tuple[Floats, Ints]  # the members' outputs on held-out rows, and those rows
     history: list[dict[str, float]]
     knots: list[Floats]

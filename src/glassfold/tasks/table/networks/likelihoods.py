@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,7 @@ class Likelihood(abc.ABC):
     weights: Floats
     prior: Floats  # the raw outputs of a model that ignores its input
     signs: Floats  # 1 or −1: whether each raw output raises or lowers the prediction
+    is_positive: ClassVar[bool] = False  # whether every prediction is
 
     @property
     def units(self) -> int:
@@ -131,6 +132,7 @@ class _Poisson(Likelihood):
     dominate it. The softplus keeps a prediction positive, and cannot overshoot as `exp` can.
     """
 
+    is_positive = True
     mean: float
 
     def loss(self, zs: Floats, rows: np.ndarray) -> float:
@@ -158,7 +160,6 @@ def choose_likelihood(
         if target.outputs == 2:
             return _Categorical(_BINARY, ys, weights, np.diff(logs), signs[1:])
         return _Categorical(_CLASSES, ys, weights, logs - logs.mean(), signs)
-    ys = _clip_outliers(target, ys)
     mean, scale, up = float(np.average(ys, weights=weights)), float(ys.std()) or 1.0, np.ones(1)
     is_skewed = np.mean((ys - ys.mean()) ** 3) > _SKEWED * scale**3
     if may_bend and is_skewed and ys.min() >= 0 and not target.origin:
@@ -166,7 +167,8 @@ def choose_likelihood(
     return _Normal(_SQUARED, (ys - mean) / scale, weights, np.zeros(1), up, mean, scale)
 
 
-def _clip_outliers(target: Quantity, ys: Floats) -> Floats:
+def clip_outliers(target: Quantity, ys: Floats) -> Floats:
+    """Move the few targets that lie far beyond all the others to the nearest usual value."""
     column = NumberColumn(target.name, 0, 0, False).fit_outliers(ys)
     if not (is_outlier := column.are_outliers(ys)).any():
         return ys

@@ -1,0 +1,1 @@
+"""The decision trees of the table task, which scikit-learn grows."""
