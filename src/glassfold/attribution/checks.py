@@ -49,6 +49,7 @@ class Checks:
     # For each place, the absolute rank correlation with the real scores once the weights from there
     # to the output are drawn again.
     randomisation: dict[str, float | None]
+    part: str | None = None  # the part of a blend whose scores were tested
 
     @property
     def beats_random_order(self) -> bool:
@@ -63,7 +64,8 @@ class Checks:
     def verdicts(self) -> list[str]:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.2f}"
         beats = "beats" if self.beats_random_order else "does not clearly beat"
-        deletion = (
+        only = f"These tests are of the {self.part}'s scores, since the trees' are exact. "
+        deletion = only * bool(self.part) + (
             f"Deleting features in the order of their scores {beats} a random order: the area "
             f"between the curves is {self.advantage:.2f}{error}, on {counted(self.rows, 'row')}."
         )

@@ -64,6 +64,22 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
     return plain[name]()
 
 
+def usual_method(problem: Problem) -> AttributionMethod:
+    """Return DeepLIFT, or for a model of trees their Shapley values, which DeepLIFT's rule for a
+    forest would find one baseline at a time."""
+    if TreeShapley.of(problem) is None:
+        return DeepLift()
+    return Shapley(DEFAULT_SAMPLES, False, np.random.default_rng(0), is_lenient=True)
+
+
+def tree_shapley(problem: Problem, method: AttributionMethod) -> TreeShapley | None:
+    """Return what finds this method's scores from the leaves of forests, if anything can."""
+    if not isinstance(method, Shapley) or method.is_forced:
+        return None
+    trees = TreeShapley.of(problem)
+    return trees if trees and (trees.is_exact or method.is_lenient) else None
+
+
 def check_baseline(name: str, method: AttributionMethod, *baselines: Value) -> None:
     if not method.uses_baseline and any(baseline is not None for baseline in baselines):
         raise GlassfoldError(
@@ -129,11 +145,9 @@ def _attributions(
             "Gradients and LRP say nothing about a forest, since its output is flat between its "
             "cuts. Use the method shapley, deeplift or occlusion."
         )
-    if isinstance(method, Shapley) and not method.is_forced:
-        trees = TreeShapley.of(problem)
-        if trees and (trees.is_exact or method.is_lenient):
-            yield (whole := problem.first(len(problem))), trees.attribution(whole)
-            return
+    if trees := tree_shapley(problem, method):
+        yield (whole := problem.first(len(problem))), trees.attribution(whole)
+        return
     for batch in problem.batches():
         yield batch, _apply(method, problem.net, batch, problem.dtype)
 

@@ -129,12 +129,14 @@ class TreeShapley:
         for node in graph.nodes:
             sources = [reads[source] for source in node.sources]
             reads.append(_dependence(node, sources) if reads else players[:, None] == groups[None])
-        is_stacked = any(isinstance(node, ForestOp) for node in graph.nodes)
-        if reads[-1].sum(0).max() > 1 and not is_stacked:
-            return None
         known = dict[bytes, int]()
         owners = np.array([known.setdefault(each.tobytes(), len(known)) for each in reads[-1].T])
         teams = [players[np.frombuffer(each, bool)] for each in known]
+        # Equal shares suit a feature that crosses a few columns, but not a stage that sums up all.
+        is_stacked = any(isinstance(node, ForestOp) for node in graph.nodes)
+        alone = {team[0] for team in teams if len(team) == 1 and is_stacked}
+        if not all(len(team) < 2 or alone.issuperset(team) for team in teams):
+            return None
         return TreeShapley(problem, stages, groups, teams, owners)
 
     @property
@@ -148,6 +150,21 @@ class TreeShapley:
     @property
     def is_exact(self) -> bool:
         return not (self.is_rescaled or self.is_shared)
+
+    def describe(self) -> str:
+        """Say in plain words what the scores are."""
+        sentences = ["The trees' scores are their exact Shapley values."]
+        if self.is_shared:
+            sentences.append(
+                "A feature that the model makes from several columns counts as one, and those "
+                "columns share its score equally."
+            )
+        if self.is_rescaled:
+            sentences.append(
+                "The output is a curve of what the trees give, so the scores are rescaled to add "
+                "up to it, and the baseline's output is that curve at the trees' mean."
+            )
+        return " ".join(sentences)
 
     def attribution(self, batch: Batch) -> Attribution:
         """Score the batch that holds all the rows. A player's entries share its score evenly."""

@@ -1,9 +1,9 @@
 """Explains a model's rows by attribution, with the scores summed into the user's features."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from os import PathLike
+from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -13,23 +13,23 @@ from glassfold.attribution.checks import Checks, check
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
-from glassfold.attribution.problem import BATCH_SIZE, Problem
-from glassfold.attribution.scoring import method_for, score_batches
+from glassfold.attribution.problem import BATCH_SIZE, Problem, leaf_count
+from glassfold.attribution.scoring import method_for, score_batches, tree_shapley, usual_method
+from glassfold.attribution.trees import TreeShapley
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import stages
 from glassfold.core.types import Array
-from glassfold.core.wiring import graph
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
-from glassfold.errors import GlassfoldError, counted, whole_number
-from glassfold.formats.pretrained.parts import unit_length
-from glassfold.layers.dense import layer
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.ndarrays import Floats, Ints
 from glassfold.progress import progress_bar
 from glassfold.review.reasons import Reasons
-from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.subject import Subject, take_rows
 
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
+_MANY_LEAVES = 100_000
 
 
 class _Row(NamedTuple):
@@ -58,7 +58,34 @@ class Explainer:
 
     def affordable(self, rows: int) -> int:
         """Return how many rows to explain: a tenth of `rows` for a large network, which is slow."""
-        return rows // 10 if stages(self.subject.outputs.net) else rows
+        net = self.subject.outputs.net
+        return rows // 10 if stages(net) or leaf_count(net) > _MANY_LEAVES else rows
+
+    @cached_property
+    def parts(self) -> "tuple[Explainer, Explainer] | None":
+        """The explainers of a blend's network and of its trees, whose scores are added."""
+        if self.subject.blend is None:
+            return None
+        network, trees = (
+            replace(self, subject=part, progress=False) for part in self.subject.blend
+        )
+        method = self.method if self.method == "occlusion" else "deeplift"
+        return network, replace(trees, method=method, options={})
+
+    @cached_property
+    def trees(self) -> TreeShapley | None:
+        """What finds the scores from the leaves of forests, if they are found in that way."""
+        if not leaf_count(self.subject.outputs.net):
+            return None
+        problem = self._problem(self.subject.usable()[:1], None)
+        return tree_shapley(problem, self._method(problem))
+
+    def interactions(self, positions: Ints) -> dict[tuple[int, ...], Floats]:
+        """Return the rows' Shapley interaction values in the model's trees, by pair of features."""
+        if self.parts:
+            return self.parts[1].interactions(positions)
+        trees = self.trees and TreeShapley.of(self._problem(positions, None))
+        return trees.interactions() if trees else {}
 
     def one(self, position: int) -> Reasons:
         picture = self.subject.picture(position)
@@ -77,11 +104,12 @@ class Explainer:
                 for token, part in zip(picture.parts, parts, strict=True)
             ]
         return Reasons(
-            self.method,
+            self._name(),
             position + 1,
             1,
             self._meaning(row.output_index),
             baseline=self._baseline(),
+            how=self._how(),
             scores=_entries(picture, row),
             _details=details | ({"ids": ids} if (ids := self.subject.ids(position)) else {}),
             _picture=picture.html(scores, by_part),
@@ -123,11 +151,12 @@ class Explainer:
             each = "the log-odds of each row's predicted class"
         is_one = self._output() is not None or self.subject.outputs.net.cod == Array(1)
         return Reasons(
-            self.method,
+            self._name(),
             None,
             len(positions),
             self._meaning(min(indices)) if is_one else each,
             baseline=self._baseline(),
+            how=self._how(),
             scores=[
                 {"feature": features[i].name, "score": float(means[i])}
                 for i in np.argsort(-means, kind="stable")
@@ -137,9 +166,14 @@ class Explainer:
         )
 
     def checked(self, positions: np.ndarray) -> Checks:
+        if self.parts:
+            return replace(self.parts[0].checked(positions), part="network")
         explainer = self._whole if self.subject.is_additive else self  # with weights to scramble
         problem = explainer._problem(self.sample(positions, self.affordable(CHECKED_ROWS)), None)
-        return check(problem, self.method, self._method(problem), self.seed)
+        if problem.baseline_count > MOST_BASELINES:
+            some = self.sample(np.arange(problem.baseline_count), MOST_BASELINES)
+            problem = replace(problem, against=take_rows(problem.against, some))
+        return check(problem, self._name(), self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:
         return Inside(self._whole._problem(np.array([position]), None), DeepLift(), None)
@@ -163,12 +197,29 @@ class Explainer:
         meanings = self.subject.outputs.meanings
         return meanings[index] if meanings else f"output {index}"
 
+    def _name(self) -> str:
+        if self.parts and self.method != "gradient":
+            return "+".join(dict.fromkeys(part._name() for part in self.parts))
+        if self.trees:
+            return "shapley" if self.trees.is_exact else "approximate_shapley"
+        return self.method
+
+    def _how(self) -> str | None:
+        if not self.parts or self.method == "occlusion":
+            return self.trees.describe() if self.trees else None
+        if self.method == "gradient":
+            return "The model's trees are flat between their cuts, so these scores leave them out."
+        return f"Each score is the network's plus the trees'. {self.parts[1]._how()}"
+
     def _baseline(self) -> str | None:
+        if self.parts and method_for(self.method).uses_baseline:
+            network, trees = (part._baseline() for part in self.parts)
+            return network if network == trees else f"{network}; and for the trees, {trees}"
         return self._view.baseline if method_for(self.method).uses_baseline else None
 
     def _output(self) -> int | None:
         outputs = self.subject.outputs
-        if self.label is None and _is_embedding(outputs):
+        if self.label is None and outputs.is_embedding:
             raise GlassfoldError(
                 "This model gives an embedding (a vector), and not a prediction to explain. Say "
                 "what to compare each row with: give --similar-to with a text or a picture's "
@@ -201,6 +252,8 @@ class Explainer:
         return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
 
     def _method(self, problem: Problem) -> AttributionMethod:
+        if self.method == "deeplift":
+            return usual_method(problem)
         method = method_for(self.method, problem.baseline_count, self.seed, **self.options)
         if isinstance(method, Lrp):
             parts = (
@@ -211,15 +264,27 @@ class Explainer:
 
     def _rows(self, positions: np.ndarray, outputs: list[int] | None = None) -> Iterator[_Row]:
         with progress_bar(self.progress) as show:
-            rows = (
-                row
-                for some in self.subject.in_parts(positions)
-                for row in self._scored(some, outputs)
-            )
+            rows = (self._blended if self.parts else self._in_parts)(positions, outputs)
             for done, row in enumerate(rows, 1):
                 if done % BATCH_SIZE == 0 or done == len(positions):
                     show(done, len(positions), f"{done:,} of {len(positions):,} rows")
                 yield row
+
+    def _in_parts(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:
+        for at in self.subject.in_parts(np.arange(len(positions))):
+            yield from self._scored(positions[at], outputs and [outputs[i] for i in at])
+
+    def _blended(self, positions: Ints, _: object) -> Iterator[_Row]:
+        """Explain the output that the whole blend chooses in each part, and add up the parts."""
+        outputs, net = None, self.subject.outputs.net
+        if self._output() is None:
+            outputs = np.argmax(net.batch(self.subject.inputs(positions)[0]), axis=1).tolist()
+        each = (part._in_parts(positions, outputs) for part in self.parts or ())
+        for network, trees in zip(*each, strict=True):
+            more = trees.sums | {"absorbed": trees.sums["baseline_output"]}
+            sums = {k: None if v is None else v + more[k] for k, v in network.sums.items()}
+            scores = network.scores + trees.scores * (self.method != "gradient")
+            yield network._replace(scores=scores, sums=sums)
 
     def _scored(self, positions: np.ndarray, outputs: list[int] | None) -> Iterator[_Row]:
         problem, origin = self._problem(positions, outputs), self.subject.outputs.origin
@@ -239,42 +304,6 @@ class Explainer:
                 sums["residual"] = None if part.residual is None else float(part.residual[i])
                 error = errors[i] if errors else None
                 yield _Row(int(positions[row]), scores[i], error, int(attribution.index[i]), sums)
-
-
-def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
-    if subject.background is None:
-        raise GlassfoldError(
-            "This model takes no --baseline, since its explanations always compare the input with "
-            f"{subject.baseline}. Leave that option out."
-        )
-    rows = Explainer(reference)
-    positions = rows.sample(rows.subject.usable(), MOST_BASELINES)
-    described = f"the average over {counted(len(positions), 'row')} of {name}"
-    subject = replace(subject, embedded=None, own_baselines=None)
-    return replace(subject, baseline=described, background=reference.inputs(positions)[0])
-
-
-def with_comparison(subject: Subject, read_other: Callable[[], Subject], name: object) -> Subject:
-    """Return `subject` with its output replaced by a cosine similarity, for `--similar-to`.
-
-    The similarity is between the embedding of the explained row and the embedding of the text or
-    picture that `read_other` reads.
-    """
-    if not _is_embedding(subject.outputs):
-        raise GlassfoldError(
-            "--similar-to needs a model that gives an embedding (a vector that stands for a text "
-            "or picture), and this model does not. Leave that option out."
-        )
-    net = subject.outputs.net
-    (vector,) = np.asarray(net.batch(read_other().inputs(np.array([0]))[0]))
-    direction = layer([[*vector / np.linalg.norm(vector), 0.0]])
-    cosine = (net >> graph(unit_length) >> direction).init()
-    named = repr(str(name)[:60]) if isinstance(name, str | PathLike) else "the picture given"
-    return replace(subject, outputs=Outputs(cosine, [f"the cosine similarity to {named}"]))
-
-
-def _is_embedding(outputs: Outputs) -> bool:
-    return outputs.meanings == ()
 
 
 def _as_used(feature: Feature, substitute: str) -> Feature:

@@ -36,6 +36,7 @@ class Reasons:
     residual: float | None
     scores: list[dict[str, Any]]
     checks: Checks | None = None
+    how: str | None = None  # what was computed, for a model that has trees
     _details: dict[str, Any] = field(default_factory=dict)
     _picture: Markup = field(default_factory=Markup)
 
@@ -56,14 +57,14 @@ class Reasons:
         if self.baseline is not None and self.baseline_output is not None:
             at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
             lines.append(f"Baseline: {self.baseline}.{at}")
-        method = f"Method: {self.method}, which"
+        method, how = f"Method: {self.method}, which", [self.how] if self.how else []
         if self.residual is None:
-            return [*lines, f"{method} promises no sum."]
+            return [*lines, f"{method} promises no sum.", *how]
         whole = "the difference from the baseline"
         if self.absorbed is not None:
             amount = "" if self.row is None else f" ({figure(self.absorbed)})"
             whole = f"the output, less what biases and stabilisers absorb{amount}"
-        return [*lines, f"{method} shares out {whole}. Residual: {self.residual:.2g}."]
+        return [*lines, f"{method} shares out {whole}. Residual: {self.residual:.2g}.", *how]
 
     def __repr__(self) -> str:
         ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))

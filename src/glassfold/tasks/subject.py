@@ -28,6 +28,10 @@ class Outputs:
     default: int | None = None  # None for the largest
     spread: float = np.inf  # the standard deviation of a numeric target in training
 
+    @property
+    def is_embedding(self) -> bool:
+        return self.meanings == ()
+
 
 @final
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Subject:
     # The same subject from the network's embeddings onward. There one baseline can stand for all
     # the training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None
+    blend: "tuple[Subject, Subject] | None" = None  # a network and trees, whose outputs add up
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
     own_baselines: Callable[[Ints], Value] | None = None  # by position, if each has its own

@@ -29,7 +29,7 @@ from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
 from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
-from glassfold.review.validation.effects import Effects, partial_dependence
+from glassfold.review.validation.effects import Effects, partial_dependence, strongest_in_trees
 from glassfold.review.validation.evidence import Finding, worst_first
 from glassfold.review.validation.groups import stored_proxy_findings
 from glassfold.review.validation.histograms import without_rare_values
@@ -206,6 +206,9 @@ def _run_checks(
         if isinstance(shown, Tabular)
         else None
     )
+    if traced:
+        pairs = strongest_in_trees(explainer, positions, [feature.name for feature in features])
+        traced = traced._replace(in_trees=pairs)
     begin("working through examples")
     cases = work_examples(model, read, explainer, positions, outcomes) if options.shows_rows else {}
     begin("proving")

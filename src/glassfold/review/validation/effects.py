@@ -1,6 +1,7 @@
 """How a table's main columns move the output, by Friedman's partial dependence."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from glassfold.core.term import Network
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats, Ints
+from glassfold.review.explainer import Explainer
 from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular
@@ -17,6 +19,7 @@ from glassfold.tasks.protocol import Examples
 from glassfold.tasks.subject import take_rows
 
 _COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
+_TREE_PAIRS = 8
 _FEWEST = 5  # rows of a category that is named
 _LEAST_SHARE = 0.02  # of the output's deviation; a weaker interaction is not shown
 
@@ -26,10 +29,17 @@ class Interaction(NamedTuple):
     strength: float  # the deviation of that, over the output's
 
 
+class TreePair(NamedTuple):
+    first: str
+    second: str
+    size: float  # the mean absolute Shapley interaction value
+
+
 class Effects(NamedTuple):
     shapes: list[ShapeFunction]
     pairs: list[Interaction]
     rows: int
+    in_trees: Sequence[TreePair] = ()
 
 
 class _Prober(NamedTuple):
@@ -142,3 +152,10 @@ def _find_interactions(
             rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
             interactions.append(Interaction(ShapeFunction(axes, rest, meaning), strengths[pair]))
     return interactions
+
+
+def strongest_in_trees(explainer: Explainer, positions: Ints, names: list[str]) -> list[TreePair]:
+    """Return the pairs of columns with the largest Shapley interactions in a model's trees."""
+    values = explainer.interactions(explainer.sample(positions, explainer.affordable(_ROWS)))
+    pairs = [TreePair(names[i], names[j], float(abs(v).mean())) for (i, j), v in values.items()]
+    return sorted((pair for pair in pairs if pair.size), key=lambda pair: -pair.size)[:_TREE_PAIRS]

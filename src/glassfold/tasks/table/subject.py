@@ -11,7 +11,9 @@ from glassfold.core.values import Fixed, Value
 from glassfold.data.notes import silence
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import Column, DateColumn
+from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Columns, Feature
+from glassfold.ndarrays import Floats
 from glassfold.tasks import outputs
 from glassfold.tasks.features import MISSING
 from glassfold.tasks.subject import Subject, take_rows
@@ -75,12 +77,28 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
     )
     if task.average is None:
         return subject
-    owners = np.broadcast_to(layout.flat_owners[:, None], task.average.array.shape)
+    if not {"network", "trees"} <= net.parts.keys():
+        return _with_embeddings(subject, task, net, task.average.array, xs)
+    # The network's part takes the threshold and the origin, which must be counted once.
+    plain = (
+        replace(task.target, threshold=None) if isinstance(task.target, Classes) else task.target
+    )
+    network, trees = (net[name].parts[name] for name in ("network", "trees"))
+    first = replace(subject, outputs=outputs.explained(task.target, network))
+    second = replace(subject, outputs=replace(outputs.explained(plain, trees), origin=0.0))
+    first = _with_embeddings(first, task, network, task.average.array, xs)
+    return replace(subject, blend=(first, second))
+
+
+def _with_embeddings(
+    subject: Subject, task: Explainable, net: Network, average: Floats, xs: Value
+) -> Subject:
+    owners = np.broadcast_to(task.layout.flat_owners[:, None], average.shape)
     embedded = replace(
         subject,
         outputs=outputs.explained(task.target, net[1:]),
         inputs=lambda rows: (np.asarray(net[0].batch(take_rows(xs, rows))), owners),
         baseline="each column's average over the training rows, as the network sees it",
-        background=task.average.array[None],
+        background=average[None],
     )
     return replace(subject, embedded=embedded, is_additive=task.terms is not None)
