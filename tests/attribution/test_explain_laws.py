@@ -64,7 +64,8 @@ def check_refusal(net, x, method):
 
 def check_lrp(c, rule="epsilon"):
     if leaf_count(net := explainable(c)):
-        return check_refusal(net, c.x, "lrp")
+        check_refusal(net, c.x, "lrp")
+        return
     e = gf.explain(net, c.xs, "lrp", batch=True, rule=rule, epsilon=0.01)
     for row, x in enumerate(c.xs):
         scores = e.scores[row] if isinstance(e.scores, list) else pick(e.scores, row)
@@ -107,7 +108,8 @@ def test_shapley_values_and_integrated_gradients_add_up_too(c):
     assert numbers(shapley.scores).sum() == pytest.approx(gap, abs=1e-9)
     assert len(numbers(shapley.scores)) == len(numbers(c.x))
     if leaf_count(net):
-        return check_refusal(net, c.x, "integrated_gradients")
+        check_refusal(net, c.x, "integrated_gradients")
+        return
     integral = gf.explain(net, c.x, "integrated_gradients", baseline, steps=2000)
     assert numbers(integral.scores).sum() == pytest.approx(gap, abs=5e-3)
     assert len(numbers(integral.scores)) == len(numbers(c.x))
