@@ -98,7 +98,7 @@ def trials(forest, frame):
     if forest.statistics is not None:
         wider = np.hstack([xs, forest.statistics.batch(xs)])
         stages = [(forest.forest.trees, wider), (forest.statistics.trees, xs)]
-    changes = set()
+    changes = {}
     for trees, inputs in stages:
         rows, ends = _reaching(trees, inputs), np.cumsum(trees.cut_counts)
         for node in np.flatnonzero((rows >= 0) & ~trees.is_leaf & (trees.features < len(names))):
@@ -113,8 +113,8 @@ def trials(forest, frame):
             is_word = names[feature] in levels
             if feature not in forest.refuses_blank and (forest.library, is_word) != ("CatBoost", 1):
                 values = [*values, np.nan]
-            changes |= {(rows[node], feature, value) for value in values}
-    rows, features, values = np.array(sorted(changes, key=str), object).reshape(-1, 3).T
+            changes |= dict.fromkeys((rows[node], feature, value) for value in values)
+    rows, features, values = np.array([*changes], object).reshape(-1, 3).T
     changed = table[rows.astype(int)]
     changed[np.arange(len(changed)), features.astype(int)] = values
     shuffled = np.random.default_rng(0).permuted(table, axis=0)

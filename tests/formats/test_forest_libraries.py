@@ -178,13 +178,28 @@ def test_words_of_every_length_are_hashed_as_catboost_hashes_them(tmp_path):
 
 
 def test_statistics_of_combinations_are_a_first_forest_of_whole_numbers():
-    model = fit(CR, "amount", iterations=60, depth=6, max_ctr_complexity=4)
+    pytest.importorskip("catboost")
+    is_odd = FRAME.town.isin(["Ayr", "Cork"]) ^ (FRAME.owner == "no")
+    target = (
+        score + 3 * is_odd + 4 * (FRAME.owner == "no") + 5 * (FRAME["count"] > 0) * (1 + is_odd)
+    )
+    model = fitted(CR, FRAME, target, iterations=60, learning_rate=0.2, max_ctr_complexity=4)
     forest = read_forest(model, seen(FRAME))
     bins = np.asarray(forest.statistics.values)
     assert len(forest.statistics.trees) == len(forest.statistics.bias) > 3
     assert np.array_equal(bins, bins.round())
-    assert {0, 1, 3, 4} <= {*forest.statistics.trees.edges}  # numbers and one-hot features too
+    assert {1, 2, 3, 4} <= {*forest.statistics.trees.edges}  # a number and a one-hot feature too
     assert_agrees(model, FRAME)
+
+
+def test_a_sparse_table_of_combinations_is_read_whole():
+    pytest.importorskip("catboost")
+    random = np.random.default_rng(0)
+    pairs = random.integers(0, 40, (90, 2))[random.integers(90, size=1500)]  # few of the 1,600
+    frame = pd.DataFrame(pairs, columns=["a", "b"]).astype("category")
+    model = fitted(CR, frame, np.sin(pairs.prod(1)), iterations=10, max_ctr_complexity=2)
+    assert read_forest(model, seen(frame)).statistics is not None
+    assert_agrees(model, frame)
 
 
 def test_catboost_needs_its_categories_and_says_if_some_are_lacking(files):

@@ -155,7 +155,7 @@ class _Splits:
         self.names = None if names == tuple(map(str, range(len(names)))) else names
         self._numbers = {each["feature_index"]: each for each in numbers}
         self._stored, self._statistics = document.get("ctr_data"), about.get("ctrs", [])
-        self._unmatched = set[int]()
+        self._unmatched = set[tuple[int, ...]]()  # features, one of which lacks a category
         read = {p.get("cat_feature_index") for each in self._statistics for p in each["elements"]}
         self.columns = dict[int, HashedColumn]()
         for each in words:
@@ -200,7 +200,7 @@ class _Splits:
     def _equal(self, index: int, value: int) -> Split:
         column = self.columns[index]
         if not (is_equal := column.hashes == value).any():
-            self._unmatched.add(column.feature)
+            self._unmatched.add((column.feature,))
         return column.split(is_equal)
 
     def _part(self, element: Any) -> Part:
@@ -219,11 +219,11 @@ class _Splits:
             self._tables[key] = Table.of(self._stored[key], parts)
         table = self._tables[key]
         (column, *others), bins = table.parts, table.bins(statistic)
+        if table.unmatched:
+            self._unmatched.add(tuple(p.feature for p in table.parts if not isinstance(p, Split)))
         if others or isinstance(column, Split):
             self.trees.append(table.tree(bins, len(self.trees)))
             return self.count + len(self.trees) - 1
-        if table.unmatched:
-            self._unmatched.add(column.feature)
         by_hash = np.full(len(column.hashes) + 1, bins[-1])
         by_hash[table.places[:, 0]] = bins[:-1]
         return column, by_hash
@@ -235,9 +235,12 @@ class _Splits:
         return column.split(bins[:-1] > rank, bool(bins[-1] > rank))
 
     def warn_of_unmatched(self) -> None:
-        for feature in sorted(self._unmatched):
+        for features in sorted(self._unmatched):
+            if any({*fewer} < {*features} for fewer in self._unmatched):
+                continue
+            names = " or ".join(map(self._name, features))
             warnings.warn(
-                f"CatBoost was trained on categories of {self._name(feature)} that were not given. "
+                f"CatBoost was trained on categories of {names} that were not given. "
                 "It stores only their hashes, so the import takes them for unseen ones. Import it "
                 "with the data that it was trained on, spelled as it was then.",
                 GlassfoldWarning,

@@ -179,7 +179,8 @@ def _combinations(keys: Any, values: Sequence[Ints]) -> tuple[Ints, Ints]:
         starts = np.add.outer(starts, term).ravel() * _FORWARD
     for term in terms[middle:][::-1]:
         ends = np.add.outer(-term, ends * _BACK).ravel()
-    _, first, last = np.intersect1d(starts, ends, return_indices=True)
+    last, order = np.flatnonzero(np.isin(ends, starts)), starts.argsort()
+    first = order[starts.searchsorted(ends[last], sorter=order)]
     heads = np.unravel_index(first, (1, *sizes[:middle]))[1:]
     *tails, rows = np.unravel_index(last, (*sizes[middle:], len(keys)))
     return rows, np.column_stack([*heads, *tails])

@@ -71,9 +71,13 @@ class Categories:
     def of(values: Iterable[Any]) -> "Categories":
         return Categories(tuple(v.item() if isinstance(v, np.generic) else v for v in values))
 
+    @property
+    def are_numbers(self) -> bool:
+        return all(isinstance(value, int | float) for value in self.values)
+
     @cached_property
     def codes(self) -> Floats:
-        if all(isinstance(v, int | float) and abs(v) < 2**51 and v % 1 == 0 for v in self.values):
+        if self.are_numbers and all(abs(v) < 2**51 and v % 1 == 0 for v in self.values):
             return np.array(self.values, float)
         return np.arange(len(self.values), dtype=float)
 

@@ -58,7 +58,9 @@ def read_fitted(estimator: Any, seen: Seen) -> ImportedForest:
         if names is not None:
             import pandas as pd
 
-            table = pd.DataFrame(table, columns=names).infer_objects()
+            words = {i for i, known in categories.items() if not known.are_numbers}
+            types = {name: object if i in words else float for i, name in enumerate(names)}
+            table = pd.DataFrame(table, columns=names, dtype=object).astype(types)
         with warnings.catch_warnings(action="ignore"):
             predict = estimator.predict_proba if is_classifier else estimator.predict
             return predict(table).reshape(len(table), -1)
