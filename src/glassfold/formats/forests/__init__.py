@@ -10,8 +10,8 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
-from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
-from glassfold.files import PathLike, read_unzipped
+from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours, require_extra
+from glassfold.files import PathLike, is_onnx, read_unzipped
 from glassfold.formats.foreign import foreign_kind
 from glassfold.formats.forests.checking import check_on_made_up_rows
 from glassfold.formats.forests.imported import ImportedForest, Seen
@@ -42,8 +42,8 @@ def from_forest(source: Any, *, categories: Seen | None = None) -> Network:
     `gf.import_model`.
 
     Args:
-        source: A fitted model, or its file: XGBoost's JSON or UBJSON, LightGBM's text, or
-            CatBoost's JSON.
+        source: A fitted model, or its file: XGBoost's JSON or UBJSON, LightGBM's text,
+            CatBoost's JSON, or an ONNX file of one tree operator.
         categories: The values of each categorical feature, by its name or place. CatBoost needs
             them, since it stores only their hashes.
 
@@ -66,6 +66,9 @@ def from_forest(source: Any, *, categories: Seen | None = None) -> Network:
         raise GlassfoldError(
             '`categories` must map features to lists of their values, as {"size": ["S", "L"]} does.'
         )
+    if isinstance(source, str | os.PathLike) and is_onnx(source):
+        require_extra("onnx", "onnx")
+        return importlib.import_module(f"{__name__}.onnx_file").read_lone_forest(source)
     forest = read_forest(source, categories)
     check_on_made_up_rows(forest)
     return forest.net

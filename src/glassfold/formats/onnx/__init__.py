@@ -15,14 +15,15 @@ from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 if TYPE_CHECKING:
     from glassfold.core.term import Network
     from glassfold.formats.onnx.checked import CheckedImport
+    from glassfold.formats.onnx.pipelines.pipeline import OnnxPipeline
 
 
 def to_onnx(
     net: Network, path: PathLike, *, lengths: bool = False, greedy: int | None = None
 ) -> None:
-    """Write a network as a float32 ONNX file, whose batch size and sequence lengths are dynamic.
+    """Write a network as an ONNX file, whose batch size and sequence lengths are dynamic.
 
-    This needs the onnx package.
+    This needs the onnx package. The file is float32, unless it holds a float64 forest.
 
     Args:
         net: The network. It cannot hold a Python function as an activation.
@@ -66,7 +67,8 @@ def from_onnx(
 
     Returns:
         A network that can be run, trained, explained and verified like any other. An example keeps
-        the file's layout, so a PyTorch picture has its channels first.
+        the file's layout, so a PyTorch picture has its channels first. A classifier gives its
+        scores, and not its label.
 
     Example:
         >>> gf.to_onnx(gf.layer([[2.0, 1.0]]), "net.onnx")  # 2x + 1
@@ -99,3 +101,12 @@ def checked_from_onnx(
     from glassfold.formats.onnx.reading import read_checked
 
     return read_checked(path, codes_as_numbers, ones)
+
+
+def read_pipeline(path: PathLike) -> OnnxPipeline | None:
+    """Read a file that a converter such as skl2onnx wrote for a table, or else return None."""
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.importing.protobuf import read_model
+    from glassfold.formats.onnx.pipelines.pipeline import OnnxPipeline, takes_rows
+
+    return OnnxPipeline(model, str(path)) if takes_rows(model := read_model(path)) else None

@@ -16,7 +16,7 @@ from glassfold.files import is_onnx
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.forests import is_forest, read_forest
 from glassfold.formats.model_file import load
-from glassfold.formats.onnx import checked_from_onnx
+from glassfold.formats.onnx import checked_from_onnx, read_pipeline
 from glassfold.formats.onnx.checked import CheckedImport
 from glassfold.formats.pytorch import checked_from_torch, run_module
 from glassfold.model.importing import checking, columns
@@ -94,6 +94,10 @@ def _load_with_table(source: Any, options: Options) -> LoadedSource:
         first_rows = [np.nan_to_num(table.column(each).numbers()[:8]) for each in names]
         file = checked_from_torch(source, np.column_stack(first_rows), 0)
     elif isinstance(source, str | os.PathLike) and is_onnx(source):
+        if pipeline := read_pipeline(source):
+            from glassfold.model.importing.onnx_tables import load_pipeline  # it needs onnx
+
+            return load_pipeline(pipeline, table, names, roles, options)
         file = checked_from_onnx(source, codes_as_numbers=True)
     else:
         file = CheckedImport(_network(source), None)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from glassfold.core.precision import SINGLE, Float
+from glassfold.core.precision import Float
 from glassfold.core.primitives.forest import Forest
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats.onnx.importing.growth import check_entries
@@ -36,7 +36,7 @@ class Ensemble(NamedTuple):
     def forest(self, inputs: int, dtype: Float) -> Forest:
         if self.trees.features.max() >= inputs:
             raise UnsupportedGraph(f"its trees read more than its {inputs} features")
-        return Forest.of(inputs, self.trees, self.values, self.bias, dtype, dtype == SINGLE)
+        return Forest.of(inputs, self.trees, self.values, self.bias, dtype, sums_in_single=True)
 
 
 class _Weights(NamedTuple):

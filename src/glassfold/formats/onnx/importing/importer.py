@@ -5,7 +5,7 @@ all sizes only if both traces give the same network.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
@@ -104,20 +104,8 @@ class Importer:
         `batch_axis` is the batch axis of all inputs, a list with one for each input, or None if
         they have none.
         """
-        try:
+        with explaining_refusals(self.name):
             imported = self._trace_at_any_size(self._inputs(batch_axis, shape))
-        except UnsupportedGraph as refusal:
-            hint = next((f" {hint}" for cause, hint in HINTS.items() if cause in str(refusal)), "")
-            raise GlassfoldError(f"Cannot import {self.name}: {refusal}.{hint}") from refusal
-        except KeyError as error:
-            problem = f"the graph uses {error} without defining it"
-            raise GlassfoldError(f"{self.name} is damaged: {problem}.") from error
-        except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
-            raise_if_ours(error)
-            raise GlassfoldError(
-                f"{self.name} is damaged: the file's parts do not fit together as a valid ONNX "
-                "graph. Export it again."
-            ) from error
         check_size(imported.net, self.name)
         return imported
 
@@ -243,6 +231,25 @@ class Importer:
         names = tuple(given.name for given in real)
         is_named = isinstance(net, Graph) and names not in (("input",), _default_input_names(net))
         return ImportedGraph(replace(net, inputs=names) if is_named else net, inputs, steps, codes)  # type: ignore[call-arg]
+
+
+@contextlib.contextmanager
+def explaining_refusals(name: str) -> Iterator[None]:
+    """Turn what goes wrong in reading the graph of the file `name` into an error for the user."""
+    try:
+        yield
+    except UnsupportedGraph as refusal:
+        hint = next((f" {hint}" for cause, hint in HINTS.items() if cause in str(refusal)), "")
+        raise GlassfoldError(f"Cannot import {name}: {refusal}.{hint}") from refusal
+    except KeyError as error:
+        problem = f"the graph uses {error} without defining it"
+        raise GlassfoldError(f"{name} is damaged: {problem}.") from error
+    except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+        raise_if_ours(error)
+        raise GlassfoldError(
+            f"{name} is damaged: the file's parts do not fit together as a valid ONNX "
+            "graph. Export it again."
+        ) from error
 
 
 def _default_input_names(net: Network) -> tuple[str, ...]:
