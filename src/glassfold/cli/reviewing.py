@@ -44,8 +44,8 @@ def explain(
         str,
         option(
             "NAME",
-            "deeplift (the default), lrp, integrated_gradients, shapley, occlusion, "
-            "gradient or gradient_x_input.",
+            "deeplift (the default; trees get exact Shapley values), lrp, integrated_gradients, "
+            "shapley, occlusion, gradient or gradient_x_input.",
         ),
     ] = "deeplift",
     output: Annotated[

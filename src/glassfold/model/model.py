@@ -244,11 +244,12 @@ class Model:
             data: A file, a folder or a DataFrame like the training data. It needs no labels.
             row: The row to explain, counted from 1. Without it, features are ranked by their mean
                 absolute score.
-            method: The method, by its name in `gf.explain`.
+            method: The method, by its name in `gf.explain`. Under the default, a model's trees get
+                their exact Shapley values.
             output: A class to explain in place of the predicted one.
-            baseline: Data whose rows to compare with, of which up to 100 are used. By default each
-                task has its own, such as stand-ins for the training rows of a table. A model that
-                reads words takes no other.
+            baseline: Data whose rows to compare with: up to 100 of them, or all for trees. By
+                default each task has its own, such as stand-ins for the training rows of a table.
+                A model that reads words takes no other.
             similar_to: For a model that gives an embedding, a text or a picture. What is explained
                 is then the cosine similarity of each row to it.
             sample: How many random rows to limit the ranking to. By default it is over them all.
