@@ -25,6 +25,7 @@ from glassfold.review.validation.rare_names import numbered_unless
 from glassfold.tasks.features import OTHER, FeatureValues
 from glassfold.tasks.protocol import Examples, Task
 
+IMPORTED_TREES = "the imported trees' thresholds and leaf values, any of which may be one row's"
 _UNKNOWN_WORD = "<unk>"
 _NAMES_REMOVED = (
     "The categories and words that fewer than three rows hold were removed after training, and are "
@@ -32,7 +33,7 @@ _NAMES_REMOVED = (
 )
 
 
-def describe_kept(task: Any, origin: Origin) -> list[str]:
+def describe_kept(task: Any, origin: Origin, has_trees: bool = False) -> list[str]:
     """Return a line for each kind of fact about the training data that the model's file stores."""
     if not origin.rows:
         return []
@@ -47,6 +48,7 @@ def describe_kept(task: Any, origin: Origin) -> list[str]:
         "the names of its classes": isinstance(task.target, Classes),
         "the range and the median of each number and date": numbers > len(_category_columns(task)),
         f"the categories of {listed(categories)}, {rule}": categories,
+        IMPORTED_TREES: has_trees and origin.imported,
         f"the words, {rule}": _has_vocabulary(task),
         f"the last {counted(steps, 'value')} of each column, with their dates": series,
         f"the names of {len(series):,} series": any(series),

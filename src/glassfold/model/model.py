@@ -535,7 +535,12 @@ class Model:
             warn(
                 "This model was saved without histograms of its training data, so drift was "
                 "measured against a few made-up rows that resemble that data. Only a large shift "
-                "will show. For a finer check, train the model again."
+                "will show. For a finer check, train or import the model again."
+            )
+        if self._origin.imported:
+            warn(
+                f"The model was imported, so the rows of {self._origin.name} stand in for its "
+                "training rows."
             )
         with self._reading():
             return measure_drift(self._task, self.net, profile, data)
@@ -757,8 +762,11 @@ class Model:
             >>> gf.train(data, target="pet", epochs=1).save("pets.gf")
             >>> gf.Model.load("pets.gf").clean(data).save("shared.gf")
         """
-        from glassfold.model.cleaning import clean
+        from glassfold.core.primitives.forest import forests_in
+        from glassfold.model.cleaning import IMPORTED_TREES, clean
 
+        if self._origin.imported and forests_in(self.net):
+            warn(f"Cleaning leaves trees as they are, so the file keeps {IMPORTED_TREES}.")
         with self._reading():
             task, origin, changes = clean(self._task, self._origin, training_data)
         notes = [*redact_notes(self._notes, origin, task.target), *map(Note, changes)]

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from glassfold.core.outline import outline
+from glassfold.core.primitives.forest import forests_in
 from glassfold.drawing.shapes import as_text
 from glassfold.errors import aligned
 from glassfold.model.cleaning import describe_kept
 from glassfold.review.evaluation import Evaluation
+from glassfold.review.makeup import describe_inputs
 from glassfold.review.parts import ModelParts
 from glassfold.tasks.capabilities import shapes_of
 
@@ -15,17 +17,19 @@ def summarise(
     model: ModelParts, evaluation: Evaluation, notes: Sequence[str], depth: int | None
 ) -> str:
     task, net, _, origin, trained_for = model
-    shapes = shapes_of(task, net)
+    shapes, has_trees = shapes_of(task, net), bool(forests_in(net))
+    # Deep enough to show the forests, and not the lookups that make their features.
+    usual = 1 + (len(net) == 1) if has_trees else task.default_depth
     sections = {
         f"Target of this {task.name} model": task.target.describe(),
-        "Inputs": aligned([*map(list, task.describe_inputs())], left=2),
+        "Inputs": aligned([*map(list, describe_inputs(task, net))], left=2),
         "Not inputs": aligned([*map(list, task.describe_left_out())], left=2),
         "Shapes": as_text(shapes) if shapes else "",
-        "Network": outline(net, task.default_depth if depth is None else depth),
+        "Parts" if has_trees else "Network": outline(net, usual if depth is None else depth),
         "Trained to be provable when": "\n".join(
             model.perturbation(None).description if trained_for else []
         ),
-        "Kept from the training data": "\n".join(describe_kept(task, origin)),
+        "Kept from the training data": "\n".join(describe_kept(task, origin, has_trees)),
         "Imported from": origin.imported,
         "Test": repr(evaluation),
         "Notes": "\n".join(notes),

@@ -18,6 +18,7 @@ from glassfold.errors import counted
 from glassfold.report import plots
 from glassfold.review.bootstrap import RESAMPLES
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
+from glassfold.review.makeup import describe_inputs, describe_makeup
 from glassfold.review.origin import Origin
 from glassfold.review.proofs import cell
 from glassfold.review.validation.dossier import Dossier, TrainingRecord
@@ -61,6 +62,8 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
             task=task,
+            makeup=describe_makeup(record.net),
+            inputs=describe_inputs(task, record.net),
             is_tabular=isinstance(task, Tabular),
             proxies=_proxies(record, dossier),
             majority=is_classes and repr(target.labels[dossier.majority_class or 0]),
@@ -96,7 +99,10 @@ def _scores(
         return spelt(metric, score), " to ".join(spelt(metric, end) for end in ends)
 
     return [
-        (name.replace("_", " "), [cell(name, *score) for score in scores.items()])
+        (
+            evaluation._name if name == NETWORK else name.replace("_", " "),
+            [cell(name, *score) for score in scores.items()],
+        )
         for name, scores in {NETWORK: evaluation.metrics, **evaluation.baselines}.items()
     ]
 

@@ -49,6 +49,7 @@ class Evaluation:
     # Those scores' `horizon`, `origins`, `series`, `baselines`, `steps` and `worst_series`.
     backtest: dict[str, Any] | None = None
     seen_estimate: int = 0  # about how many more rows were seen, which cannot be told from the rest
+    has_trees: bool = False  # then it is not called a network
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
@@ -59,6 +60,10 @@ class Evaluation:
             steps_ahead=task.steps_ahead,
             unseen=saved.get("unseen") and Evaluation._of(saved["unseen"], task),
         )
+
+    @property
+    def _name(self) -> str:
+        return "model" if self.has_trees else NETWORK
 
     @property
     def _learner(self) -> str:
@@ -80,7 +85,8 @@ class Evaluation:
             return without + self.unseen.verdict.removeprefix("The")
         flattered = " Rows seen in training may flatter it." * bool(self.seen)
         standing = self._standing()
-        return f"The network {standing}{self._beside_boosting(standing)}.{self._horizon}{flattered}"
+        standing += self._beside_boosting(standing)
+        return f"The {self._name} {standing}.{self._horizon}{flattered}"
 
     @property
     def _horizon(self) -> str:
@@ -175,7 +181,7 @@ class Evaluation:
     def _table(self) -> str:
         ahead = f", {counted(self.steps_ahead, 'step')} ahead" if self.steps_ahead else ""
         title = f"{counted(self.rows, 'row')} scored{ahead}"
-        return _table(title, {NETWORK: self.metrics}, self.baselines)
+        return _table(title, {self._name: self.metrics}, self.baselines)
 
     def __repr__(self) -> str:
         if not self.rows:
@@ -189,7 +195,7 @@ class Evaluation:
         parts += (self.unseen or self)._backtest_tables()
         if self.cross_validation:
             each = self.cross_validation
-            scores = {NETWORK: each["metrics"], "± deviation": each["spread"]}
+            scores = {self._name: each["metrics"], "± deviation": each["spread"]}
             parts.append(_table(f"mean of {each['folds']} folds", scores, each["baselines"]))
         return "\n\n".join([*parts, self.verdict])
 
@@ -207,7 +213,7 @@ def _table(
     baselines: Mapping[str, Mapping[str, float]],
 ) -> str:
     """Format scores as a text table with a row for each model, transposed if over four metrics."""
-    metrics, is_wide = list(scores[NETWORK]), len(scores[NETWORK]) > 4
+    is_wide = len(metrics := list(next(iter(scores.values())))) > 4
     rows = _rows(title, metrics, {**scores, **_as_baselines(baselines)})
     return aligned([*map(list, zip(*rows, strict=True))] if is_wide else rows)
 

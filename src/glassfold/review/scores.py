@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.core.primitives.forest import forests_in
 from glassfold.core.term import Network
 from glassfold.ndarrays import Bools
 from glassfold.review.bootstrap import bootstrap_scores
@@ -37,7 +38,8 @@ def evaluate(
     evaluation = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
     if isinstance(task, Forecasts):
         evaluation = replace(evaluation, **task.backtest(*nets, examples))
-    evaluation, new = replace(evaluation, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
+    evaluation = replace(evaluation, seen=int(is_seen.sum()), has_trees=bool(forests_in(nets[0])))
+    new = np.flatnonzero(~is_seen)
     if evaluation.seen and len(new) >= FEWEST_ROWS:
         rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new], nets)
         return replace(evaluation, unseen=rest)

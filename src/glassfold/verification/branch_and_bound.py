@@ -232,7 +232,7 @@ def branch_and_bound(
     counterexample in any tree refutes them all."""
 
     def advance(narrows: bool, clock: Clock) -> bool:
-        clock.report(lambda: float(np.mean([tree.problem.proved_shares for tree in trees])))
+        clock.report(lambda: float(np.hstack([t.problem.proved_shares for t in trees]).mean()))
         return sum(tree.step(narrows, clock) for tree in trees) > 0
 
     with contextlib.suppress(OutOfTime):

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from glassfold.core.precision import DOUBLE, Float, as_weights
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.weighted import Weighted, add_bias, vector_size
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Network
 from glassfold.core.types import Array, Mismatch, Type
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
@@ -75,21 +77,25 @@ class Forest(Weighted):
         return sums.at[:, firsts[:, None] + np.arange(width, dtype=np.int32)[None]].add(of_trees)
 
 
+def forests_in(net: Network) -> list[Forest]:
+    return [node for _, node in nodes(net) if isinstance(node, Forest)]
+
+
 def _leaves(trees: Trees, x: jax.Array) -> jax.Array:
     """Compute `Trees.leaves` in JAX, from the same tables."""
-    nodes = jnp.broadcast_to(as_indices(trees.roots), (len(x), len(trees)))
+    reached = jnp.broadcast_to(as_indices(trees.roots), (len(x), len(trees)))
     if trees.levels:
         columns, starts, left = map(as_indices, (*trees.routing[:2], trees.left))
         sides, (bins, is_missing) = jnp.asarray(trees.routing.sides), bins_of(trees, x)
         last = as_indices([[len(edges) + 1 for edges in trees.edges.values()]])
         bins = jnp.hstack([jnp.where(is_missing, last, bins), jnp.where(is_missing, 0, bins)])
 
-        def descend(_: int, nodes: jax.Array) -> jax.Array:
-            its_bins = jnp.take_along_axis(bins, columns[nodes], 1, mode="clip")
-            return left[nodes] + sides[starts[nodes] + its_bins].astype(np.int32)
+        def descend(_: int, reached: jax.Array) -> jax.Array:
+            its_bins = jnp.take_along_axis(bins, columns[reached], 1, mode="clip")
+            return left[reached] + sides[starts[reached] + its_bins].astype(np.int32)
 
-        nodes = jax.lax.fori_loop(0, len(trees.levels), descend, nodes)
-    return as_indices(trees.leaf_numbers)[nodes]
+        reached = jax.lax.fori_loop(0, len(trees.levels), descend, reached)
+    return as_indices(trees.leaf_numbers)[reached]
 
 
 def bins_of(trees: Trees, x: jax.Array) -> tuple[jax.Array, jax.Array]:

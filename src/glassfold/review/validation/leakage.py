@@ -35,7 +35,7 @@ def leakage_finding(leak: Association, target: str) -> Finding:
         [leak.column],
         f"Column {leak.column!r} may leak the target: alone it predicts {target!r}, with "
         f"{leak.in_words}. If it is not known before the outcome, the scores flatter the model. "
-        "Then train again, and leave it out with --ignore.",
+        "Then train again without it: glassfold train takes --ignore for that.",
         "high",
     )
 

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from glassfold.core.primitives.forest import forests_in
 from glassfold.core.term import Network
 from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, warn
 from glassfold.data.schema.targets import Classes
 from glassfold.errors import counted
+from glassfold.formats.splits import arrays_of
 from glassfold.ndarrays import Bools
 from glassfold.review.origin import (
     FEWEST_TO_DIGEST,
@@ -146,7 +148,8 @@ def versions() -> dict[str, str]:
 
 def checksum_of_weights(net: Network) -> str:
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(net):
+    splits = [[*arrays_of(forest.trees).values(), forest.values] for forest in forests_in(net)]
+    for leaf in jax.tree.leaves([net, splits]):
         digest.update(np.ascontiguousarray(leaf).tobytes())
     return digest.hexdigest()
 
