@@ -2,7 +2,10 @@
 
 import re
 
-from glassfold.core.primitives.forest import forests_in
+import jax
+
+from glassfold.core.combinators import Frozen
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.errors import counted
@@ -11,7 +14,7 @@ from glassfold.tasks.protocol import Task
 
 def describe_makeup(net: Network) -> str:
     """Return a phrase that says what kind of model this is, and how large."""
-    if not (forests := forests_in(net)):
+    if not (forests := _fitted_forests(net)):
         return (
             f"a neural network: a formula with {counted(net.weight_count, 'weight')}, numbers that "
             "were adjusted until it fitted examples"
@@ -30,10 +33,16 @@ def describe_makeup(net: Network) -> str:
 def describe_inputs(task: Task, net: Network) -> list[tuple[str, str]]:
     """Return each input's name and description. Trees never see what fills a blank number."""
     inputs = task.describe_inputs()
-    if not forests_in(net) or _blended_network(net) is not None:
+    if not _fitted_forests(net) or _blended_network(net) is not None:
         return inputs
     filled = re.compile(r", \S+ and a flag where missing")
     return [(name, filled.sub(", or missing", meaning)) for name, meaning in inputs]
+
+
+def _fitted_forests(net: Network) -> list[Forest]:
+    """Return the forests that are not frozen. A frozen one only prepares the inputs."""
+    parts = jax.tree.leaves(net, is_leaf=lambda part: isinstance(part, Forest | Frozen))
+    return [part for part in parts if isinstance(part, Forest)]
 
 
 def _blended_network(net: Network) -> Network | None:

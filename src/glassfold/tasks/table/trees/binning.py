@@ -85,7 +85,7 @@ class Binned:
 
     def trees_of(self, fitted: Any, blank: float = np.nan) -> tuple[list[DecisionTree], float]:
         """Return the trees and the bias of an estimator that was fitted to `at(rows, blank)`."""
-        forest, trees = scikit_learn.read(fitted).forest, []
+        forest, trees = scikit_learn.read_fitted(fitted, {}).forest, []
         splits, is_leaf = forest.trees, forest.trees.is_leaf
         last = np.zeros(len(is_leaf), int)  # the last bin that goes left
         last[~is_leaf] = np.floor(splits.cuts.clip(-1, _BLANK_BIN))
