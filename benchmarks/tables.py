@@ -2,8 +2,9 @@
 
     python benchmarks/tables.py DATA_FOLDER [--models NAME ...] [--tables NAME ...] [--keep FILE]
 
-The error is 1 − AUC, 1 − accuracy for letters, or RMSE. The peers are not installed with glassfold:
-pip install catboost interpret-core
+The error is 1 − AUC, 1 − accuracy for letters, or RMSE. The model "baseline" is glassfold's own
+boosting baseline. `--untouched` takes the tables on which no default was chosen. These and the peers
+are not installed with glassfold: pip install ISLP catboost lightgbm interpret-core
 """
 
 import argparse
@@ -17,9 +18,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn import ensemble, metrics
-from table_data import QUANTITIES, TABLES, parts
+from table_data import QUANTITIES, TABLES, UNTOUCHED, parts
 
-OURS, PEERS = ("ensemble", "additive"), ("boosting", "catboost", "ebm")
+OURS = "blend", "ensemble", "forest", "additive"
+PEERS = "boosting", "lightgbm", "catboost", "ebm"
 
 
 def ours(net, train, test, target, seed, is_quantity):
@@ -35,14 +37,16 @@ def ours(net, train, test, target, seed, is_quantity):
         test.to_csv(held, index=False)
         options = ["--target", target, "--net", net, "--seed", seed, "--header"]
         start = time.perf_counter()
-        run("train", rows, "--test", held, "--out", model, *options)
+        report = run("train", rows, "--test", held, "--out", model, *options)
         seconds, found = time.perf_counter() - start, run("predict", model, held, "--header")
+    rival = report["baselines"]["boosting"]
     if not is_quantity:
-        return np.array(found["probabilities"])[:, np.argsort(found["classes"])], {
-            "seconds": seconds
-        }
+        error = 1 - rival["auc" if len(found["classes"]) == 2 else "accuracy"]
+        chances = np.array(found["probabilities"])[:, np.argsort(found["classes"])]
+        return chances, {"seconds": seconds, "baseline": error}
     covered = test[target].between(found["lower"], found["upper"]).mean()
-    return np.array(found["predictions"]), {"seconds": seconds, "coverage": covered}
+    more = {"seconds": seconds, "baseline": rival["rmse"], "coverage": covered}
+    return np.array(found["predictions"]), more
 
 
 def peer(name, train, test, target, seed, is_quantity):
@@ -52,8 +56,13 @@ def peer(name, train, test, target, seed, is_quantity):
     if name == "catboost":
         import catboost
 
-        quiet = {"verbose": False, "allow_writing_files": False}
+        quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
         model = getattr(catboost, f"CatBoost{kind}")(cat_features=words, random_seed=seed, **quiet)
+    elif name == "lightgbm":
+        import lightgbm
+
+        xs = xs.set_axis([f"x{i}" for i in range(xs.shape[1])], axis=1)  # it refuses some names
+        model = getattr(lightgbm, f"LGBM{kind}")(random_state=seed, verbose=-1, n_jobs=1)
     elif name == "ebm":
         from interpret import glassbox
 
@@ -78,12 +87,15 @@ def scores(truth, answers):
 
 
 def summarise(runs):
+    if "baseline" in runs:
+        own = runs.dropna(subset="baseline").drop_duplicates(["table", "seed"])
+        runs = pd.concat([runs, own[["table", "seed"]].assign(model="baseline", error=own["baseline"])])
     by_table = runs.groupby(["table", "model"], sort=False)
     for measure in ("error", "log loss"):
         if measure in runs:
             means = by_table[measure].mean().unstack().dropna(how="all")
             print(f"\nMean {measure}\n{means.to_string(float_format='{:.5g}'.format)}")
-            for rival in means.columns.intersection(["boosting", "ebm"]):
+            for rival in means.columns.intersection(["boosting", "catboost", "ebm"]):
                 ratios = means.div(means[rival], axis=0)
                 ratios.loc["geometric mean"] = np.exp(np.log(ratios).mean())
                 print(f"\nOver that of {rival}\n{ratios.round(3)}")
@@ -97,11 +109,12 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--models", nargs="*", default=OURS + PEERS)
     parser.add_argument("--tables", nargs="+", default=list(TABLES))
+    parser.add_argument("--untouched", dest="tables", action="store_const", const=list(UNTOUCHED))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="A file of results, which are not run again.")
     given = parser.parse_args()
     kept = given.keep.read_text().splitlines() if given.keep and given.keep.exists() else []
-    runs = [run for run in map(json.loads, kept) if run["seed"] in given.seeds]
+    runs = [run for run in map(json.loads, kept) if run["seed"] in given.seeds and run["table"] in given.tables]
     for seed in given.seeds:
         for table in given.tables:
             train, test, target = parts(given.folder, table, seed)
