@@ -89,7 +89,9 @@ def scores(truth, answers):
 def summarise(runs):
     if "baseline" in runs:
         own = runs.dropna(subset="baseline").drop_duplicates(["table", "seed"])
-        runs = pd.concat([runs, own[["table", "seed"]].assign(model="baseline", error=own["baseline"])])
+        runs = pd.concat(
+            [runs, own[["table", "seed"]].assign(model="baseline", error=own["baseline"])]
+        )
     by_table = runs.groupby(["table", "model"], sort=False)
     for measure in ("error", "log loss"):
         if measure in runs:
@@ -114,7 +116,11 @@ def main():
     parser.add_argument("--keep", type=Path, help="A file of results, which are not run again.")
     given = parser.parse_args()
     kept = given.keep.read_text().splitlines() if given.keep and given.keep.exists() else []
-    runs = [run for run in map(json.loads, kept) if run["seed"] in given.seeds and run["table"] in given.tables]
+    runs = [
+        run
+        for run in map(json.loads, kept)
+        if run["seed"] in given.seeds and run["table"] in given.tables
+    ]
     for seed in given.seeds:
         for table in given.tables:
             train, test, target = parts(given.folder, table, seed)
