@@ -1,8 +1,11 @@
 """A forest, alone or behind a pipeline, as a model of a table."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from pipelines import LOANS, NUMBERS, assert_agrees, awkward_rows, forests_of, imported, prepared
+from pipelines import LOANS, NUMBERS, assert_agrees, awkward_rows, imported, prepared
+from samples import told
 from sklearn import ensemble, preprocessing
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline, make_union
@@ -36,7 +39,7 @@ SMALL = {"n_estimators": 6, "max_depth": 4, "random_state": 0}
 def test_steps_on_one_column_are_folded_into_the_cuts(steps, forest, target, tmp_path):
     model = imported(source := make_pipeline(prepared(*steps), forest), target)
     assert_agrees(model, source, awkward_rows(model, -np.inf), tmp_path)
-    assert isinstance(model.net[1], type(forests_of(model)[0]))
+    assert model.net[1].kind == "forest"  # which reads the columns directly
 
 
 def test_steps_that_mix_columns_stay_as_layers(tmp_path):
@@ -60,3 +63,66 @@ def test_a_tie_between_classes_goes_to_the_first():
     rows["age"] = rows.age.to_numpy()[::-1]
     assert (source.predict_proba(rows)[:, 1] == 0.5).sum() > 5
     assert list(model.predict(rows)) == list(source.predict(rows))
+
+
+def test_to_xgboost_a_zero_in_a_sparse_matrix_is_missing(tmp_path):
+    forest = pytest.importorskip("xgboost").XGBClassifier(**SMALL, n_jobs=1)
+    source = make_pipeline(prepared(preprocessing.MaxAbsScaler(), sparse_threshold=1), forest)
+    model = imported(source, data=LOANS.assign(bad=LOANS.bad.eq("yes").astype(int)))
+    assert_agrees(model, source, awkward_rows(model), tmp_path)
+
+
+def test_a_float32_table_is_scaled_in_float32():
+    forest = pytest.importorskip("xgboost").XGBRegressor(n_estimators=20, n_jobs=1)
+    data = LOANS.astype(dict.fromkeys(NUMBERS, np.float32))
+    source = make_pipeline(preprocessing.StandardScaler(), forest)
+    model = imported(source, "loss", data, NUMBERS)
+    np.testing.assert_allclose(list(model.predict(data)), source.predict(data[NUMBERS]), 1e-5, 1e-5)
+
+
+def saved(library, folder):
+    """Fit a library's classifier on the loans. Return its file, and a way to run it."""
+    module, xs = pytest.importorskip(library), LOANS[INPUTS].astype({"home": "category"})
+    ys, path = LOANS.grade.astype("category").cat.codes, folder / "trees"
+    if library == "catboost":
+        options = {"cat_features": ["home"], "allow_writing_files": False, "verbose": 0}
+        source = module.CatBoostClassifier(8, depth=4, thread_count=1, **options).fit(xs, ys)
+        source.save_model(path, "json")
+        return path, lambda rows: source.predict_proba(rows.fillna({"home": "(blank)"}))
+    if library == "xgboost":
+        source = module.XGBClassifier(**SMALL, n_jobs=1, enable_categorical=True).fit(xs, ys)
+        source.save_model(path := folder / "trees.ubj")
+    else:
+        source = module.LGBMClassifier(**SMALL, n_jobs=1, verbose=-1, min_data_per_group=5)
+        source.fit(xs, ys).booster_.save_model(path)
+    return path, lambda rows: source.predict_proba(
+        rows.assign(home=rows.home.where(rows.home != "tent").astype(xs.home.dtype))
+    )
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "catboost"])
+def test_the_command_imports_a_file_with_a_csv(library, run, tmp_path):
+    path, predict = saved(library, tmp_path)
+    LOANS[["grade", *INPUTS[::-1]]].to_csv(tmp_path / "loans.csv", index=False)
+    given = "--data", tmp_path / "loans.csv", "--target", "grade"
+    assert "on 240 rows of" in run("import", path, *given, "--out", tmp_path / "m.gf").stdout
+    model = gf.Model.load(tmp_path / "m.gf")
+    assert told(model.notes, "classes were taken to be 'a', 'b' and 'c'")
+    assert_agrees(model, SimpleNamespace(predict_proba=predict), awkward_rows(model), tmp_path)
+
+
+def test_a_file_without_names_or_category_values_says_what_was_assumed(monkeypatch, tmp_path):
+    data = LOANS[[*INPUTS, "loss"]].assign(home=LOANS.home.astype("category").cat.codes)
+    source = pytest.importorskip("lightgbm").LGBMRegressor(**SMALL, n_jobs=1, verbose=-1)
+    source.fit(data[INPUTS].to_numpy(), data.loss, categorical_feature=[3])
+    source.booster_.save_model(path := tmp_path / "trees.txt")
+    monkeypatch.setattr("glassfold.formats.forests.lightgbm.if_installed", lambda *_: None)
+    model = gf.import_model(path, data, "loss")
+    assert list(model.predict(data)) == pytest.approx(source.booster_.predict(data[INPUTS].values))
+    assert told(model.notes, "in this order") and told(model.notes, "same codes as in training")
+    assert told(model.notes, "not checked against LightGBM")
+    assert gf.import_model(path).net.dom == gf.Array(4)
+    with pytest.raises(gf.GlassfoldError, match="'home' as a category, but does not store"):
+        gf.import_model(path, data.assign(home=LOANS.home), "loss")
+    with pytest.raises(gf.GlassfoldError, match="4 columns without names"):
+        gf.import_model(path, data.assign(more=1), "loss")

@@ -19,7 +19,8 @@ def import_(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="An ONNX file, a folder that transformers or timm saved, or hf:NAME.",
+            help="A file of XGBoost, LightGBM, CatBoost or ONNX, a folder that transformers or "
+            "timm saved, or hf:NAME.",
         ),
     ],
     out: Annotated[Path, option("MODEL", "The model file to write.")],
@@ -32,7 +33,7 @@ def import_(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Make a model file of a network that was trained elsewhere, checked against its source."""
+    """Make a model file of trees or a network trained elsewhere, checked against its source."""
     check_model_ending(out)
     check_writable(out, [source, data])
     from glassfold.model.importing.sources import import_source  # it loads JAX

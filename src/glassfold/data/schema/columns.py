@@ -326,6 +326,7 @@ class CategoryColumn:
     rare: tuple[str, ...] = ()  # the pooled values that enough rows held for them to be named
     has_unnamed: bool = False  # whether the data had values in neither `levels` nor `rare`
     matching: Matching = "loose"  # an imported encoder's categories match as it matches them
+    allows_blank: bool = True  # whether the level "", if there is one, is in the domain
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -385,7 +386,12 @@ class CategoryColumn:
         return replace(self, has_unnamed=self.has_unnamed or bool(np.any(self.places(cells) < 0)))
 
     def outside_domain(self, cells: Cells) -> Bools:
-        return (self.places(cells) < 0) & (not self.has_unnamed)
+        return ~self.allows(self.places(cells))
+
+    def allows(self, places: Ints) -> Bools:
+        """Tell which of these places, from `place_of`, are in the domain."""
+        is_allowed = (places != self._places.get("")) | self.allows_blank
+        return np.where(places < 0, self.has_unnamed, is_allowed)
 
     def unrecognised(self, cells: Cells) -> Bools:
         """Tell which cells are blank, or hold a category that the column does not know. Those

@@ -4,12 +4,12 @@ from glassfold.core.term import Network
 
 
 def from_sklearn(estimator: object) -> Network:
-    """Import a fitted multi-layer perceptron or linear model of scikit-learn as a network.
+    """Import a fitted linear model, multi-layer perceptron or forest of scikit-learn as a network.
 
-    It may end a pipeline of scalers, `SimpleImputer`, encoders of categories, `PCA`, selectors of
-    features and `ColumnTransformer`s. Those become the first layer, which is frozen. The result is
-    checked against the estimator on made-up rows. To use it on a table by its columns' names, give
-    the estimator and the table to `gf.import_model`.
+    It may end a pipeline of encoders, imputers, `PCA`, `PolynomialFeatures` and steps that act on
+    one column each, and may be calibrated or have a transformed target. The result is checked
+    against the estimator on made-up rows. To use it on a table by its columns' names, give the
+    estimator and the table to `gf.import_model`.
 
     Args:
         estimator: The estimator, the pipeline, or a search such as `GridSearchCV` that holds one.

@@ -11,8 +11,8 @@ from glassfold.core.combinators import chain
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.estimators.curves import as_floats
 from glassfold.formats.estimators.preparation import Preparation, transform
+from glassfold.formats.estimators.steps import as_floats
 from glassfold.formats.estimators.trials import Trials, quietly
 from glassfold.formats.estimators.uses import ColumnUses, Origins, unsupported_error
 from glassfold.formats.folding import ModelInputs, sum_of_effects

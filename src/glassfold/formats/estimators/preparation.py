@@ -7,7 +7,7 @@ steps that bend their inputs or multiply them are measured one by one, and becom
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import pandas as pd
@@ -18,8 +18,8 @@ from glassfold.core.composition import frozen, named
 from glassfold.core.precision import DOUBLE
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.core.wiring import Wire, graph
-from glassfold.formats.estimators.curves import as_floats, step_layers
+from glassfold.core.wiring import graph
+from glassfold.formats.estimators.steps import Layers, as_floats, step_layers
 from glassfold.formats.estimators.trials import Transform, Trials, quietly
 from glassfold.formats.estimators.uses import branches, is_passthrough, unsupported_error
 from glassfold.formats.folding import ModelInputs, sum_of_effects
@@ -28,7 +28,6 @@ from glassfold.formats.shares import ColumnEffect
 from glassfold.layers.shapes import concat
 from glassfold.ndarrays import Floats
 
-_Layers: TypeAlias = Callable[[Wire], Wire]
 _MOST_CUTS = 2**14  # in one column
 _TRIAL_ROWS = 256
 
@@ -134,7 +133,7 @@ class _Stage(NamedTuple):
     """The values at one place in a pipeline."""
 
     run: Callable[[Any], Any]  # from the table
-    layers: Callable[[], _Layers] | None  # makes them from the sums, by way of earlier stages
+    layers: Callable[[], Layers] | None  # makes them from the sums, by way of earlier stages
 
 
 @final
@@ -143,9 +142,9 @@ class _Translator:
 
     def __init__(self, trials: Trials) -> None:
         self.trials, self.sums, self.bending = trials, list[_Sum](), list[str]()
-        self._done: dict[_Stage, _Layers] = {}
+        self._done: dict[_Stage, Layers] = {}
 
-    def layers(self, stage: _Stage) -> _Layers:
+    def layers(self, stage: _Stage) -> Layers:
         if stage not in self._done:
             total = _measure_sum(lambda table: as_floats(stage.run(table)), self.trials)
             if total is None:
@@ -162,7 +161,7 @@ class _Translator:
         if type(step) is pipeline.Pipeline:
             return functools.reduce(self.after, (inner for _, inner in step.steps), before)
 
-        def layers() -> _Layers:
+        def layers() -> Layers:
             if type(step) is compose.ColumnTransformer:
                 parts = {n: self.after(self._picked(before, *k), s) for n, s, *k in branches(step)}
             elif type(step) is pipeline.FeatureUnion:
@@ -181,7 +180,7 @@ class _Translator:
         return _Stage(lambda table: step.transform(before.run(table)), layers)
 
     def _picked(self, before: _Stage, key: Any, places: Any) -> _Stage:
-        def layers() -> _Layers:
+        def layers() -> Layers:
             first = self.layers(before)
             return lambda x: first(x)[places.tolist()]
 

@@ -165,7 +165,8 @@ def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEst
         table = pd.DataFrame({name: sample.read(name) for name in names or sample.names})
         given = quietly(functools.partial(transform, steps), table if names else table.to_numpy())
         given = pd.DataFrame(given.toarray() if hasattr(given, "toarray") else given)
-        return given[key] if isinstance(key, str) else given.iloc[:, key]
+        given = given.rename(columns=lambda name: str(name).replace(" ", "_"))  # as LightGBM does
+        return given[key.replace(" ", "_")] if isinstance(key, str) else given.iloc[:, key]
 
     assembly = take_apart(source, [], sample and outputs)
     first = assembly.members[0]
@@ -189,10 +190,10 @@ def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEst
         member.record_uses(uses, origins)
     if sample is None:  # an array has a place for every column
         uses.numbers |= set(range(len(names))) - uses.categories.keys()
-    if sample is None and uses.foreign:
+    if sample is None and (uses.foreign or not names):
+        what = f"its step {uses.foreign[0]}" if uses.foreign else "it"
         raise unsupported_error(
-            f"only your table can show what its step {uses.foreign[0]} reads. Give both to "
-            "gf.import_model"
+            f"only your table can show what {what} reads. Give both to gf.import_model"
         )
     are_trees = all(isinstance(member, ForestMember) for member in assembly.members)
     run, steps = functools.partial(_run_members, assembly), [m.steps for m in assembly.members]

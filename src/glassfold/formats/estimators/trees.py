@@ -32,7 +32,10 @@ class _SeenValues(Mapping[int | str, Sequence[Any]]):
     feature: Callable[[int | str], pd.Series]
 
     def __getitem__(self, key: int | str) -> Sequence[Any]:
-        return self.feature(key).dropna().unique().tolist()
+        try:
+            return self.feature(key).dropna().unique().tolist()
+        except GlassfoldError:  # if the model needs that column, a later error says so
+            raise KeyError(key) from None
 
     def __iter__(self) -> Iterator[int | str]:
         return iter(())
@@ -64,16 +67,17 @@ class ForestMember:
         forest, codes = read_forest(source, feature and _SeenValues(feature)), {}
         for i in sorted(forest.unnamed) if feature else ():
             given = feature(forest.names[i] if forest.names else i)  # type: ignore[misc]
-            if isinstance(given.dtype, pd.CategoricalDtype) and forest.library == "XGBoost":
-                codes[i] = given.cat.categories.tolist()
-            elif not pd.api.types.is_numeric_dtype(given.astype(object).infer_objects()):
+            is_numeric = pd.api.types.is_numeric_dtype(given.astype(object).infer_objects())
+            # XGBoost reads a category dtype by its codes. LightGBM would have stored its values.
+            is_coded = isinstance(given.dtype, pd.CategoricalDtype) and forest.library == "XGBoost"
+            values = given.cat.categories.tolist() if is_coded else []
+            if is_coded and not is_numeric:
+                codes[i] = values
+            elif not is_numeric or values != [*range(len(values))]:
                 raise GlassfoldError(
-                    f"The model takes column {given.name!r} as a category, but stores only numbers "
-                    "for it, and not the words that they stand for. Give the table with the codes "
-                    "that the model was trained on"
-                    + ", or a DataFrame whose column has the same category dtype as in training."
-                    * (forest.library == "XGBoost")
-                    + "." * (forest.library != "XGBoost")
+                    f"The model takes column {given.name!r} as a category, but does not store "
+                    "which value each of its codes stands for. Give that column as the codes that "
+                    "the model was trained on."
                 )
         return ForestMember(steps, forest, codes)
 

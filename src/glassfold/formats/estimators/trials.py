@@ -110,8 +110,8 @@ class Trials:
         if i in uses.opaque and len(numeric) < len(seen):
             return TrialColumn(seen, seen)
         numeric = numeric[np.abs(numeric) < GRID[-1]]
-        if is_declared and len(numeric):
-            return TrialColumn(numeric.tolist(), numeric.tolist())
+        if is_declared and 0 < len(numeric) == len(seen):
+            return TrialColumn(sorted(seen), seen)
         stored = np.append(self._stored[: 4 * _MOST_PROBES], known)
         typical = _spread(numeric if len(numeric) else np.union1d(stored, np.arange(-8, 9) / 3))
         between = np.linspace(typical[0], typical[-1], _MOST_PROBES // 4)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 from scipy.special import expit
-from sklearn import base, calibration, compose, exceptions, model_selection, pipeline
+from sklearn import base, calibration, compose, exceptions, model_selection, pipeline, preprocessing
 from sklearn.utils.validation import check_is_fitted
 
 from glassfold.core.wiring import Wire
 from glassfold.errors import GlassfoldError
-from glassfold.formats.estimators.curves import inverse_layers
 from glassfold.formats.estimators.last_steps import NetworkMember, convert_last_step
+from glassfold.formats.estimators.steps import inverse_layers
 from glassfold.formats.estimators.trees import ForestMember
 from glassfold.formats.estimators.uses import unsupported_error
 from glassfold.formats.forests import is_forest
@@ -50,12 +50,22 @@ class Assembly(NamedTuple):
 
 
 def unwrapped(estimator: Any) -> Any:
-    """Return the estimator that a search chose, or that a `FrozenEstimator` holds."""
+    """Return the estimator that a search chose, or that a `FrozenEstimator` holds.
+
+    A `Scorecard` of optbinning becomes the pipeline that it amounts to.
+    """
+    if type(estimator).__name__ == "Scorecard" and getattr(estimator, "_is_fitted", False):
+        bins = preprocessing.FunctionTransformer(_scorecard_bins, kw_args={"card": estimator})
+        return pipeline.make_pipeline(bins, estimator.estimator_)
     if type(estimator).__name__ == "FrozenEstimator":
         return unwrapped(estimator.estimator)
     return (
         unwrapped(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
     )
+
+
+def _scorecard_bins(table: pd.DataFrame, card: Any) -> Any:
+    return card._transform(table, None, card._metric_special, card._metric_missing)
 
 
 def take_apart(estimator: Any, steps: list[Any], outputs: Outputs | None) -> Assembly:
@@ -67,7 +77,10 @@ def take_apart(estimator: Any, steps: list[Any], outputs: Outputs | None) -> Ass
         return take_apart(estimator[-1], steps + before, outputs)
     if is_forest(estimator):
         member = ForestMember.of(steps, estimator, outputs and (lambda key: outputs(steps, key)))
-        return Assembly([member], member.forest.link)
+        threshold = member.forest.threshold
+        return Assembly(
+            [member], member.forest.link, None, Decision(1, threshold) if threshold else None
+        )
     if not isinstance(estimator, base.BaseEstimator):
         raise GlassfoldError(
             f"The model to import must be an estimator of scikit-learn, not {kind.__name__}."

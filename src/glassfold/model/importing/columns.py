@@ -164,7 +164,8 @@ def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
             f"For column {cells.name!r} the model takes one of {listed(spelt, most=4)}, but "
             f"{cells.source} has {cells.example(is_unknown)}. Are the columns in the model's order?"
         )
-    return column.covering(cells)
+    allows_blank = bool(np.any(column.places(cells) == column.place_of("")))
+    return replace(column.covering(cells), allows_blank=allows_blank)
 
 
 def _spelling(category: Any) -> str:

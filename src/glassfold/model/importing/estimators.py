@@ -38,7 +38,9 @@ def _as_pandas_reads(table: Table, name: str) -> pd.Series:
     texts = pd.Series(cells.texts(), dtype=object, name=name)
     is_blank = texts.isin(BLANK_TO_PANDAS)
     if np.all(cells.are_numbers() | is_blank):
-        return pd.Series(cells.numbers(), name=name)
+        numbers = pd.Series(cells.numbers(), name=name)
+        is_whole = all(text.lstrip("+-").isdecimal() and len(text) < 16 for text in texts.unique())
+        return numbers.astype(int) if is_whole else numbers
     if set(map(text_key, texts[~is_blank].unique())) <= {"true", "false"}:
         return texts.map(lambda text: FLAGS.get(text_key(text))).map({"yes": True, "no": False})
     return texts.mask(is_blank)

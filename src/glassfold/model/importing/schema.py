@@ -108,7 +108,7 @@ def with_schema(
     )
     if has_cuts:
         schema = tuple(replace(c, origin=0.0) if isinstance(c, NumberColumn) else c for c in schema)
-    layout, task = Layout(schema), TableTask(target, schema, roles=roles)
+    layout, task = Layout(schema), TableTask(target, schema, roles=roles, is_exact=has_cuts)
     raw = build(TableInputs(layout, shares))
     train, validation, test = map(task._examples, (fitting, choosing, tested))
     train, validation = train.known_to(target), validation.known_to(target)

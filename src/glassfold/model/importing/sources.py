@@ -53,8 +53,8 @@ def import_model(
 
     Args:
         source: "hf:NAME" for a model on the Hugging Face hub, a folder that transformers or timm
-            saved, or an ONNX file. With `data` it may also be a network, a file from `gf.save`, a
-            PyTorch module, or whatever `gf.from_sklearn` takes.
+            saved, an ONNX file, or whatever `gf.from_forest` or `gf.from_sklearn` takes. With
+            `data` it may also be a network, a file from `gf.save`, or a PyTorch module.
         data: Labelled data. A network for tables reads its columns in their order here, unless it
             has names for them, and takes its domain from them. Baselines learn from four fifths
             of the rows, and they and the network are scored on the rest.
@@ -69,7 +69,7 @@ def import_model(
 
     Returns:
         The Model, which holds its tokenizer or its preparation of pictures, and so needs no
-        connection again. An ONNX file of numbers needs `data` to be one: without, the result takes
+        connection again. A model of numbers needs `data` to be one: without, the result takes
         arrays, and has only `net`, `predict`, `explain`, `verify`, `show`, `export` and `save`.
 
     Example:

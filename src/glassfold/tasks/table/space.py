@@ -79,7 +79,7 @@ def _read_category(
     seen = {}
     for text in _spellings(columns):
         places = tuple(column.place_of(text) for column in columns)
-        if (places[0] >= 0 or first.has_unnamed) and places not in seen:
+        if first.allows(np.array(places[0])) and places not in seen:
             seen[places] = add_label([text] * len(columns))
     of_rows = [
         column.as_matched(its_cells).texts()

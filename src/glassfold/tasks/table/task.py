@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
+from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.semantics.running import run_many
 from glassfold.core.term import Network
@@ -74,6 +75,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     intervals: ConformalIntervals | None = None
     average: Fixed | None = None  # the mean embedding, if the network has embeddings
     terms: Terms | None = None  # if the network is additive
+    is_exact: bool = False  # whether examples are float64, since imported cuts need every digit
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -179,7 +181,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(super()._examples(table), weights=weights)
 
     def _encode(self, table: Table) -> Value:
-        return self.layout.encode(table)
+        return self.layout.encode(table, DOUBLE if self.is_exact else SINGLE)
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         cells = self.layout.cells(rows.rows_of(examples, data))
