@@ -27,8 +27,8 @@ _MARGIN = 1e-7  # how near to either end a normal QuantileTransformer takes a nu
 def as_floats(values: Any) -> Floats:
     """Return what a step gave as a matrix, with zeros for the columns that are not numbers."""
     values = values.toarray() if hasattr(values, "toarray") else values
-    if np.ndim(values) == 2 and getattr(values, "dtype", None) == np.dtype(float):
-        return np.asarray(values)
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype == float:
+        return values
     columns = [cells for _, cells in pd.DataFrame(values).infer_objects().items()]
     is_numeric = pd.api.types.is_numeric_dtype
     columns = [c.astype(object).infer_objects() if c.dtype == "category" else c for c in columns]
