@@ -4,13 +4,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from pipelines import LOANS, NUMBERS, assert_agrees, awkward_rows, imported, prepared
+from pipelines import INPUTS, LOANS, NUMBERS, assert_agrees, awkward_rows, imported, prepared
 from samples import told
 from sklearn import ensemble, preprocessing
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline, make_union
 
 import glassfold as gf
+from glassfold.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
 SMALL = {"n_estimators": 6, "max_depth": 4, "random_state": 0}
@@ -101,11 +102,13 @@ def saved(library, folder):
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "catboost"])
-def test_the_command_imports_a_file_with_a_csv(library, run, tmp_path):
+def test_the_command_imports_a_file_with_a_csv(library, capsys, tmp_path):
     path, predict = saved(library, tmp_path)
     LOANS[["grade", *INPUTS[::-1]]].to_csv(tmp_path / "loans.csv", index=False)
     given = "--data", tmp_path / "loans.csv", "--target", "grade"
-    assert "on 240 rows of" in run("import", path, *given, "--out", tmp_path / "m.gf").stdout
+    with pytest.raises(SystemExit):
+        main([*map(str, ["import", path, *given, "--out", tmp_path / "m.gf"])])
+    assert "on 240 rows of" in capsys.readouterr().out
     model = gf.Model.load(tmp_path / "m.gf")
     assert told(model.notes, "classes were taken to be 'a', 'b' and 'c'")
     assert_agrees(model, SimpleNamespace(predict_proba=predict), awkward_rows(model), tmp_path)

@@ -40,7 +40,7 @@ class Tidy(TransformerMixin, BaseEstimator):
     def transform(self, table):
         income = np.log1p(table.income.fillna(3).clip(0, self.cap_))
         home = table.home.map(self.homes_).fillna(0).astype(float)
-        return pd.DataFrame({"income": income, "debt": table.debt, "home": home})
+        return pd.DataFrame({"income": income, "debt": table.debt.fillna(1), "home": home})
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,6 @@ class TableInputs:
             unseen = missing if np.isnan(missing).any() else None
             return Staircase.of_codes(feature, self._token_rows(column, effect, unseen))
         assert schema.origin == 0
-        if effect.blank is not None:  # the schema has put the median there
-            effect = effect._replace(blank=effect.blank - schema.median * np.asarray(effect.slope))
         return Staircase.of_numbers(feature, effect, missing)
 
     def sum_of(self, effects: Sequence[ColumnEffect], constant: Floats) -> Network:
