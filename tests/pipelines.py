@@ -55,6 +55,7 @@ def awkward_rows(model, lowest=0.0, blanks=True):
     cuts = cuts[:: len(cuts) // 400 + 1]
     values = np.r_[cuts, np.nextafter(cuts, -np.inf), np.nextafter(cuts, np.inf)]
     values = np.r_[values, np.geomspace(1e-3, 1e3, 40), -np.geomspace(1e-3, 1e3, 10), 0]
+    values = values[(values == 0) | (np.abs(values) > 1e-300)]  # XLA adds subnormal numbers as 0
     values = np.r_[values[values >= lowest], [np.nan] * 5 * blanks]
     some = LOANS[INPUTS].dropna().sample(len(values), replace=True, random_state=0)
     parts = [some.assign(**{name: values}) for name in NUMBERS]
