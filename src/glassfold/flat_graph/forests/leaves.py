@@ -35,7 +35,7 @@ class Leaves:
         """Return those leaves of a forest that some cell of the grid reaches."""
         conditions = _conditions(trees, axes, placements)
         nodes = np.flatnonzero(trees.is_leaf)
-        nodes = nodes[_are_met(axes, {i: each[nodes] for i, each in conditions.items()}, nodes)]
+        nodes = nodes[are_met(axes, {i: each[nodes] for i, each in conditions.items()}, nodes)]
         kept = {i: each[nodes] for i, each in conditions.items() if axes[i].cells > 1}
         owners = trees.tree_of_nodes[nodes]
         return Leaves(axes, kept, owners, trees.outputs[owners], values[trees.leaf_numbers[nodes]])
@@ -73,7 +73,7 @@ class Leaves:
             if pairs.shape[1] + sum(each.shape[1] for each in done) > _MOST_PAIRS:
                 before, after = (Leaves.of(trees, values, axes, run) for run in runs)
                 return concatenate_leaves([replace(before, values=-before.values), after])
-            pairs = pairs[:, _are_met(axes, shared(pairs), pairs[0])]
+            pairs = pairs[:, are_met(axes, shared(pairs), pairs[0])]
         pairs = np.hstack(done)
         pairs = pairs[:, np.argsort(pairs[0], kind="stable")]
         before_values, after_values = values[trees.leaf_numbers[pairs]]
@@ -84,6 +84,28 @@ class Leaves:
     @staticmethod
     def none(axes: Sequence[GridAxis]) -> "Leaves":
         return Leaves(axes, {}, np.zeros(0, int), np.zeros(0, int), np.zeros((0, 1)))
+
+    def within(self, distances: Sequence[Floats], radius: float) -> "Leaves":
+        """Return the leaves that lie within a radius, where each axis adds the `distances` of its
+        cells. In cells beyond the radius, a tree may then have no leaf."""
+        total = np.zeros(len(self.trees))
+        for i, of_cells in enumerate(distances):
+            if i not in self.conditions:
+                total += of_cells.min()
+                continue
+            owners, starts, stops = self.axes[i].runs(self.conditions[i])
+            order, least = np.argsort(-starts, kind="stable"), np.full(len(total), np.inf)
+            ends = np.column_stack([starts, stops])[order].ravel()
+            nearest = np.minimum.reduceat(np.append(of_cells, np.inf), ends)[::2]
+            np.minimum.at(least, owners[order], nearest)
+            total += least
+        return self.at(np.flatnonzero(total <= radius * (1 + 1e-9)))
+
+    def at(self, leaves: Ints) -> "Leaves":
+        conditions = {i: each.take(leaves, 0) for i, each in self.conditions.items()}
+        return Leaves(
+            self.axes, conditions, self.trees[leaves], self.outputs[leaves], self.values[leaves]
+        )
 
     def scores(self, coefficients: Floats) -> Floats:
         """Return what each leaf adds to `coefficients · outputs`."""
@@ -101,7 +123,6 @@ class Leaves:
         """Bound each of `count` outputs over each box of cells, by the sums of each tree's least
         and greatest leaf that the box reaches. Rounding is not allowed for."""
         ends = np.zeros((2, len(cells.lower), count))
-        is_point = np.array_equal(cells.lower, cells.upper)
         for column, ranking in enumerate(self._rankings):
             outputs = self.outputs + column
             ends += np.bincount(
@@ -112,8 +133,7 @@ class Leaves:
             added, firsts = np.unique(of_trees[order], return_index=True)
             for piece in ranking.batches(len(cells.lower)):
                 reached = ranking.reached(cells[piece])
-                least = ranking.least(reached)
-                both = least[None] if is_point else np.array([least, ranking.greatest(reached)])
+                both = np.array([ranking.least(reached), ranking.greatest(reached)])
                 both = both if len(added) == 1 else both[..., order]
                 ends[:, piece, added] += np.add.reduceat(both, firsts, -1)
         return Box(*ends)
@@ -169,7 +189,7 @@ def _conditions(
     return own
 
 
-def _are_met(axes: Sequence[GridAxis], conditions: dict[int, Conditions], nodes: Ints) -> Bools:
+def are_met(axes: Sequence[GridAxis], conditions: dict[int, Conditions], nodes: Ints) -> Bools:
     is_met = np.ones(len(nodes), bool)
     for i, each in conditions.items():
         is_met &= ~axes[i].is_empty(each)

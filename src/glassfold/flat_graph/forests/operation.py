@@ -86,8 +86,8 @@ class ForestSum:
     @cached_property
     def magnitude(self) -> Floats:
         """For each output, a bound on the sum of the sizes of its terms."""
-        firsts = (self.trees.roots + np.arange(len(self.trees))) // 2
-        return self.total(np.maximum.reduceat(abs(self.values), firsts)[None])[0] + abs(self.bias)
+        greatest = np.maximum.reduceat(abs(self.values), self.trees.first_leaves)
+        return self.total(greatest[None])[0] + abs(self.bias)
 
     @cached_property
     def error(self) -> Floats:

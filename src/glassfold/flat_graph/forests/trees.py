@@ -15,6 +15,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 
 LEAF = -1
 _AT_ONCE = 2**15  # pairs of a row and a tree, to stay in the processor's cache
+_ROWS_FOR_MASKS, _MASK_WORK = 500, 2**25
 
 
 class DecisionTree(NamedTuple):
@@ -242,19 +243,57 @@ class Trees:
     def leaves(self, xs: Floats) -> Ints:
         """Return the number of the leaf that each row reaches in each tree, as rows × trees.
 
-        This is the fold: at each level, a row takes the child that its split chooses.
+        The definition is a fold, in which a row takes at each level the child that its split
+        chooses. For many rows and small trees, tables give the same leaves sooner.
         """
-        bins = np.zeros((len(xs), 2, max(1, len(self.edges))), np.intp)
-        for slot, (feature, edges) in enumerate(self.edges.items()):
-            bins[:, 0, slot] = its_bins = self.bins(feature, xs[:, feature])
-            bins[:, 1, slot] = its_bins * (its_bins <= len(edges))
+        bins = np.zeros((max(1, len(self.edges)), len(xs)), np.intp)
+        for slot, feature in enumerate(self.edges):
+            bins[slot] = self.bins(feature, xs[:, feature])
+        is_worth_it = "_masks" in vars(self) or len(xs) >= _ROWS_FOR_MASKS
+        find = self._look_up if is_worth_it and self._masks else self._descend
         reached, step = np.empty((len(xs), len(self)), np.intp), max(1, _AT_ONCE // len(self))
         for at in range(0, len(xs), step):
-            reached[at : at + step] = self._descend(bins[at : at + step]).reshape(-1, len(self))
+            reached[at : at + step] = find(bins[:, at : at + step])
         return reached
+
+    @cached_property
+    def first_leaves(self) -> Ints:
+        return (self.roots + np.arange(len(self))) // 2
+
+    @cached_property
+    def _masks(self) -> list[np.ndarray]:
+        """For each feature, bin and tree, a bit for each leaf that a number in that bin can reach,
+        as in QuickScorer (Lucchese et al., 2015). There are none if they would not save time."""
+        counts = np.bincount(self.features + 1)[1:][[*self.edges]]
+        work = counts @ [len(edges) + 2 for edges in self.edges.values()]
+        leaves = int(self.sizes.max() + 1) // 2
+        if leaves > 64 or work > _MASK_WORK or len(self.edges) > 16 * len(self.levels):
+            return []
+        dtype = np.min_scalar_type(2**leaves - 1)
+        places = self.leaf_numbers - self.first_leaves[self.tree_of_nodes]
+        below = dtype.type(1) << (places * self.is_leaf).astype(dtype)
+        for splits in reversed(self.levels):
+            below[splits] = below[self.left[splits]] | below[self.left[splits] + 1]
+        tables = []
+        for feature, edges in self.edges.items():
+            splits, bins = np.flatnonzero(self.features == feature), np.arange(len(edges) + 2)
+            lefts, is_right = self.left[splits], self.goes_right(splits[None], bins[:, None])
+            lost = np.where(is_right, below[None, lefts], below[None, lefts + 1])
+            trees, firsts = np.unique(self.tree_of_nodes[splits], return_index=True)
+            tables.append(np.tile(below[self.roots], (len(bins), 1)))
+            tables[-1][:, trees] ^= np.bitwise_or.reduceat(lost, firsts, axis=1)
+        return tables
+
+    def _look_up(self, bins: Ints) -> Ints:
+        reached = self._masks[0].take(bins[0], 0)
+        for table, its_bins in zip(self._masks[1:], bins[1:], strict=True):
+            reached &= table.take(its_bins, 0)
+        return np.bitwise_count(reached - 1) + self.first_leaves[None]
 
     def _descend(self, bins: Ints) -> Ints:
         columns, starts, sides = self.routing
+        lasts = np.array([len(edges) for edges in self.edges.values()] or [0])
+        bins = np.hstack([bins.T, bins.T * (lasts[None] >= bins.T)])
         rows = np.repeat(np.arange(0, bins.size, bins[0].size), len(self))
         reached = nodes = np.tile(self.roots, len(bins))
         moving: Ints | slice = slice(None)
@@ -266,4 +305,4 @@ class Trees:
             at = starts.take(nodes) + bins.take(rows + columns.take(nodes))
             nodes = self.left.take(nodes) + sides.take(at)
         reached[moving] = nodes
-        return self.leaf_numbers.take(reached)
+        return self.leaf_numbers.take(reached).reshape(len(bins), -1)

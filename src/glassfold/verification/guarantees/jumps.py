@@ -67,7 +67,7 @@ class JumpProblem(MonotoneProblem):
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
         frontier, variable = self.frontier, self.ordered
-        least, best, branching = frontier.forests.bound(parts, self.on_forests, variable)
+        least, best, branching = frontier.forests.bound(parts, self.on_forests, stepping=variable)
         left, widths = parts, np.zeros(parts.lower.shape)
         # The halves share the cell after the cut, as the steps into it and out of it.
         is_own = branching.variables == variable

@@ -1,5 +1,6 @@
 """A minimum-norm attack: the search for the nearest input that violates a claim."""
 
+from functools import cached_property
 from typing import final
 
 import numpy as np
@@ -31,6 +32,7 @@ class MinNormAttack:
         self.is_exact = self.domain.counts(self.roots)[0] <= FEW_POINTS
         self.slack = 1e-9 if self.is_exact else _SLACK
         self.start = self.domain.snap(metric.origin[None], self.roots)
+        self.miss = self.start[0]  # the latest near miss
         self.clearance = _CLEARANCE * float(abs(self.frontier.outputs(self.start)).max() + 1e-30)
 
     @property
@@ -55,6 +57,7 @@ class MinNormAttack:
             self._accept(np.array([self._shrink(point), point]))
         if np.any(is_short := (excess >= 0) & (distances < self.aim)):
             self._extend_miss(points[is_short][excess[is_short].argmin()])
+            self.miss = points[is_short][excess[is_short].argmin()]
 
     def _extend_miss(self, point: Floats) -> None:
         """Try to turn a point that nearly violates the claim into one that does, by moving one
@@ -97,6 +100,10 @@ class MinNormAttack:
         """Move a violating input nearer to the original input: undo the changes that the violation
         does not need, and then make the others smaller."""
         start = self.start[0]
+        if self.frontier.is_stepwise:  # all of a cell gives one output
+            cell = self.frontier.forests.cell_around(point[None])
+            nearer = self.domain.tied(np.clip(self.start, cell.lower, cell.upper))
+            point = nearer[0] if self.excess(nearer)[0] < 0 else point
         while len(moved := np.flatnonzero((point != start) & ~self.domain.is_tied)):
             is_undone = np.arange(len(point))[None] == moved[:, None]
             tried = self.domain.tied(np.where(is_undone, start[None], point[None]))
@@ -119,7 +126,11 @@ class MinNormAttack:
         claim."""
         self.rounds += 1
         if self.rounds == 1:
-            self._greedy(clock)
+            self._greedy(self.start, clock)
+            return
+        if self.frontier.is_stepwise and self.best is not None:
+            near = self.best if self.rounds % 3 == 0 else self.miss
+            self._greedy(self._shaken(near, random), clock)
             return
         hull = Hull(self.frontier, self.roots[roots])
         distances = self.metric.of_slots(hull)
@@ -141,13 +152,33 @@ class MinNormAttack:
         for point in ends[np.argsort(self.metric(ends))[:3]]:
             self._accept(self._shrink(point)[None])
 
-    def _greedy(self, clock: Clock) -> None:
+    def _shaken(self, point: Floats, random: np.random.Generator) -> Floats:
+        """Undo some of a point's changes at random, and make one other small change. A forest has
+        no gradient to follow, so greedy search starts again from there."""
+        is_kept = random.random(len(point)) < random.uniform(0.3, 1)
+        point, other = np.where(is_kept, point, self.start[0]), random.choice([*self._grids])
+        tried = self.domain.tied(along(point[None], other, self._grids[other]))
+        is_near = self.metric(tried) < (self.metric.at(point) + self.distance) / 2
+        return random.choice(np.vstack([tried[is_near], point]), 1)
+
+    @cached_property
+    def _grids(self) -> dict[int, Floats]:
+        """The values to try of each variable. In a forest, each cell's nearest value is enough."""
+        free, cells = np.flatnonzero(~self.domain.is_tied).tolist(), self.frontier.forests.grid
+        nearest = {i: np.clip(self.start[0, i], cells.starts[i], cells.stops[i]) for i in free}
+        return {
+            i: xs
+            if self.frontier.is_stepwise and not self.domain.ties and len(xs) < 1024
+            else self.frontier.grid(i, 16)
+            for i, xs in nearest.items()
+        }
+
+    def _greedy(self, point: Floats, clock: Clock) -> None:
         """Seek a violation by changing one variable at a time, always taking the change that moves
         the output most toward a violation, per unit of added distance from the original input."""
-        point, free = self.start, np.flatnonzero(~self.domain.is_tied).tolist()
         self.offer(point)
-        grids = {i: self.frontier.grid(i, 16) for i in free}
-        for _ in range(2 * len(free)):
+        grids = self._grids
+        for _ in range(2 * len(grids)):
             tried = self.domain.tied(np.vstack([along(point, *grid) for grid in grids.items()]))
             distances = self.metric(tried)
             is_near = distances < 1.05 * self.distance

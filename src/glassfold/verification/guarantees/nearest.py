@@ -1,6 +1,7 @@
 """Finds the nearest point that violates a specification, and a lower bound on its distance."""
 
 import contextlib
+from dataclasses import replace
 from typing import final
 
 import numpy as np
@@ -9,6 +10,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domain import Domain
+from glassfold.verification.guarantees.bounds.budget import affordable_moves
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
@@ -36,11 +38,15 @@ class NearestProblem(DomainProblem):
     each clause (condition) of the specification, it minimises the distance from the original input
     to an input that violates that clause."""
 
+    attack_delay = 0.0
+
     def __init__(self, claim: SpecProblem, metric: Metric) -> None:
         super().__init__(claim.frontier, claim.roots, np.full(len(claim.needed), -np.inf))
         self.claim, self.metric, self.attack = claim, metric, MinNormAttack(claim, metric)
         self.width, self.is_tight = claim.width, claim.is_tight
         self.attack_ratio = claim.attack_ratio if self.is_tight else 2.0
+        if claim.frontier.is_stepwise:
+            self.attack_ratio = 0.2
         self.lam = 0.0  # the last useful Lagrange multiplier, if any
 
     def aims(self) -> Floats:
@@ -61,7 +67,7 @@ class NearestProblem(DomainProblem):
             distances[near[claim.holds(least, claim.needed[clause])]] = np.inf
         return distances.min(), points[np.argsort(distances)[:4]]
 
-    def _ball(self, parts: Box, radii: Floats) -> Ball:
+    def ball(self, parts: Box, radii: Floats) -> Ball:
         hull = Hull(self.frontier, parts)
         distances = self.metric.of_slots(hull)
         left = self.domain.narrow(hull.clipped(distances, radii - hull.lowest(distances).sum(1)))
@@ -73,7 +79,7 @@ class NearestProblem(DomainProblem):
         """Bound from below the distance from the original input to any input in each box that
         violates the claim. Inputs at a distance above `enough` are not examined, so the bounds are
         capped at `enough`."""
-        ball, claim, attack = self._ball(parts, enough), self.claim, self.attack
+        ball, claim, attack = self.ball(parts, enough), self.claim, self.attack
         bounds, left, rows = claim.bounder.over(ball, clock), ball.parts, np.arange(len(clauses))
         constants = claim.specification.constants[clauses] - claim.needed[clauses, None]
         margins = zip(
@@ -113,7 +119,14 @@ class NearestProblem(DomainProblem):
         weights = self.claim.specification.weights(margins) + 1e-3
         branchings = [each.branching for each in bounds if each.branching]
         bound = with_forest_cuts(bound, ball.parts, branchings, weights, False)
-        return bound._replace(gains=favour_ties(self.domain, bound.gains, points[0]))
+        closest, rows = margins.argmax(0), np.arange(len(least))
+        pulls = np.array([each.pulls for each in branchings])[closest, rows]
+        ends = Box(nearest, np.clip(points[closest, rows], left.lower, left.upper))
+        gains, cuts, tried = affordable_moves(ball, self.metric, ends, pulls, enough - least)
+        is_better = (gains > bound.gains) & (bound.gains >= 0)
+        gains, cuts = np.where(is_better, gains, bound.gains), np.where(is_better, cuts, bound.cuts)
+        gains = favour_ties(self.domain, gains, ends.upper)
+        return bound._replace(gains=gains, cuts=cuts, points=tried[None])
 
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats
@@ -156,6 +169,29 @@ class NearestProblem(DomainProblem):
         return cleared
 
 
+def _narrowed(problem: NearestProblem) -> NearestProblem:
+    """Return the problem again for only the inputs that are as near as the best so far. Most of a
+    forest's leaves and cuts lie further off, so its bounds become both tighter and quicker."""
+    metric, attack, domain = problem.metric, problem.attack, problem.domain
+    box = problem.ball(problem.roots, np.array([1.001 * attack.distance])).parts
+    domain = replace(domain.within(box, np.zeros(len(domain), bool)), ties=domain.ties)
+    frontier = Frontier(domain, problem.frontier.network, metric.origin)
+    grid = frontier.forests.grid
+    nearest = map(np.clip, metric.origin, grid.starts, grid.stops)
+    distances = [metric.each(xs[:, None], np.array([i]))[:, 0] for i, xs in enumerate(nearest)]
+    frontier.forests.ball = distances, attack.distance
+    narrowed = _nearest_problem(frontier, problem.claim.specification, metric)
+    narrowed.attack.best, narrowed.attack.distance = attack.best, attack.distance
+    return narrowed
+
+
+def _nearest_problem(
+    frontier: Frontier, specification: Specification, metric: Metric
+) -> NearestProblem:
+    claim = SpecProblem(frontier, choose_bounder(frontier), specification, frontier.domain.box)
+    return NearestProblem(claim, metric)
+
+
 def find_nearest(
     domain: Domain,
     network: EncodedNet,
@@ -168,18 +204,21 @@ def find_nearest(
     nearest found, or None, and a proved lower bound on the distance to every such input."""
     with on_all_cores():
         frontier = Frontier(domain, network, metric.origin)
-        claim = SpecProblem(frontier, choose_bounder(frontier), specification, domain.box)
-        tree, attack = search_tree(problem := NearestProblem(claim, metric), seed), problem.attack
+        tree = search_tree(problem := _nearest_problem(frontier, specification, metric), seed)
         is_brief = not (clock.is_chosen or problem.is_tight)
         hull = Hull(frontier, domain.box)
         least = float(hull.lowest(metric.of_slots(hull)).sum())
         with contextlib.suppress(OutOfTime):
             tree.step(True, clock)
-            briefly = clock.share(min(1, _BRIEF_SECONDS / clock.left))
+            while frontier.is_stepwise and problem.attack.best is None and tree.step(True, clock):
+                pass
+            if frontier.forests and least < problem.attack.distance < np.inf:
+                tree = search_tree(problem := _narrowed(problem), seed)
+            attack, briefly = problem.attack, clock.share(min(1, _BRIEF_SECONDS / clock.left))
             if not problem.is_tight:
                 least = max(least, problem.clear_within(briefly.share(0.5) if is_brief else clock))
             while tree.step(True, briefly if is_brief and attack.best is not None else clock):
                 pass
-        point = attack.rounded_best()
+        point = problem.attack.rounded_best()
     least = max(least, float(problem.proved.min()))
     return point, least if point is None else min(least, metric.at(point))

@@ -11,7 +11,7 @@ from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.forests import Branching
+from glassfold.verification.guarantees.bounds.forest_cuts import Branching
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.lower_bounds import Bounder
@@ -42,6 +42,7 @@ class DomainProblem(ProofState, abc.ABC):
     width = 1  # how many subproblems to bound at once
     is_tight = False  # whether splitting soon closes the gap
     attack_ratio = 0.5  # the seconds of attack for each second of bounding
+    attack_delay = 0.5  # seconds of bounding, which in a forest finds good inputs by itself
     ordered: int | None = None  # a variable whose halves overlap. The last one shares its box
 
     def __init__(

@@ -56,6 +56,9 @@ class DomainSplitting(Strategy):
             return tree.attacks < _IDLE_ATTACKS
         if problem.aims() is None and not tree.branchings:
             return False
+        # A range needs some inputs to aim at first, and random ones will do.
+        if problem.frontier.is_stepwise and tree.branching_seconds < problem.attack_delay:
+            return not tree.attacks and problem.aims() is not None
         is_stalled = not problem.is_tight and tree.bounded.sum() > 4
         is_stalled = (
             is_stalled and problem.is_undecided.any() and problem.proved_shares.max() < 1e-3
@@ -66,7 +69,7 @@ class DomainSplitting(Strategy):
     def attack(self, tree: SearchTree, is_wanted: Bools, clock: Clock) -> None:
         goals = np.argwhere(is_wanted)
         chosen = np.resize(self.random.permutation(len(goals)), np.clip(len(goals), _DESCENTS, 512))
-        steps = _STEPS * min(tree.attacks, 4)
+        steps = _STEPS * min(tree.attacks - self.problem.frontier.is_stepwise, 4)
         self.problem.search(goals[chosen, 0], goals[chosen, 1], steps, self.random, clock)
 
     def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:

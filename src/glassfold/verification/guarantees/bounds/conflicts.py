@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     cuts: Ints  # the last cell of the lower half
     halves: Floats  # 2 × boxes × cuts
     conflicts: Floats  # roughly what the axis of each cut adds to the bound, once it is settled
+    pulls: Floats  # boxes × axes: roughly what the bound would gain if the axis stayed at `homes`
 
 
 @final
@@ -64,26 +65,27 @@ class TreeSum:
         signs, *at = np.hstack(parts)
         return csr_array((signs, tuple(at)), (ranking.words * ranking.bits, self._slots))
 
-    def __call__(self, cells: Box) -> Trial:
+    def __call__(self, cells: Box, homes: Ints) -> Trial:
+        """Bound the sum over each box of cells. `homes` has a cell of each box, for the `pulls`."""
         if not len(self.ranking.read):
-            none = np.zeros((len(cells.lower), 2 * _AXES_TRIED), int)
+            none = np.zeros((len(homes), 2 * _AXES_TRIED), int)
             halves = np.full((2, *none.shape), self.ranking.constant)
-            return Trial(halves[0, :, 0], cells, none - 1, none, halves, 0.0 * none)
-        pieces = range(0, len(cells.lower), self.width)
-        least, best, axes, cuts, halves, conflicts = zip(
-            *(self._trial(cells[at : at + self.width]) for at in pieces), strict=True
-        )
-        ends = Box(np.vstack([box.lower for box in best]), np.vstack([box.upper for box in best]))
-        rest = np.vstack(axes), np.vstack(cuts), np.hstack(halves), np.vstack(conflicts)
-        return Trial(np.hstack(least), ends, *rest)
+            return Trial(halves[0, :, 0], cells, none - 1, none, halves, 0.0 * none, 0.0 * homes)
+        pieces = [slice(at, at + self.width) for at in range(0, len(homes), self.width)]
+        trials = [self._trial(cells[piece], homes[piece]) for piece in pieces]
+        least, best, *rest = zip(*trials, strict=True)
+        ends = np.hstack([[box.lower, box.upper] for box in best])
+        return Trial(np.hstack(least), Box(*ends), *(np.concatenate(part, -2) for part in rest))
 
-    def _trial(self, cells: Box) -> Trial:
+    def _trial(self, cells: Box, homes: Ints) -> Trial:
         ranking, read = self.ranking, self.ranking.read
         masks, rows = ranking.reached(cells), np.arange(len(cells.lower))[:, None]
         bits, scores, seconds = ranking.best_two(masks)
         least, inside = scores.sum(1) + ranking.constant, cells[:, read]
-        liked, conflicts = self._count_votes(inside, bits, seconds - scores)
-        best = cells.mapped(np.copy)
+        best, pulls = cells.mapped(np.copy), np.zeros(homes.shape)
+        liked, conflicts, pulls[:, read] = self._count_votes(
+            inside, homes[:, read], bits, seconds - scores
+        )
         best.lower[:, read], best.upper[:, read] = liked.lower, liked.upper
 
         is_narrower = (liked.lower > inside.lower) | (liked.upper < inside.upper)
@@ -104,13 +106,15 @@ class TreeSum:
             self._least_within(masks, axes, np.minimum(cuts + 1, ends.upper), ends.upper),
         ]
         return Trial(
-            least, best, np.where(conflicts < 0, -1, axes), cuts, np.array(halves), conflicts
+            least, best, np.where(conflicts < 0, -1, axes), cuts, np.array(halves), conflicts, pulls
         )
 
-    def _count_votes(self, cells: Box, bits: Ints, regrets: Floats) -> tuple[Box, Floats]:
+    def _count_votes(
+        self, cells: Box, homes: Ints, bits: Ints, regrets: Floats
+    ) -> tuple[Box, Floats, Floats]:
         """Let each tree's least leaf vote for the cells that it allows, with the weight of what is
-        lost without that leaf. Return the first and the last cell with most votes on each axis, and
-        the weight of the leaves that do not allow such a cell."""
+        lost without that leaf. Return the first and the last cell with most votes on each axis, the
+        weight of the leaves that do not allow such a cell, and its lead over the cell `homes`."""
         from scipy.sparse import csr_array
 
         is_open = regrets < np.inf
@@ -128,7 +132,8 @@ class TreeSum:
         firsts = np.maximum.reduceat(votes - self._cells[None], self._totals, axis=1)
         most = lasts >> _CELL_BITS << _CELL_BITS
         against = (votes[:, self._totals] - (most - _INSIDE)) >> _CELL_BITS
-        return Box(most - firsts, lasts - most), against * unit
+        leads = (most - votes[rows, self._totals + 1 + homes]) >> _CELL_BITS
+        return Box(most - firsts, lasts - most), against * unit, leads * unit
 
     def _least_within(self, masks: Masks, axes: Ints, low: Ints, high: Ints) -> Floats:
         table, rows = self.ranking.rows_for(axes, low, high)

@@ -10,6 +10,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.flat_graph.forests.axes import Placement, Placements, grid_axes
 from glassfold.flat_graph.forests.leaves import Leaves, concatenate_leaves
+from glassfold.flat_graph.forests.merging import merge_trees
 from glassfold.flat_graph.forests.operation import ForestDifferenceOp, ForestOp, ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.operations import GatherOp
@@ -18,48 +19,9 @@ from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.bounds.cells import CellGrid, Reading, exact_nodes
 from glassfold.verification.guarantees.bounds.conflicts import TreeSum, Trial
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.forest_cuts import Branching, ForestBound
 
 _KEPT_SUMS = 32
-
-
-class Branching(NamedTuple):
-    """A few cuts of each of some boxes, with how much a lower bound rises in each half."""
-
-    variables: Ints  # boxes × cuts; −1 where there is none
-    stops: Floats  # the lower half's last value, or NaN if any cut of the variable will do
-    starts: Floats  # the upper half's first value
-    rises: Floats  # 2 × boxes × cuts
-    gains: Floats
-
-    def clipped(self, box: Box, room: Floats) -> Box:
-        """Cut off each half in which the bound rises by more than `room`."""
-        lower, upper = box.lower.copy(), box.upper.copy()
-        at = np.nonzero(self.rises[0] > room[:, None])
-        np.maximum.at(lower, (at[0], self.variables[at]), self.starts[at])
-        at = np.nonzero(self.rises[1] > room[:, None])
-        np.minimum.at(upper, (at[0], self.variables[at]), self.stops[at])
-        return Box(lower, upper)
-
-    def by_variable(self, box: Box) -> tuple[Floats, Floats, Floats]:
-        """Return each variable's best cut within the box: its gain, its place, and the rises in its
-        halves. Where there is none, they are 0, NaN and 0."""
-        rows = np.arange(len(self.gains))
-        gains, cuts = np.zeros(box.lower.shape), np.full(box.lower.shape, np.nan)
-        rises = np.zeros((2, *gains.shape))
-        for k, variables in enumerate(self.variables.T):
-            ends = box[rows, variables]
-            is_outside = (self.stops[:, k] < ends.lower) | (self.starts[:, k] > ends.upper)
-            is_better = (variables >= 0) & ~is_outside & (self.gains[:, k] > gains[rows, variables])
-            at = rows[is_better], variables[is_better]
-            gains[at], cuts[at] = self.gains[is_better, k], self.stops[is_better, k]
-            rises[:, *at] = self.rises[:, is_better, k]
-        return gains, cuts, rises
-
-
-class ForestBound(NamedTuple):
-    least: Floats
-    best: Box  # for each variable, the values that the most trees' least leaves allow
-    branching: Branching
 
 
 class _Block(NamedTuple):
@@ -67,6 +29,13 @@ class _Block(NamedTuple):
 
     forest: ForestSum
     runs: list[Placements]
+
+    def stepping(self, variable: int) -> "_Block":
+        """Return the difference between this forest in a variable's next cell and in its own."""
+        (run,) = self.runs
+        moved = {f: bins for f, (axis, bins) in run.items() if axis == variable}
+        nexts = {f: Placement(variable, np.append(bins[1:], bins[-1])) for f, bins in moved.items()}
+        return _Block(self.forest, [run, {**run, **nexts}])
 
 
 class _Derived(NamedTuple):
@@ -120,9 +89,11 @@ class DomainForests:
 
     def __init__(self, domain: Domain, network: EncodedNet, separable: Mapping[int, Ints]) -> None:
         graph, self._count, self._dtype = network.graph, len(domain), network.graph.dtype
-        exact = exact_nodes(graph, separable)
+        self._network, exact = network, exact_nodes(graph, separable)
         found = [*_readable(graph, exact)]
         self.nodes = [i for i, _, _ in found]
+        # If set before any bound: the cells' distances, and the radius that bounds are to cover.
+        self.ball: tuple[list[Floats], float] | None = None
         self._blocks, self._derived = list[_Block](), list[_Derived]()
         self._ends = np.cumsum([0, *(graph.nodes[i].size for i in self.nodes)])
         self.size = int(self._ends[-1])
@@ -143,14 +114,14 @@ class DomainForests:
             self._blocks.append(_Block(forest, runs))
         cells = [*map(len, self.grid.starts)]
         cells += [len(each.reader.trees.edges[each.feature]) + 2 for each in self._derived]
-        each_run = ((forest.trees, run) for forest, runs in self._blocks for run in runs)
-        self._axes = grid_axes(cells, each_run)
+        self._cell_counts = cells
         self._firsts = np.cumsum([0, *cells[: self._count]])[:-1]
         self._starts, self._stops = map(np.concatenate, (self.grid.starts, self.grid.stops))
         self._leaves = functools.cache(self._list_leaves)
         self._sums = functools.lru_cache(_KEPT_SUMS)(self._sum)
         sums = [(forest, len(runs)) for forest, runs in self._blocks]
         self.error = np.hstack([[], *(runs * forest.error for forest, runs in sums)])
+        self._biases = np.hstack([[], *((runs == 1) * forest.bias for forest, runs in sums)])
         self.magnitude = np.hstack([[], *(runs * forest.magnitude for forest, runs in sums)])
         self.error[~(self.magnitude < graph.rounding.most)] = np.nan
 
@@ -192,23 +163,13 @@ class DomainForests:
     def _list_leaves(self, block: int, stepping: int | None = None) -> Leaves:
         """Return a block's leaves. With a variable that is `stepping`, they give in each cell how
         the outputs change from that cell of the variable to its next."""
-        forest, runs = self._blocks[block]
-        if stepping is not None:
-            nexts = {f: p for f, p in runs[0].items() if p.axis == stepping}
-            nexts = {
-                f: p._replace(bins=np.append(p.bins[1:], p.bins[-1])) for f, p in nexts.items()
-            }
-            runs = [runs[0], {**runs[0], **nexts}]
-        if len(runs) == 1:
-            return Leaves.of(forest.trees, forest.values, self._axes, runs[0])
-        each_run = [(forest.trees, run) for run in runs]
-        axes = self._axes if stepping is None else grid_axes(self._cell_counts, each_run)
-        axes = [a if i == stepping else b for i, (a, b) in enumerate(zip(axes, self._axes))]  # noqa: B905
-        return Leaves.of_difference(forest.trees, forest.values, axes, (runs[0], runs[1]))
-
-    @property
-    def _cell_counts(self) -> list[int]:
-        return [axis.cells for axis in self._axes]
+        blocks = [each if stepping is None else each.stepping(stepping) for each in self._blocks]
+        each_run = ((forest.trees, run) for forest, runs in blocks for run in runs)
+        (forest, runs), axes = blocks[block], grid_axes(self._cell_counts, each_run)
+        if len(runs) > 1:
+            return Leaves.of_difference(forest.trees, forest.values, axes, (runs[0], runs[1]))
+        leaves = Leaves.of(forest.trees, forest.values, axes, runs[0])
+        return leaves.within(*self.ball) if self.ball else leaves
 
     def _interval(self, block: int, cells: Box) -> Box:
         forest, runs = self._blocks[block]
@@ -217,8 +178,7 @@ class DomainForests:
 
     def cells_of(self, parts: Box) -> Box:
         """Return the first and the last cell that each box touches, on every axis."""
-        lower = self.grid.cells_of(parts.lower)
-        cells = Box(lower, lower if parts.upper is parts.lower else self.grid.cells_of(parts.upper))
+        cells = parts.mapped(self.grid.cells_of)
         if not self._derived:
             return cells
         cells = cells.mapped(lambda end: np.pad(end, [(0, 0), (0, len(self._derived))]))
@@ -237,7 +197,24 @@ class DomainForests:
         return end_to_end([self._interval(block, cells) for block in range(len(self.nodes))])
 
     def at(self, points: Floats) -> Floats:
-        return self.interval(Box(points, points)).centre
+        """Return the outputs at these points, in float64."""
+        nodes, entries = self._network.graph.nodes, self._network.encode(points[:, : self._count])
+        forests = {i: forest for i, (forest, _) in zip(self.nodes, self._blocks, strict=True)}
+
+        @functools.cache
+        def value(i: int) -> Floats:
+            if i and i not in forests:
+                return nodes[i].run([*map(value, nodes[i].sources)])
+            return (run(forests[i], nodes[i].sources[0]) if i else entries).astype(self._dtype)
+
+        @functools.cache
+        def run(forest: ForestSum, source: int) -> Floats:
+            return forest(value(source))
+
+        each = (
+            [run(forest, source) for source in nodes[i].sources] for i, forest in forests.items()
+        )
+        return np.hstack([ys[1] - ys[0] if len(ys) > 1 else ys[0] for ys in each])
 
     def are_constant(self, parts: Box, only_differences: bool = False) -> Bools:
         """Tell in which boxes every tree has one value, so that not even rounding varies. With
@@ -266,33 +243,43 @@ class DomainForests:
             if a.any():
                 leaves = self._leaves(block, stepping)
                 parts.append(replace(leaves, values=leaves.scores(a)[:, None]))
-        leaves = concatenate_leaves(parts or [Leaves.none(self._axes)])
+        leaves = concatenate_leaves(parts or [Leaves.none(grid_axes(self._cell_counts, []))])
+        if ball := self.ball:  # its trees are small, and many read the same few variables
+            leaves = merge_trees(leaves, lambda each: each.within(*ball))
         return TreeSum(leaves.ranked(leaves.values[:, 0]))
 
-    def bound(self, parts: Box, a: Floats, stepping: int | None = None) -> ForestBound:
+    def bound(
+        self, parts: Box, a: Floats, homes: Floats | None = None, stepping: int | None = None
+    ) -> ForestBound:
         """Bound `a · outputs` from below over each box, without allowing for rounding. With a
-        variable that is `stepping`, bound its change from any cell of that variable to the next."""
+        variable that is `stepping`, bound its change from any cell of that variable to the next.
+        `homes` has a point of each box, from which the `pulls` are measured."""
         cells = self.cells_of(parts)
         if stepping is not None:
             cells = self._steps(cells, stepping)
-        trial = self._sums(tuple(a.tolist()), stepping)(cells)
-        is_run = [stepping is None and len(runs) == 1 for _, runs in self._blocks]
-        biases = np.hstack([f.bias * once for (f, _), once in zip(self._blocks, is_run)])  # noqa: B905
-        best = trial.best[:, : self._count]
-        values = Box(
-            self._starts[self._firsts + best.lower], self._stops[self._firsts + best.upper]
-        )
+        home_cells, count = cells.lower.copy(), self._count
+        if homes is not None:
+            home_cells[:, :count] = self.grid.cells_of(homes)
+        trial = self._sums(tuple(a.tolist()), stepping)(cells, home_cells)
         both = trial.halves.min(0).max(1, where=trial.axes >= 0, initial=-np.inf)
         least = np.maximum(trial.least, both)
-        branching = self._branching(trial, least, cells)
-        return ForestBound(least + a @ biases, values.cut(parts[:, : self._count]), branching)
+        first, last = (
+            self._firsts[None] + end[:, :count] for end in (trial.best.lower, trial.best.upper)
+        )
+        best = Box(self._starts[first], self._stops[last]).cut(parts[:, :count])
+        return ForestBound(
+            least + (stepping is None) * a @ self._biases,
+            best,
+            self._branching(trial, least, cells),
+        )
 
-    def bound_each(self, parts: Box, a: Floats) -> ForestBound:
+    def bound_each(self, parts: Box, a: Floats, homes: Floats) -> ForestBound:
         """Bound `a · outputs` from below, with a row of coefficients for each box."""
         distinct, which = distinct_rows(a)
-        each = [self.bound(parts[which == i], np.array(row)) for i, row in enumerate(distinct)]
-        if len(each) == 1:
-            return each[0]
+        if len(distinct) == 1:
+            return self.bound(parts, a[0], homes)
+        groups = (which == i for i in range(len(distinct)))
+        each = [self.bound(parts[rows], a[rows][0], homes[rows]) for rows in groups]
         back = np.argsort(np.argsort(which, kind="stable"))
         least, best, branchings = zip(*each, strict=True)
         ends = np.hstack([[box.lower, box.upper] for box in best])
@@ -339,7 +326,7 @@ class DomainForests:
         stops = np.where(is_own, self._stops[at], np.nan)
         starts = np.where(is_own, self._starts.take(at + 1, mode="clip"), np.nan)
         rises = np.where(is_own, np.maximum(trial.halves - least[:, None], 0), 0)
-        return Branching(variables, stops, starts, rises, gains)
+        return Branching(variables, stops, starts, rises, gains, trial.pulls[:, : self._count])
 
     def middles(self, parts: Box) -> Floats:
         """Return the last value of each variable's middle cell in each box, or NaN if the box has

@@ -9,7 +9,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.guarantees.bounds.forests import Branching
+from glassfold.verification.guarantees.bounds.forest_cuts import Branching
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
@@ -42,6 +42,7 @@ class Hull:
 
     def __init__(self, frontier: Frontier, parts: Box, is_exact: bool = False) -> None:
         self.frontier, self.parts, self.is_exact = frontier, parts, is_exact
+        self.homes = parts.lower  # in a ball, the point of each box that is nearest to its centre
         (first, first_share), (last, last_share) = map(frontier.located, (parts.lower, parts.upper))
         lowest, highest = first.min(0), (last + (last_share > 0)).max(0)
         self.starts = np.cumsum(np.append(0, highest + 1 - lowest))[:-1]
@@ -196,6 +197,7 @@ class Ball(Hull):
         self.distances = distances(self)
         self._beyond = self.distances - self.lowest(self.distances)[:, self.owners]
         self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
+        self.homes = self.cheapest(self.distances)
 
     def least(self, a: Floats) -> Floats:
         """Return a lower bound on `a · z` for inputs within this ball's radius of its centre, where

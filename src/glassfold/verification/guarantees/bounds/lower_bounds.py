@@ -94,9 +94,8 @@ class _CrownBounds(LowerBounds):
         level = least_over(relaxed.boxes[-1], coefficients[None])[0]
         gained = level - bound.constant - hull.lowest(costs).sum(1)
         is_flat = (gained > 0) | (bound.constant == -np.inf)
-        if branching := bound.branching:
-            rises = np.fmax(branching.rises - (gained * is_flat)[:, None], 0)
-            bound = bound._replace(branching=branching._replace(rises=rises))
+        if bound.branching:
+            bound = bound._replace(branching=bound.branching.above(np.where(is_flat, gained, 0)))
         constant = np.where(is_flat, level, bound.constant)
         return bound._replace(constant=constant, costs=costs * ~is_flat[:, None])
 
@@ -110,15 +109,14 @@ def _with_forests(hull: Hull, bound: LowerBound, a: Floats, is_fixed: bool) -> L
     frontier, a = hull.frontier, np.nan_to_num(a, posinf=0, neginf=0)
     scales = np.ones(len(a)) if is_fixed else abs(a).max(1)
     directions = a if is_fixed else np.sign(a)
-    least, best, branching = frontier.forests.bound_each(hull.parts, directions)
+    least, best, branching = frontier.forests.bound_each(hull.parts, directions, hull.homes)
     is_exact = (directions * scales[:, None] == a).all(1)
     if not is_exact.all():
         by_outputs = np.vecdot(a, hull.forest_box.corner(a))
         least = np.where(is_exact, scales * least, by_outputs)
     else:
         least = scales * least
-    rises, gains = branching.rises * (scales * is_exact)[:, None], branching.gains * scales[:, None]
-    branching = branching._replace(rises=rises, gains=gains + 1e-30)
+    branching = branching.scaled(scales, is_exact)
     points = np.where(
         frontier.is_smooth[None], bound.points, np.clip(bound.points, best.lower, best.upper)
     )

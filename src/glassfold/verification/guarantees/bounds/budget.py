@@ -1,0 +1,38 @@
+"""Where to split a box, in the search for a forest's nearest counterfactual."""
+
+import numpy as np
+
+from glassfold.flat_graph.boxes import Box
+from glassfold.ndarrays import Floats
+from glassfold.verification.domain import ABSENT
+from glassfold.verification.guarantees.bounds.hull import Ball
+from glassfold.verification.guarantees.bounds.knapsack import Metric
+
+_EAGERNESS = 2.0  # how much cuts that use up distance are favoured over those at conflicts
+
+
+def affordable_moves(
+    ball: Ball, metric: Metric, ends: Box, pulls: Floats, room: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Find cuts for the boxes whose least leaves, all together, are too far away.
+
+    Those leaves lie at `ends.upper`, and each box's nearest point is `ends.lower`. A cut halfway
+    between takes some of its variable's `pulls` from the near half, and in the far half less
+    distance is left for the others. Return each cut's gain and place, and a point to try: it makes
+    the moves that pull most for their distance, while they fit in the `room`.
+    """
+    nearest, wanted, forests = ends.lower, ends.upper, ball.frontier.forests
+    costs = metric.each(wanted) - metric.each(nearest)
+    shares = (costs / room[:, None]).clip(0, 1) * (costs.sum(1) > room)[:, None]
+    others = np.sum(pulls * (shares > 0), axis=1, keepdims=True) - pulls
+    gains = _EAGERNESS * np.sqrt(pulls * others.clip(0) * shares)
+
+    is_number = (metric.scales[None] > 0) & (np.maximum(nearest, wanted) != ABSENT)
+    middle, goal = map(forests.cell_around, (np.where(is_number, ends.centre, nearest), wanted))
+    upward = np.minimum(middle.upper, np.nextafter(goal.lower, -np.inf))
+    downward = np.maximum(np.nextafter(middle.lower, -np.inf), goal.upper)
+
+    order, is_made = np.argsort(-pulls / (costs + 1e-300), axis=1), np.zeros(costs.shape, bool)
+    fits = np.cumsum(np.take_along_axis(costs, order, 1), axis=1) <= room[:, None]
+    np.put_along_axis(is_made, order, fits, 1)
+    return gains, np.where(wanted > nearest, upward, downward), np.where(is_made, wanted, nearest)
