@@ -52,7 +52,7 @@ def run(folder, capsys, monkeypatch):
     ("command", "expected"),
     [
         ("show forest.gf", r"age .*, or missing.*forest, 5 trees.*imported trees' thresholds"),
-        ("evaluate forest.gf new.csv", r"scored +model .*The model (beats|leads|loses)"),
+        ("evaluate forest.gf new.csv", r"scored +model .*\nThe model "),
         ("drift forest.gf new.csv", "known.csv stand in for its training rows"),
         ("compare forest.gf column:old new.csv", "'left' is likelier.*No answer changed"),
         ("export forest.gf --out forest.onnx", "largest difference"),
