@@ -1,5 +1,6 @@
 """The forest primitive, compiled and in NumPy: at its cuts, on missing numbers, and in training."""
 
+import itertools
 import pickle
 
 import jax
@@ -91,24 +92,15 @@ def test_fit_refuses_missing_numbers_only_where_they_would_reach_the_output():
         gf.fit(blend, BLANKS, XS[:, :1], loss="mse", epochs=1)
 
 
-def leaves_toward(tree, low, high, largest, at=0):
-    """The values of the leaves toward which each split above sends some of a box."""
-    if tree.left[at] < 0:
-        return [tree.values[at, 0]]
-    feature, cuts = tree.features[at], tree.sets.get(at, tree.thresholds[[at]])
-    tried = np.clip([-9, *(CUTS + 0.01), 9], low[feature], high[feature])
-    goes_left = {tree.missing_left[at] if x > largest else sum(cuts < x) % 2 == 0 for x in tried}
-    children = [tree.left[at] if is_left else tree.right[at] for is_left in goes_left]
-    return [value for at in children for value in leaves_toward(tree, low, high, largest, at)]
-
-
-def test_traced_bounds_are_the_sums_of_the_extreme_leaves_toward_which_a_box_goes():
+def test_traced_bounds_are_the_sums_of_each_tree_s_extremes_in_the_box():
     net = Forest.of(3, *Trees.of(TREES, largest=1.7), [0.5], np.dtype("float32"))
-    radii = np.float32(np.random.default_rng(2).choice([0, 0.1, 1], XS.shape))
-    found = jax.vmap(lambda x, r: gf.bounds(net, x - r, x + r))(XS, radii)
-    for x, radius, *ends in zip(XS, radii, *found, strict=True):
-        reached = [leaves_toward(tree, x - radius, x + radius, 1.7) for tree in TREES]
-        assert_close(ends, [0.5 + sum(map(end, reached)) for end in (min, max)], 1e-4)
+    xs, radii = XS[:24], np.float32(np.random.default_rng(2).choice([0, 0.1, 1], (24, 3)))
+    found = jax.vmap(lambda x, r: gf.bounds(net, x - r, x + r))(xs, radii)
+    for x, radius, *ends in zip(xs, radii, *found, strict=True):
+        tried = np.clip(np.r_[-9, CUTS + 0.01, 9][:, None], x - radius, x + radius)
+        cells = np.array([*itertools.product(*map(np.unique, tried.T))])
+        each = [by_loops([tree], [0], np.where(cells > 1.7, np.nan, cells)) for tree in TREES]
+        assert_close(ends, [0.5 + sum(map(end, each)) for end in (np.min, np.max)], 1e-4)
 
 
 def test_certified_training_narrows_a_forest_s_bounds():

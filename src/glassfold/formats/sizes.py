@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 import glassfold.limits as limits
 from glassfold.core.combinators import Graph, Unfold
-from glassfold.core.primitives.forest import Forest, ancestors
+from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
+from glassfold.flat_graph.forests.trees import Trees
 
 
 def check_size(net: Network, what: str) -> None:
@@ -26,7 +29,7 @@ def check_size(net: Network, what: str) -> None:
             entries = max(entries, entries // node.channels * node.kernel.size // node.channels)
         if isinstance(node, Forest):  # a row holds a leaf of each tree
             entries = max(entries, len(node.trees) * node.values.shape[1])
-            levels = sum(2**n for n, _ in enumerate(ancestors(node.trees)))
+            levels = _deepest(node.trees)
             limits.check_limit(what, levels, limits.SPLIT_LEVELS, "levels of splits in one tree")
         if isinstance(node, Unfold):
             limits.check_limit(what, node.length, limits.STEPS, "steps in one unfold")
@@ -35,6 +38,16 @@ def check_size(net: Network, what: str) -> None:
         return 1 + sum(inner)
 
     count_nodes(net, 0)
+
+
+def _deepest(trees: Trees) -> int:
+    """Return the most splits above any leaf, by pointer doubling, which is quick at any depth."""
+    above, depths = np.arange(len(trees.features)), np.ones(len(trees.features), int)
+    depths[trees.roots] = 0
+    above[depths > 0] = np.repeat(np.flatnonzero(~trees.is_leaf), 2)
+    while (further := depths[above]).any():
+        above, depths = above[above], depths + further
+    return int(depths.max())
 
 
 def _entries(type_: Type) -> int:

@@ -1,6 +1,5 @@
 """The forest primitive. A decision tree is a fold over its splits, and a forest sums some."""
 
-from collections.abc import Iterator
 from typing import final
 
 import equinox as eqx
@@ -18,7 +17,7 @@ from glassfold.core.types import Array, Mismatch, Type
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 
 
 @final
@@ -86,9 +85,9 @@ def _leaves(trees: Trees, x: jax.Array) -> jax.Array:
     reached = jnp.broadcast_to(as_indices(trees.roots), (len(x), len(trees)))
     if trees.levels:
         columns, starts, left = map(as_indices, (*trees.routing[:2], trees.left))
-        sides, (bins, is_missing) = jnp.asarray(trees.routing.sides), bins_of(trees, x)
-        last = as_indices([[len(edges) + 1 for edges in trees.edges.values()]])
-        bins = jnp.hstack([jnp.where(is_missing, last, bins), jnp.where(is_missing, 0, bins)])
+        sides, bins = jnp.asarray(trees.routing.sides), bins_of(trees, x)
+        counts = as_indices([[*map(len, trees.edges.values())]])
+        bins = jnp.hstack([bins, jnp.where(bins > counts, 0, bins)])
 
         def descend(_: int, reached: jax.Array) -> jax.Array:
             its_bins = jnp.take_along_axis(bins, columns[reached], 1, mode="clip")
@@ -98,9 +97,8 @@ def _leaves(trees: Trees, x: jax.Array) -> jax.Array:
     return as_indices(trees.leaf_numbers)[reached]
 
 
-def bins_of(trees: Trees, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each feature that the trees read, count its `edges` below each row's number by binary
-    search, and tell whether that number is missing."""
+def bins_of(trees: Trees, x: jax.Array) -> jax.Array:
+    """Compute `Trees.bins` in JAX by binary search, for all the features that the trees read."""
     counts = np.array([*map(len, trees.edges.values())])
     cuts = np.concatenate([*trees.edges.values(), [trees.largest]])
     with np.errstate(over="ignore", under="ignore"):  # rounded down, a cut splits numbers as before
@@ -118,24 +116,13 @@ def bins_of(trees: Trees, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     steps = as_indices(2 ** np.arange(int(counts.max()).bit_length())[::-1])
     bins = jax.lax.scan(narrow, jnp.zeros(x.shape, np.int32), steps)[0]
-    return bins, jnp.isnan(x) | (numbers > edges[-1])
+    return jnp.where(jnp.isnan(x) | (numbers > edges[-1]), most + 1, bins)
 
 
 def _ordered(x: jax.Array) -> jax.Array:
     """Map floats to integers in the same order, since XLA compares a subnormal float as 0."""
     bits = jax.lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
     return jnp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
-
-
-def ancestors(trees: Trees) -> Iterator[Ints]:
-    """Yield each node's ancestor 1, 2, 4… levels up, while any node lies that deep. A node that
-    has no such ancestor gets its root."""
-    above, has_one = np.arange(len(trees.features)), np.ones(len(trees.features), bool)
-    has_one[trees.roots] = False
-    above[has_one] = np.repeat(np.flatnonzero(~trees.is_leaf), 2)
-    while has_one.any():
-        yield above
-        above, has_one = above[above], has_one[above]
 
 
 def as_indices(numbers: ArrayLike) -> jax.Array:

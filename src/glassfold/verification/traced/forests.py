@@ -1,23 +1,27 @@
 """Bounds a forest in JAX, by the least and the greatest leaf of each tree that a box reaches."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.precision import SINGLE
-from glassfold.core.primitives.forest import Forest, ancestors, as_indices, bins_of
+from glassfold.core.precision import DOUBLE, SINGLE
+from glassfold.core.primitives.forest import Forest, as_indices, bins_of
 from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.forests.leaves import Leaves
+from glassfold.flat_graph.forests.operation import ForestSum
 from glassfold.flat_graph.forests.trees import Trees
 
 
 def bound_forest(node: Forest, x: Box, rounding: Rounding) -> Box:
     """Bound a forest's outputs over each row's box. The bounds have a gradient in the leaves."""
-    trees, values = node.trees, node.values.astype(rounding.bounds)[:, None]
-    is_reached = _reached(trees, x)[as_indices(np.flatnonzero(trees.is_leaf)), :, None]
+    leaves, count = _numbered_leaves(node.trees), len(node.trees)
+    values = node.values.astype(rounding.bounds)[as_indices(leaves.values)]
+    is_reached = _reached(node.trees, leaves, x)[..., None]
 
     def greatest(of_leaves: jax.Array) -> jax.Array:
-        owners = as_indices(trees.tree_of_nodes[trees.is_leaf])
-        best = jax.ops.segment_max(of_leaves, owners, len(trees), indices_are_sorted=True)
+        best = jax.ops.segment_max(of_leaves, as_indices(leaves.trees), count)
         return node.total(best.swapaxes(0, 1))
 
     low, high = (greatest(jnp.where(is_reached, each, -np.inf)) for each in (-values, values))
@@ -26,37 +30,31 @@ def bound_forest(node: Forest, x: Box, rounding: Rounding) -> Box:
     size = greatest(jnp.where(jnp.isnan(values), np.inf, abs(values))) + abs(bias)
     size = jax.lax.stop_gradient(size)
     adding = Rounding(SINGLE, rounding.bounds) if node.sums_in_single else rounding
-    error = adding.share(len(trees) + 4) * adding.size(size)
+    error = adding.share(count + 4) * adding.size(size)
     return adding.checked(Box(bias - low, bias + high).widened(error), size)
 
 
-def _reached(trees: Trees, x: Box) -> jax.Array:
-    """Tell, as nodes × rows, whether each split above a node sends some of the box toward it."""
-    is_reached = jnp.ones((len(trees.features), len(x.lower)), bool)
+@functools.lru_cache(4)
+def _numbered_leaves(trees: Trees) -> Leaves:
+    """Return the leaves that some input reaches, each with its number as its value."""
+    return ForestSum(trees, np.arange(float(trees.leaf_count))[:, None], np.zeros(1), DOUBLE).leaves
+
+
+def _reached(trees: Trees, leaves: Leaves, x: Box) -> jax.Array:
+    """Tell, as leaves × rows, whether the box meets each of a leaf's conditions in some run of
+    bins. A feature of which nothing is known may be any number, or missing."""
     if not trees.levels:
-        return is_reached
-    splits = np.flatnonzero(~trees.is_leaf)
-    for side, is_taken in enumerate(_sides_taken(trees, splits, x)):
-        is_reached = is_reached.at[as_indices(trees.left[splits] + side)].set(is_taken)
-    for above in ancestors(trees):
-        is_reached &= is_reached[as_indices(above)]
-    return is_reached
-
-
-def _sides_taken(trees: Trees, splits: np.ndarray, x: Box) -> tuple[jax.Array, jax.Array]:
-    """Tell, as splits × rows, whether some of the box goes left, and whether some goes right. A
-    feature of which nothing is known may be any number, or missing."""
+        return jnp.ones((len(leaves.trees), len(x.lower)), bool)
     is_lost = jnp.isnan(x.lower) | jnp.isnan(x.upper)
-    ends = jnp.where(is_lost, -np.inf, x.lower), jnp.where(is_lost, np.inf, x.upper)
-    (first, is_missing), (last, may_miss) = (bins_of(trees, end) for end in ends)
-    may_miss |= is_lost[:, as_indices([*trees.edges])]
-    slots = as_indices(trees.routing.columns[splits] % len(trees.edges))
-    first, last, is_missing, may_miss = (a.T[slots] for a in (first, last, is_missing, may_miss))
-    before = as_indices(np.cumsum(np.append(0, trees.routing.sides)))
-    starts = as_indices(trees.routing.starts[splits, None])
-    rights = before[starts + last + 1] - before[starts + first]
-    missing_left = trees.missing_left[splits, None]
-    return (
-        (~is_missing & (rights <= last - first)) | (may_miss & missing_left),
-        (~is_missing & (rights > 0)) | (may_miss & ~missing_left),
-    )
+    first = bins_of(trees, jnp.where(is_lost, -np.inf, x.lower)).T
+    last = bins_of(trees, jnp.where(is_lost, np.nan, x.upper)).T
+    runs, owners = [], np.zeros(0, int)  # the leaf of each condition
+    for i, each in leaves.conditions.items():
+        narrowed = np.flatnonzero((each != leaves.axes[i].whole()[None]).any(1))
+        conditions, starts, stops = leaves.axes[i].runs(each[narrowed])
+        runs.append([len(owners) + conditions, np.full(len(starts), i), starts, stops])
+        owners = np.append(owners, narrowed)
+    of_runs, axes, lows, highs = map(as_indices, np.hstack(runs))
+    meets = (lows[:, None] <= last[axes]) & (first[axes] < highs[:, None])
+    is_met = jax.ops.segment_max(meets.astype(np.int8), of_runs, len(owners))
+    return jax.ops.segment_min(is_met, as_indices(owners), len(leaves.trees)) > 0
