@@ -134,18 +134,18 @@ def boosted(library, xs, ys, path):
             verbose=0,
             thread_count=1,
             allow_writing_files=False,
-            monotone_constraints=[0, 0, 1, 0],
+            monotone_constraints=[0, 0, 1],
         )
         source.fit(xs, ys).save_model(path, format="onnx")
         return source.predict(xs, "RawFormulaVal")
-    options = SMALL | {"n_jobs": 1, "monotone_constraints": (0, 0, 1, 0)}
+    options = SMALL | {"n_estimators": 20, "n_jobs": 1, "monotone_constraints": (0, 0, 1)}
     if library == "xgboost":
         source = module.XGBClassifier(**options).fit(xs, ys)
         onnx.save(tools.convert_xgboost(source, initial_types=types), path)
         return source.predict(xs, output_margin=True)
     source = module.LGBMClassifier(**options, verbose=-1, min_data_per_group=5, cat_smooth=1)
     onnx.save(
-        tools.convert_lightgbm(source.fit(xs, ys, categorical_feature=[3]), initial_types=types),
+        tools.convert_lightgbm(source.fit(xs, ys, categorical_feature=[1]), initial_types=types),
         path,
     )
     return source.predict(xs, raw_score=True)
@@ -153,7 +153,7 @@ def boosted(library, xs, ys, path):
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "catboost"])
 def test_boosted_trees_are_imported_proved_and_exported(library, tmp_path):
-    xs, path = DATA[NUMBERS].assign(band=DATA.age // 6), tmp_path / "model.onnx"
+    xs, path = DATA[NUMBERS].assign(age=DATA.age // 6), tmp_path / "model.onnx"
     raw = boosted(library, xs.to_numpy(), np.array(DATA.bad == "yes", int), path)
     np.testing.assert_allclose(gf.from_forest(path).batch(xs.to_numpy())[:, 0], raw, atol=1e-5)
     model = gf.import_model(path, xs.assign(bad=DATA.bad), "bad")

@@ -112,6 +112,8 @@ def _for_two_classes(weights: _Weights, bias: Floats, transform: str) -> tuple[_
     if not is_second.any() and len(bias) < 2 and transform in ("NONE", "LOGISTIC"):
         plain = OF_PROBABILITY if weights.values.min() >= 0 else OF_MARGIN
         return weights, OF_LOGIT if transform == "LOGISTIC" else plain
+    if len(bias) == 2:  # onnxruntime then swaps the probabilities of CatBoost's files
+        raise UnsupportedGraph(f"a base value for each of two classes {DISPUTED}")
     if len(bias) or not np.array_equal(first.nodes, second.nodes):
         raise UnsupportedGraph(f"this way to give the scores of two classes {DISPUTED}")
     if transform == "LOGISTIC" and np.array_equal(first.values, -second.values):  # as CatBoost's
