@@ -47,7 +47,7 @@ def models(data):
         return gf.reshape(entries, 1)(numbers)
 
     net = (gf.graph(embed) >> gf.flatten() >> gf.dense(3, "relu") >> gf.dense(2)).init(raw.dom)
-    network, trees = gf.named("network", net), gf.named("trees", (raw >> logits).init())
+    first, trees = gf.named("network", net), gf.named("trees", (raw >> logits).init())
     embedded = replace(
         model, _task=replace(model._task, average=Fixed(np.zeros((entries, 1), "f4")))
     )
@@ -55,7 +55,7 @@ def models(data):
         "network": replace(embedded, net=net),
         "trees": replace(model, net=trees),
         "link": replace(model, net=(raw >> gf.tanh >> logits).init()),
-        "blend": replace(embedded, net=gf.graph(lambda x: network(x) + trees(x)).init(raw.dom)),
+        "blend": replace(embedded, net=gf.graph(lambda x: first(x) + trees(x)).init(raw.dom)),
     }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from glassfold.core.combinators import Named
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
 from glassfold.data.notes import silence
@@ -77,13 +78,14 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
     )
     if task.average is None:
         return subject
-    if not {"network", "trees"} <= net.parts.keys():
+    named = {part.name: part.body for part in net.parts.values() if isinstance(part, Named)}
+    if named.keys() != {"network", "trees"}:
         return _with_embeddings(subject, task, net, task.average.array, xs)
     # The network's part takes the threshold and the origin, which must be counted once.
     plain = (
         replace(task.target, threshold=None) if isinstance(task.target, Classes) else task.target
     )
-    network, trees = (net[name].parts[name] for name in ("network", "trees"))
+    network, trees = named["network"], named["trees"]
     first = replace(subject, outputs=outputs.explained(task.target, network))
     second = replace(subject, outputs=replace(outputs.explained(plain, trees), origin=0.0))
     first = _with_embeddings(first, task, network, task.average.array, xs)
