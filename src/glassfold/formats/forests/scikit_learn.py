@@ -170,3 +170,12 @@ def _binned(estimator: Any, categories: dict[int, Categories]) -> _Parts:
 
     trees = [convert(each, k) for step in estimator._predictors for k, each in enumerate(step)]
     return trees, estimator._baseline_prediction, _LINKS[type(estimator._loss.link).__name__]
+
+
+def trees_of(fitted: Any) -> tuple[list[DecisionTree], float]:
+    """Return the trees and the bias of one regression tree, or of histogram boosting that has one
+    output and no categorical feature."""
+    if isinstance(fitted, _TREES):
+        return [_tree(fitted, fitted.tree_.value[:, 0, 0])], 0.0
+    trees, bias, _ = _binned(fitted, {})
+    return trees, bias.item()

@@ -11,6 +11,7 @@ from glassfold.tasks.table.features import bin_edges, build_preprocessing
 from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.linear import linear
 from glassfold.tasks.table.networks.mlp import RECIPE, mlp
+from glassfold.tasks.table.trees.boosting import HistogramBooster
 from glassfold.tasks.table.trees.forests import TableTrees
 
 __all__ = ["RECIPE", "choose_head", "fit_baselines", "preprocessing_layer"]
@@ -49,5 +50,5 @@ def fit_baselines(
         show(0, 2, "fitting the linear baseline")
         rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
         show(1, 2, "fitting the boosting baseline")
-        rivals["boosting"] = trees.network(trees.boost(trees.most_rounds, lambda *_: None))
+        rivals["boosting"] = trees.network(trees.boost(HistogramBooster, lambda *_: None))
     return rivals

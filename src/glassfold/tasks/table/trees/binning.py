@@ -1,9 +1,9 @@
 """Puts features in bins for scikit-learn, and writes the trees that it grows on them as splits of
 the features themselves. So every cut is the edge of a bin, which reveals no training row."""
 
-import functools
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, final
 
 import numpy as np
@@ -12,7 +12,7 @@ from glassfold.data.anonymity import microaggregate
 from glassfold.flat_graph.forests.trees import DecisionTree
 from glassfold.formats.forests import scikit_learn
 from glassfold.formats.forests.cuts import Categories
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.table.forest_inputs import LARGEST
 from glassfold.tasks.table.networks.embeddings import choose_knots
 
@@ -85,28 +85,41 @@ class Binned:
 
     def trees_of(self, fitted: Any, blank: float = np.nan) -> tuple[list[DecisionTree], float]:
         """Return the trees and the bias of an estimator that was fitted to `at(rows, blank)`."""
-        forest, trees = scikit_learn.read_fitted(fitted, {}).forest, []
-        splits, is_leaf = forest.trees, forest.trees.is_leaf
-        last = np.zeros(len(is_leaf), int)  # the last bin that goes left
-        last[~is_leaf] = np.floor(splits.cuts.clip(-1, _BLANK_BIN))
-        cuts, values = np.zeros(len(last)), np.asarray(forest.values)[splits.leaf_numbers, 0]
-        for feature, edges in self.edges.items():
-            nodes = splits.features == feature
-            cuts[nodes] = np.hstack([-np.inf, edges, np.inf]).take(last[nodes] + 1, mode="clip")
-        is_set = np.isin(splits.features, [*self.orders])
-        left, missing_left = np.where(is_leaf, -1, splits.left), splits.missing_left | (blank < 0)
+        trees, bias = scikit_learn.trees_of(fitted)
 
-        @functools.cache
+        def restore(tree: DecisionTree) -> DecisionTree:
+            features = tree.features.clip(0)
+            last = np.floor(tree.thresholds.clip(-1, _BLANK_BIN)).astype(int)  # that goes left
+            by_set = np.flatnonzero(self._is_categorical[features] & (tree.left >= 0)).tolist()
+            return tree._replace(
+                thresholds=self._cuts[features, last + 1],
+                missing_left=(tree.missing_left > 0) | (blank < 0),
+                sets={node: self._set_cuts(features[node], last[node]) for node in by_set},
+            )
+
+        return [*map(restore, trees)], bias
+
+    @cached_property
+    def _is_categorical(self) -> Bools:
+        return np.isin(np.arange(self.bins.shape[1]), [*self.orders])
+
+    @cached_property
+    def _cuts(self) -> Floats:
+        """For each number, the cut below each bin."""
+        cuts = np.full((self.bins.shape[1], _BLANK_BIN + 2), np.inf)
+        for feature, edges in self.edges.items():
+            cuts[feature, : len(edges) + 1] = np.append(-np.inf, edges)
+        return cuts
+
+    @cached_property
+    def _set_cuts(self) -> Callable[[int, int], Floats]:
+        """For a feature and a bin, the cuts that send left the categories up to that bin."""
+        orders = self.orders
+
+        @cache
         def set_cuts(feature: int, last: int) -> Floats:
-            order = self.orders[feature]
-            goes_left, is_named = np.arange(len(order)) <= last, order >= 0
-            named = Categories.of(order[is_named])
+            goes_left, is_named = np.arange(len(orders[feature])) <= last, orders[feature] >= 0
+            named = Categories.of(orders[feature][is_named])
             return named.cuts(goes_left[is_named], goes_left[~is_named].item())
 
-        for root, size in zip(splits.roots, splits.sizes, strict=True):
-            at = slice(root, root + size)
-            features, lefts = splits.features[at], left[at] - root
-            sets = {n: set_cuts(features[n], last[root + n]) for n in np.flatnonzero(is_set[at])}
-            nodes = lefts, lefts + 1, features, cuts[at], missing_left[at], values[at]
-            trees.append(DecisionTree(*nodes, sets=sets))
-        return trees, float(np.asarray(forest.bias)[0])
+        return set_cuts

@@ -1,4 +1,4 @@
-"""Blends boosted trees, extra trees and perhaps an ensemble of networks, with weights that are
+"""Blends two kinds of boosted trees and perhaps an ensemble of networks, with weights that are
 fitted to their held-out predictions. This is stacking (Wolpert, 1992; Breiman, 1996)."""
 
 import functools
@@ -16,19 +16,19 @@ from glassfold.ndarrays import Floats
 from glassfold.progress import Show
 from glassfold.tasks.calibration import fit_calibration
 from glassfold.tasks.table.networks.bagging import TrainedEnsemble
-from glassfold.tasks.table.trees.forests import MOST_ROUNDS, TWO_LOGITS, Part, TableTrees
+from glassfold.tasks.table.trees.boosting import Booster, ExtraTreeBooster, HistogramBooster
+from glassfold.tasks.table.trees.forests import FEW_CLASSES, TWO_LOGITS, Part, TableTrees
 
-_AVERAGED = 60  # extra trees
-_TREES_AN_EPOCH = 10
-_MOST_CLASSES = 10  # past this, each would have too few trees in a blend
-_MOST_TO_AVERAGE = 5000  # rows. With more, small trees must be boosted to be of use
+_ROUNDS_AN_EPOCH = 10
+_MOST_FOR_EXTRA = 80_000  # cells times outputs. Past this, extra trees cost more than they gain
+_SHARE = 1.5  # the ensemble's usual weight, over that of one kind of trees
 _SPREAD = 0.15  # the standard deviation of a weight's prior
 _LEAST_WEIGHT = 0.05
 
 
 def train_forest(trees: TableTrees, epochs: int | None, show: Show) -> TrainedEnsemble:
     """Train a blend of trees alone."""
-    parts = _grow(trees, trees.most_rounds, _AVERAGED, epochs, show)
+    parts = _grow(trees, epochs, show)
     _, part = _stack(trees, parts, np.ones(len(parts)))
     held_out = _as_outputs(trees, part.held_out), trees.held
     return TrainedEnsemble(trees.network(part), None, held_out, [], [])
@@ -39,17 +39,16 @@ def blend(
 ) -> TrainedEnsemble:
     """Return the weighted sum of an ensemble and some trees, without any part of little weight.
 
-    If the predictions must be positive there is no boosting, whose sum may fall below every target.
+    If the ensemble's predictions are always positive, trees that predict a held-out row below 0 are
+    left out too.
     """
-    if trees.units > _MOST_CLASSES:
-        return ensemble
-    rounds = 0 if is_positive else MOST_ROUNDS // trees.units
-    if not (parts := _grow(trees, rounds, _AVERAGED // trees.units, epochs, show)):
+    parts = _grow(trees, epochs, show) if trees.units <= FEW_CLASSES else []
+    if not (parts := [part for part in parts if not is_positive or part.held_out.min() >= 0]):
         return ensemble
     outputs, places = ensemble.held_out[0], ensemble.held_out[1].searchsorted(trees.held)
     zs = (np.diff(outputs) if trees.target.outputs == 2 else outputs)[places]
     network = Part([], np.zeros(trees.units), zs)
-    (weight, *_), part = _stack(trees, [network, *parts], [len(parts)] + [1] * len(parts))
+    (weight, *_), part = _stack(trees, [network, *parts], np.array([_SHARE] + [1] * len(parts)))
     if not part.trees:
         return ensemble
     net, held_out = trees.network(part), (_as_outputs(trees, part.held_out), trees.held)
@@ -64,12 +63,11 @@ def blend(
     )
 
 
-def _grow(trees: TableTrees, rounds: int, count: int, epochs: int | None, show: Show) -> list[Part]:
-    most = _TREES_AN_EPOCH * epochs if epochs else rounds + count
-    parts = [trees.boost(min(rounds, most), show)] if rounds else []
-    if len(trees.rows.ys) <= _MOST_TO_AVERAGE and trees.units <= _MOST_CLASSES:
-        parts.append(trees.average(min(count, most), show))
-    return parts
+def _grow(trees: TableTrees, epochs: int | None, show: Show) -> list[Part]:
+    kinds: list[type[Booster]] = [HistogramBooster]
+    if trees.cells * trees.units <= _MOST_FOR_EXTRA and trees.units <= FEW_CLASSES:
+        kinds.append(ExtraTreeBooster)
+    return [trees.boost(kind, show, epochs and _ROUNDS_AN_EPOCH * epochs) for kind in kinds]
 
 
 def _as_outputs(trees: TableTrees, zs: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """Trains a table's forests: the boosting baseline, and the trees of a forest or of a blend."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,11 +23,14 @@ from glassfold.tasks.table.forest_inputs import LARGEST, forest_inputs
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.networks.bagging import Fold
 from glassfold.tasks.table.trees.binning import Binned
-from glassfold.tasks.table.trees.growing import Grower, Grown
+from glassfold.tasks.table.trees.boosting import Booster, Output, boost
 
 _ENOUGH_HELD = 4000  # rows. The folds past them are not used
 _MOST_HELD = 20_000  # rows of a fold. Past that many, the rest are enough to learn from
-MOST_ROUNDS, _MOST_TREES = 400, 5000  # of boosting, which grows a tree for each output in a round
+FEW_CLASSES = 5  # so many share the usual number of trees
+_ROUNDS_OF_MANY, _MOST_TREES = 100, 5000  # if there are more classes
+_WORK = 3 * 10**9  # cells times rounds, unless that leaves under `_ROUNDS_OF_MANY`
+_MOST_FITS = 12  # folds times outputs
 TWO_LOGITS = np.array([-0.5, 0.5])  # times the log-odds
 
 
@@ -66,13 +69,14 @@ class TableTrees:
     seed: int
     may_learn_held: bool = True  # false if the held-out rows are only for validation
     directions: Sequence[int] = ()  # of the first features, for the quantity or the positive class
-    _boosted: dict[int, Part] = field(default_factory=dict, init=False)
+    _boosted: dict[tuple[type[Booster], int], Part] = field(default_factory=dict, init=False)
 
     @cached_property
     def _folds(self) -> list[Fold]:
         distinct = [*{fold.held[0]: fold for fold in self.all_folds}.values()]
         counts = itertools.accumulate(len(fold.held) for fold in distinct)
         used = distinct[: 1 + sum(count < _ENOUGH_HELD for count in counts)]
+        used = used[: max(1, _MOST_FITS // self.units)]
         return [Fold(learnt, held[:: 1 + len(held) // _MOST_HELD]) for learnt, held in used]
 
     @cached_property
@@ -85,8 +89,8 @@ class TableTrees:
         return 1 if self.target.outputs == 2 else self.target.outputs
 
     @property
-    def most_rounds(self) -> int:
-        return max(1, min(MOST_ROUNDS, _MOST_TREES // self.units))
+    def cells(self) -> int:
+        return self._binned.bins.size
 
     @cached_property
     def weights(self) -> Floats:
@@ -101,18 +105,17 @@ class TableTrees:
         xs = np.asarray(self._inputs.batch(self.rows.xs, batch_size=4096))
         return Binned.of(xs, range(len(self.layout.numeric), xs.shape[1]))
 
-    def boost(self, rounds: int, show: Show) -> Part:
-        """Boost for at most so many rounds. A baseline and a blend share the result."""
-        if rounds not in self._boosted:
-            self._boosted[rounds] = self._grow("boosting", Grower.boost, rounds, show)
-        return self._boosted[rounds]
+    def boost(self, kind: type[Booster], show: Show, most: int | None = None) -> Part:
+        """Boost each output for at most so many rounds. A baseline and a blend share the result."""
+        rounds = min(kind.usual_rounds // self.units, max(_ROUNDS_OF_MANY, _WORK // self.cells))
+        if self.units > FEW_CLASSES:
+            rounds = min(_ROUNDS_OF_MANY, 1 + _MOST_TREES // self.units)
+        if (key := (kind, min(rounds, most or rounds))) not in self._boosted:
+            with on_one_core():
+                self._boosted[key] = self._boost(*key, show)
+        return self._boosted[key]
 
-    def average(self, count: int, show: Show) -> Part:
-        return self._grow("growing extra trees", Grower.average, count, show)
-
-    def _grow(
-        self, caption: str, how: Callable[[Grower, int], Grown], count: int, show: Show
-    ) -> Part:
+    def _boost(self, kind: type[Booster], rounds: int, show: Show) -> Part:
         target, ys, scale, each = self.target, self.rows.ys, 1.0, []
         directions = np.zeros(self._binned.bins.shape[1], int)
         directions[: len(self.directions)] = self.directions
@@ -121,14 +124,13 @@ class TableTrees:
             outputs = [(ys == c, 1 if c == target.positive_class else -1) for c in classes]
         else:
             outputs = [(ys / (scale := float(ys.std()) or 1.0), 1)]
-        refits = self.may_learn_held and len(self.all_folds[0].held) < _MOST_HELD
-        with on_one_core():
-            for done, (its_ys, sign) in enumerate(outputs):
-                show(done, len(outputs), caption)
-                given = self.weights, self._folds, refits, sign * directions, self.seed
-                each.append(how(Grower(self._binned, 1.0 * its_ys, is_class, *given), count))
-        trees = [tree._replace(output=i) for i, grown in enumerate(each) for tree in grown.trees]
-        _, biases, held_out = zip(*each, strict=True)
+        refits = self.may_learn_held and len(self.all_folds[0].held) * self.units < _MOST_HELD
+        for done, (its_ys, sign) in enumerate(outputs):
+            show(done, len(outputs), "growing trees")
+            given = 1.0 * its_ys, is_class, self.weights, sign * directions, self.seed
+            each.append(boost(kind, Output(self._binned, *given), self._folds, rounds, refits))
+        grown, biases, held_out = zip(*each, strict=True)
+        trees = [tree._replace(output=i) for i, its_trees in enumerate(grown) for tree in its_trees]
         return Part(trees, np.array(biases), np.column_stack(held_out)).times(scale)
 
     def network(self, part: Part) -> Network:
