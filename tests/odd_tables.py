@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -135,7 +136,7 @@ class Table(NamedTuple):
         )
 
 
-def pipeline(table, frame, random):
+def pipeline(table, frame, random, has_trees):
     steps = []
     for column in table.columns:
         known = random.permutation(frame[column.name].dropna().unique()).tolist()
@@ -159,6 +160,9 @@ def pipeline(table, frame, random):
         if random.random() < 0.7
         else kinds[1](hidden_layer_sizes=(4,), max_iter=20, random_state=0)
     )
+    if has_trees:
+        boosting = GradientBoostingClassifier if table.is_classes else GradientBoostingRegressor
+        last = boosting(n_estimators=8, random_state=0)
     return make_pipeline(make_column_transformer(*steps), last).fit(frame[table.names], frame.y)
 
 
@@ -168,12 +172,12 @@ def model_of(table, kind, path, random):
     if len({cell.text for cell in table.target.cells}) == 2 and random.random() < 0.5:
         options["threshold"] = 0.3
     table.save(path)
-    if kind != "pipeline":
+    if not kind.endswith("pipeline"):
         return gf.train(
             path, "y", net=kind, epochs=3, seed=int(random.integers(99)), **options
         ), None
     frame = pd.read_csv(path, dtype={c.name: str for c in table.columns if c.kind != "number"})
-    source = pipeline(table, frame, random)
+    source = pipeline(table, frame, random, kind != "pipeline")
     return gf.import_model(source, path if random.random() < 0.5 else frame, "y", **options), source
 
 

@@ -21,6 +21,7 @@ SPLIT_TABLE_ENTRIES = 2**29  # a forest's splits on sets, each times the cuts of
 FOREST_BYTES, FOREST_FEATURES = 2**30, 2**20  # of another library's file of trees
 COMBINATIONS = 2**25  # of categories, that are tried against one of CatBoost's tables
 SENTENCE_TOKENS = 1_000  # in translation, where the work grows with the square
+LEAF_CONDITION_BYTES = 2**31  # to bound a forest: about 12 for each node and feature
 TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it is used
 ARRAY_ENTRIES = 2**26  # of any one value inside a network that is read from a file
 STEPS = 1_000_000  # of an unfold that is read from a file

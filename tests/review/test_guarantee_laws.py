@@ -12,7 +12,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from samples import notes, trained
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
+import glassfold as gf
 from glassfold.verification.guarantees import splitting
 
 pytestmark = pytest.mark.law
@@ -30,9 +35,14 @@ KINDS = [
     ("ensemble", "two"),
     ("mlp", "amount"),
     ("mlp", "three"),
+    ("forest", "two"),
+    ("forest", "three"),
+    ("blend", "amount"),
+    ("random forest", "two"),
 ]
 # Without listing, as at an odd seed, two ensembles take minutes to compare.
 SEEDS = {"additive": (0, 1), "ensemble": (0,), "mlp": (0, 1)}
+SEEDS |= {"forest": (0,), "blend": (0,), "random forest": (0,)}
 MODELS = pytest.mark.parametrize(
     ("net", "target", "seed"), [(*kind, seed) for kind in KINDS for seed in SEEDS[kind[0]]]
 )
@@ -47,6 +57,12 @@ def base(net, target):
     ys["three"] = np.array(list("abc"))[np.digitize(score, [-0.5, 1.5])]
     options = {"kind": "regression"} if target == "amount" else {"positive": "b"}
     options |= {"threshold": 0.4} if target == "two" else {}
+    if net == "random forest":
+        encoder = make_column_transformer((OneHotEncoder(), [2, 3]), remainder="passthrough")
+        source = make_pipeline(encoder, RandomForestClassifier(6, max_depth=5, random_state=0))
+        with notes():
+            data = rows.assign(y=ys[target])
+            return gf.import_model(source.fit(rows, data.y), data, "y", **options)
     return trained(rows.assign(y=ys[target]), "y", net=net, epochs=8, **options)
 
 
@@ -54,7 +70,8 @@ def shaken(model, seed, size):
     random = np.random.default_rng(seed)
 
     def moved(leaf):
-        return leaf * (1 + size * random.normal(size=leaf.shape).astype(leaf.dtype))
+        with jax.enable_x64(leaf.dtype == float):
+            return leaf * (1 + size * random.normal(size=leaf.shape).astype(leaf.dtype))
 
     return replace(model, net=jax.tree.map(moved, model.net))
 
@@ -77,7 +94,7 @@ def case(net, target, seed, monkeypatch):
     """With odd seeds next to nothing is listed, so that the bounds do the work."""
     if seed % 2:
         monkeypatch.setattr(splitting, "_WORK_OF_A_LIST", 0)
-    model = shaken(base(net, target), seed, 0.4)
+    model = shaken(base(net, target), seed, 0.4 if net != "random forest" else 0.05)
     return model, answers(model, GRID)[0].reshape(SHAPE), measure(model, GRID).reshape(SHAPE)
 
 

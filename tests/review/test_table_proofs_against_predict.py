@@ -19,10 +19,11 @@ from odd_tables import BLANK, Cell, Table, model_of, with_other_weights, write
 from glassfold.cli import main
 
 pytestmark = pytest.mark.law
-TABLES = int(os.environ.get("GLASSFOLD_EXAMPLES", "6"))
+TABLES = int(os.environ.get("GLASSFOLD_EXAMPLES", "7"))
 ROUNDS = 1 if TABLES < 10 else 4  # of every claim on each table, each time with new weights
 FIRST_SEED = unseeded.randrange(10**6) if "GLASSFOLD_UNSEEDED" in os.environ else 0
-KINDS = ["pipeline", "additive", "pipeline", "mlp", "pipeline", "pipeline", "ensemble", "pipeline"]
+KINDS = ["pipeline", "additive", "tree pipeline", "mlp", "forest", "pipeline", "blend"]
+KINDS += ["tree pipeline", "ensemble", "pipeline"]
 SAMPLES, SECONDS = 400, 0.3
 
 
@@ -325,7 +326,7 @@ def test_predict_breaks_nothing_that_is_proved(number, tmp_path, record_property
     print(f"seed {seed}")
     warnings.simplefilter("ignore")
     random, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
-    table = Table.draw(random, has_dates=kind != "pipeline")
+    table = Table.draw(random, has_dates=not kind.endswith("pipeline"))
     model, source = model_of(table, kind, tmp_path / "table.csv", random)
     if source is not None:
         text = {column.name: str for column in table.columns if column.kind != "number"}

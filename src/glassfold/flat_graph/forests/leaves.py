@@ -11,6 +11,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.forests.axes import Conditions, GridAxis, Placements
 from glassfold.flat_graph.forests.ranking import Ranking
 from glassfold.flat_graph.forests.trees import Trees
+from glassfold.limits import LEAF_CONDITION_BYTES, check_limit
 from glassfold.ndarrays import Bools, Floats, Ints
 
 _MOST_PAIRS = 2**21
@@ -174,7 +175,9 @@ def _conditions(
     trees: Trees, axes: Sequence[GridAxis], placements: Placements
 ) -> dict[int, Conditions]:
     """Return, for each axis that the trees read, the cells that lead to each node."""
-    own = dict[int, Conditions]()
+    own, read = dict[int, Conditions](), {axis for axis, _ in placements.values()}
+    size = len(trees.features) * sum(axes[i].whole().nbytes for i in read)
+    check_limit("For a proof, this forest", size, LEAF_CONDITION_BYTES, "bytes of conditions")
     for feature, (i, bins) in placements.items():
         if i not in own:
             own[i] = np.tile(axes[i].whole(), (len(trees.features), 1))

@@ -123,6 +123,8 @@ def sufficient_columns(
     (prediction,), _ = model.predict(space.encoders[0], space.rows)
     frontier, names = Frontier(space.domain, network), list(columns)
     clock.restart()
+    if frontier.forests and not clock.is_chosen:  # listing the leaves is part of the wait
+        clock = clock.share(0.85)
     kept, needed = find_sufficient(frontier, specification, row, [*columns.values()], clock, seed)
     values = {
         names[i]: [space.fields[at].written(row[at]) for at in columns[names[i]]] for i in kept

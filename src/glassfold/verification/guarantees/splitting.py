@@ -28,7 +28,8 @@ class DomainSplitting(Strategy):
         self.width, self.entries = problem.width, len(problem.domain)
         self.most_listed = np.clip(_WORK_OF_A_LIST / problem.frontier.body.work, 8, 2048)
         if problem.frontier.is_stepwise:  # its bounds are exact long before a box has few points
-            self.most_listed = 0
+            is_small = problem.domain.counts(problem.roots).sum() <= self.most_listed
+            self.most_listed *= is_small and len(self.rows) == 1
         if problem.width == 1 and problem.is_tight:
             self.cores = 1
 
