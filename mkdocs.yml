@@ -16,6 +16,7 @@ nav:
       - how-to/forecasts.md
       - how-to/images-and-text.md
       - how-to/import.md
+      - how-to/trees.md
       - how-to/explain.md
       - how-to/prove.md
       - how-to/review.md
@@ -39,6 +40,7 @@ nav:
       - reference/proofs.md
       - reference/reports.md
       - reference/importing.md
+      - reference/forests.md
       - reference/model-file.md
       - reference/onnx.md
       - reference/vnnlib.md
