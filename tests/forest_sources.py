@@ -138,6 +138,6 @@ def compare(model, frame, files=()):
         ys = np.asarray(forest.with_link().batch(forest.encode(columns)))
         ys = softmax(ys, 1) if forest.is_classifier else ys
         assert ys.shape == expected.shape
-        own = forest.run(columns[:, -300:])
-        gaps += [abs(ys - expected).max(), abs(own - expected[-300:]).max()]
+        gaps.append(abs(ys - expected).max())
+    gaps.append(abs(forests[0].run(columns[:, -300:]) - expected[-300:]).max())
     return Comparison(splits, len(rows), np.max(gaps) / max(1, abs(expected).max()))

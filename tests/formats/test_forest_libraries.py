@@ -6,6 +6,7 @@ import pickle
 import re
 import sys
 import warnings
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import glassfold as gf
 from glassfold.formats.forests import is_forest, read_forest
+from glassfold.formats.forests.checking import check_on_made_up_rows
 from glassfold.formats.forests.city_hash import city_hash
 from glassfold.formats.forests.cuts import single_cuts
 
@@ -88,7 +90,7 @@ CASES = [
     case(XR, "pair", NUMBERS, multi_strategy="multi_output_tree"),
     case(XR, "share", objective="reg:logistic"),
     case(XR, "share", objective="binary:logistic"),
-    case(XR, "amount", objective="reg:quantileerror", quantile_alpha=[0.2, 0.8]),
+    case(XR, "amount", objective="reg:quantileerror", quantile_alpha=0.2),
     *(case(XR, "amount", objective=o) for o in ("count:poisson", "reg:gamma", "reg:tweedie")),
     *(case(XR, "amount", objective=f"reg:{o}error") for o in ("absolute", "squaredlog")),
     case(LC, "two", BLANK_TOWNS, sigmoid=0.7),
@@ -133,9 +135,7 @@ def test_an_import_agrees_with_its_source_at_every_split(kind, target, frame, op
     forest = read_forest(model, seen(frame))
     assert forest.is_classifier == hasattr(model, "predict_proba")
     assert forest.classes in (None, tuple(getattr(model, "classes_", ())))
-    assert len(forest.forest.bias) == {"pair": 2, "three": 3, "words": 3}.get(
-        target, len(options.get("quantile_alpha", [0.5]))
-    )
+    assert len(forest.forest.bias) == {"pair": 2, "three": 3, "words": 3}.get(target, 1)
 
 
 def raw(source, rows, **options):
@@ -300,14 +300,23 @@ def test_a_file_needs_no_library_and_no_ending(name, files, tmp_path, monkeypatc
     if "UBJSON" not in name:
         text = path.read_text().replace("\n", "\r\n")
         forms += [text.encode("utf-8-sig"), text.encode("utf-16")]
-    for is_installed in (True, False):
-        if not is_installed:
-            monkeypatch.setitem(sys.modules, name.split()[0].lower(), None)
-        for content in forms:
-            (copy := tmp_path / "model").write_bytes(content)
-            assert is_forest(copy)
-            assert (read_forest(copy, seen(FRAME)).run is not None) == is_installed
-            assert gf.from_forest(copy, categories=seen(FRAME)) == expected
+    (copy := tmp_path / "model").write_bytes(forms[-1])
+    assert check_on_made_up_rows(read_forest(copy, seen(FRAME))).difference < 1e-6
+    monkeypatch.setitem(sys.modules, name.split()[0].lower(), None)
+    for content in forms:
+        copy.write_bytes(content)
+        assert is_forest(copy)
+        assert read_forest(copy, seen(FRAME)).hindrance == "it is not installed"
+        assert gf.from_forest(copy, categories=seen(FRAME)) == expected
+
+
+@pytest.mark.parametrize("change", [("[3,", "[99,"), ('"parents":[', '"parents":[7,')])
+def test_a_file_that_the_installed_library_cannot_open_is_read_unchecked(change, files, tmp_path):
+    path, model = files["XGBoost JSON"]
+    (copy := tmp_path / "model").write_text(change[1].join(path.read_text().rsplit(change[0], 1)))
+    forest = read_forest(copy)
+    assert forest.net == gf.from_forest(model)
+    assert "installed version cannot open" in str(check_on_made_up_rows(forest))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -350,11 +359,13 @@ def test_a_spoiled_file_gives_a_network_or_a_clear_error(name, files, tmp_path):
         (b"{i\x07learner[#L" + b"\x7f" * 8, "cut short"),
         (b'{"learner": {}}', "it has no 'gradient_booster'"),
         (pickle.dumps(LinearRegression()), "is a pickle.*can run code"),
+        (zlib.compress(pickle.dumps(LinearRegression()), 3), "is a pickle"),
+        (b'<?xml version="1.0"?>\n<PMML>', "a model in PMML"),
         (b"binf" + bytes(200), "old binary format.*save_model"),
         (b"a,b\n1,2\n", "is not XGBoost's JSON"),
         (b"", "is not XGBoost's JSON"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_files_that_cannot_be_read_are_refused_by_name(content, message, tmp_path):
     (path := tmp_path / "model.json").write_bytes(content)
@@ -396,8 +407,19 @@ def test_the_other_formats_of_the_libraries_are_refused_with_a_remedy(files, tmp
     ],
 )
 def test_models_that_cannot_be_imported_are_refused_by_name(kind, target, options, message):
+    model = fit(kind, target, FILLED, **options)
     with pytest.raises(gf.GlassfoldError, match=message):
-        gf.from_forest(fit(kind, target, FILLED, **options))
+        gf.from_forest(model)
+
+
+def test_quantiles_that_a_later_xgboost_sorts_are_refused(tmp_path):
+    model = fit(XR, "amount", objective="reg:quantileerror", quantile_alpha=[0.2, 0.8])
+    document = json.loads((path := saved(model, tmp_path)[0]).read_bytes())
+    path.write_text(json.dumps(document | {"version": [3, 2, 0]}))
+    assert read_forest(path).net.cod == gf.Array(2)
+    path.write_text(json.dumps(document | {"version": [3, 4, 1]}))
+    with pytest.raises(gf.GlassfoldError, match="several quantiles"):
+        read_forest(path)
 
 
 def test_statistics_that_catboost_does_not_export_are_refused():

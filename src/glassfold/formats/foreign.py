@@ -39,7 +39,10 @@ _KINDS = {
         "a CatBoost model in its binary format",
         'Load it in CatBoost, and call save_model("model.json", format="json").',
     ),
-    rb"\x80[\x02-\x05][\x95c}(\]]": ForeignFile(
+    rb"\s*(<\?xml[^>]*>\s*)?<PMML": ForeignFile(
+        None, "a model in PMML", "Save it in the format of the library that trained it, or as ONNX."
+    ),
+    rb"\x80[\x02-\x05][\x95c}(\]]|x[\x01\x5e\x9c\xda]": ForeignFile(  # joblib may compress one
         None,
         "a pickle",
         "Loading one can run code. If you trust it, load it in Python and give the result to "

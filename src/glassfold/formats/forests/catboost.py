@@ -6,6 +6,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, final
 
@@ -29,11 +30,11 @@ from glassfold.formats.forests.imported import (
     Seen,
     check_counts,
     forest_of,
-    if_installed,
     seen_in,
     unsupported,
     unsupported_objective,
 )
+from glassfold.formats.forests.library_file import LibraryFile, if_installed
 from glassfold.ndarrays import Floats, Ints
 
 _LINKS = {
@@ -49,14 +50,15 @@ _PREDICTIONS = {"identity": "RawFormulaVal", "exp": "Exponent"}  # and otherwise
 
 
 def read_file(raw: bytes, seen: Seen) -> ImportedForest:
-    text = raw.decode(json.detect_encoding(raw))
+    raw = raw.decode(json.detect_encoding(raw)).encode()
+    file = LibraryFile("catboost", raw, "catboost.CatBoost().load_model(str(path), 'json')")
 
+    @functools.cache
     def load() -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "model.json")).write_bytes(text.encode())
+        with file.on_disk() as path:
             return importlib.import_module("catboost").CatBoost().load_model(str(path), "json")
 
-    return _read(json.loads(text), load, seen)
+    return replace(_read(json.loads(raw), load, seen), file=file)
 
 
 def read_fitted(model: Any, seen: Seen) -> ImportedForest:
@@ -74,7 +76,11 @@ def _parsed(value: Any) -> Any:
 def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
     about, splits = document["model_info"], _Splits(document, seen)
     settings = _parsed(about.get("params", {}))
-    loss = settings.get("loss_function", {}).get("type", "(not stored)")
+    if (loss := settings.get("loss_function", {}).get("type")) is None:
+        raise unsupported(
+            "a CatBoost model that does not store its objective, such as a sum of models",
+            "Import each model as it was trained.",
+        )
     link = next((link for link, names in _LINKS.items() if loss in names.split()), None)
     if link is None:
         raise unsupported_objective("CatBoost", loss)
@@ -114,7 +120,7 @@ def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
         statistics=forest_of(splits.count, statistics, [0] * len(statistics), Link("identity"))
         if statistics
         else None,
-        run=if_installed("catboost", run),
+        runner=if_installed("catboost", run),
         threshold=None if threshold is None else float(threshold),
     )
 

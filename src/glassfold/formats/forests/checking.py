@@ -16,7 +16,7 @@ def check_on_made_up_rows(forest: ImportedForest) -> Agreement:
     """Compare the trees with their source, on rows of categories, blanks and numbers at the cuts.
     Refuse them if they differ."""
     if forest.run is None:
-        return Agreement(forest.library, None)
+        return Agreement(forest.library, None, hindrance=str(forest.hindrance))
     random, count = np.random.default_rng(0), min(_ROWS, _CELLS // forest.feature_count)
     columns: list[Any] = []
     for feature in range(forest.feature_count):

@@ -1,9 +1,9 @@
 """What every reader of another library's trees returns."""
 
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, final
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
 
@@ -16,13 +16,13 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import DecisionTree, Trees
 from glassfold.formats.forests.cuts import Categories, is_blank
+from glassfold.formats.forests.library_file import LibraryFile
 from glassfold.layers.activations import activation
 from glassfold.layers.dense import layer
 from glassfold.layers.shapes import concat
 from glassfold.limits import COLUMNS, FOREST_FEATURES, check_limit
 from glassfold.ndarrays import Floats
 
-T = TypeVar("T")
 Columns: TypeAlias = Sequence[Any]  # for each feature, an array or a list with a value for each row
 Seen: TypeAlias = Mapping[int | str, Sequence[Any]]  # categories, by a feature's place or name
 _LEAST_PROBABILITY = 1e-12  # which keeps a logit finite, and is above the rounding of a mean
@@ -97,9 +97,8 @@ class ImportedForest:
             that the source was given, which for a column of pandas are its `cat.codes`.
         statistics: CatBoost's statistics of combinations of features, as a forest that gives the
             bin of each. `forest` then reads the features followed by these.
-        run: Runs the source on `Columns` of numbers and of the categories' own values, with None or
-            NaN for a blank. It gives rows × probabilities, or rows × quantities. It is None if
-            the library is not installed.
+        runner: What `run` gives, or None if the library is not installed.
+        file: The file that `runner` would give to the library, if the source is one.
         refuses_blank: The features in which `run` takes no blank.
         refuses_unseen: Whether `run` takes no unseen category.
         threshold: The probability above which the source predicts the second class, if it has one.
@@ -113,10 +112,25 @@ class ImportedForest:
     categories: Mapping[int, Categories] = field(default_factory=dict)
     unnamed: frozenset[int] = frozenset()
     statistics: Forest | None = None
-    run: Callable[[Columns], Floats] | None = None
+    runner: Callable[[Columns], Floats] | None = None
+    file: LibraryFile | None = None
     refuses_blank: frozenset[int] = frozenset()
     refuses_unseen: bool = False
     threshold: float | None = None
+
+    @cached_property
+    def hindrance(self) -> str | None:
+        """Why the source cannot be run, such as "it is not installed", or None if it can."""
+        if self.runner is None:
+            return "it is not installed"
+        return None if self.file is None else self.file.hindrance()
+
+    @property
+    def run(self) -> Callable[[Columns], Floats] | None:
+        """Runs the source on `Columns` of numbers and of the categories' own values, with None or
+        NaN for a blank. It gives rows × probabilities, or rows × quantities. It is None if there is
+        a `hindrance`."""
+        return None if self.hindrance else self.runner
 
     @property
     def is_classifier(self) -> bool:
@@ -200,10 +214,6 @@ def frame_of(columns: Columns, categories: Mapping[int, Categories], names: Any 
 
     keys = names or range(len(columns))
     return pd.DataFrame({keys[i]: typed(i, column) for i, column in enumerate(columns)})
-
-
-def if_installed(package: str, run: T) -> T | None:
-    return run if importlib.util.find_spec(package) else None
 
 
 def unsupported(what: str, remedy: str) -> GlassfoldError:

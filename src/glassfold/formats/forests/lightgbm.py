@@ -20,11 +20,11 @@ from glassfold.formats.forests.imported import (
     check_counts,
     forest_of,
     frame_of,
-    if_installed,
     seen_in,
     unsupported,
     unsupported_objective,
 )
+from glassfold.formats.forests.library_file import LibraryFile, if_installed
 from glassfold.ndarrays import Floats
 
 _LINKS = {
@@ -41,7 +41,11 @@ _ZERO_IS_MISSING = 1  # a kind of split. In kind 0 nothing is missing, and in ki
 
 
 def read_file(raw: bytes, seen: Seen) -> ImportedForest:
-    return _read(raw.decode(json.detect_encoding(raw)), seen, is_classifier=False)
+    lines = raw.decode(json.detect_encoding(raw)).strip().split("\n")
+    text = "".join(line.rstrip() + "\n" for line in lines)
+    opening = "lightgbm.Booster(model_str=path.read_bytes().decode())"
+    file = LibraryFile("lightgbm", _without_sizes(text).encode(), opening)
+    return replace(_read(text, seen, is_classifier=False), file=file)
 
 
 def read_fitted(model: Any, seen: Seen) -> ImportedForest:
@@ -51,12 +55,16 @@ def read_fitted(model: Any, seen: Seen) -> ImportedForest:
     return replace(forest, classes=tuple(model.classes_.tolist())) if is_classifier else forest
 
 
+def _without_sizes(text: str) -> str:
+    """Leave out the trees' sizes in bytes, which no longer hold once an editor has saved a file."""
+    return re.sub("\ntree_sizes=.*", "", text, count=1)
+
+
 def _fields(block: str) -> dict[str, str]:
     return dict(line.partition("=")[::2] for line in block.split("\n"))
 
 
 def _read(text: str, seen: Seen, is_classifier: bool) -> ImportedForest:
-    text = "\n".join(line.rstrip() for line in text.strip().split("\n")) + "\n"
     body, _, rest = text.partition("\nend of trees\n")
     settings, end, tail = rest.partition("\nend of parameters\n")
     lists = re.search("^pandas_categorical:(.*)", tail, re.MULTILINE)
@@ -82,9 +90,7 @@ def _read(text: str, seen: Seen, is_classifier: bool) -> ImportedForest:
     trees = [_tree(block, i % outputs, scale, categories) for i, block in enumerate(blocks)]
 
     def run(columns: Columns) -> Floats:
-        # The sizes would no longer hold if an editor had changed the text.
-        whole = re.sub("\ntree_sizes=.*", "", text, count=1)
-        source = importlib.import_module("lightgbm").Booster(model_str=whole)
+        source = importlib.import_module("lightgbm").Booster(model_str=_without_sizes(text))
         rows = frame_of(columns, categories)
         return link.in_full(source.predict(rows if categories else rows.to_numpy()))
 
@@ -95,7 +101,7 @@ def _read(text: str, seen: Seen, is_classifier: bool) -> ImportedForest:
         names=None if names == tuple(f"Column_{i}" for i in range(count)) else names,
         categories=categories,
         unnamed=frozenset(declared - {*categories}),
-        run=if_installed("lightgbm", run),
+        runner=if_installed("lightgbm", run),
     )
 
 

@@ -72,7 +72,7 @@ def read_fitted(estimator: Any, seen: Seen) -> ImportedForest:
         classes=tuple(estimator.classes_.tolist()) if is_classifier else None,
         names=None if names is None else tuple(map(str, names)),
         categories=categories,
-        run=run,
+        runner=run,
         refuses_blank=frozenset(
             range(count * (not utils.get_tags(estimator).input_tags.allow_nan))
         ),

@@ -3,6 +3,7 @@
 import importlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,11 +22,11 @@ from glassfold.formats.forests.imported import (
     check_counts,
     forest_of,
     frame_of,
-    if_installed,
     seen_in,
     unsupported,
     unsupported_objective,
 )
+from glassfold.formats.forests.library_file import LibraryFile, if_installed
 from glassfold.ndarrays import Floats, Ints
 
 _LINKS = {
@@ -39,11 +40,18 @@ _LINKS = {
 
 def read_file(raw: bytes, seen: Seen) -> ImportedForest:
     is_binary = raw[:1] == b"{" and raw[1:2] in b"LlIiU"
-    text = None if is_binary else raw.decode(json.detect_encoding(raw))
-    learner = (ubjson.loads(raw) if text is None else json.loads(text))["learner"]
-    wrapper = learner.get("attributes", {}).get("scikit_learn")
-    role = None if wrapper is None else json.loads(wrapper).get("_estimator_type", "")
-    return _read(learner, raw if text is None else text.strip().encode(), seen, role, np.nan)
+    raw = raw if is_binary else raw.decode(json.detect_encoding(raw)).strip().encode()
+    document = ubjson.loads(raw) if is_binary else json.loads(raw)
+    learner, version = document["learner"], [*map(int, document.get("version", ())[:2])]
+    wrapper = json.loads(learner.get("attributes", {}).get("scikit_learn", "{}"))
+    role, missing = wrapper.get("_estimator_type", "" if wrapper else None), wrapper.get("missing")
+    forest = _read(document, raw, seen, role, np.nan if missing is None else float(missing))
+    # An older XGBoost may load a newer file, and predict something else.
+    opening = (
+        f"if [*map(int, xgboost.__version__.split('.')[:2])] < {version}: sys.exit(1)\n"
+        "xgboost.Booster(model_file=bytearray(path.read_bytes()))"
+    )
+    return replace(forest, file=LibraryFile("xgboost", raw, opening))
 
 
 def read_fitted(model: Any, seen: Seen) -> ImportedForest:
@@ -52,12 +60,15 @@ def read_fitted(model: Any, seen: Seen) -> ImportedForest:
         booster, missing = model.get_booster(), float(model.missing)
         role = "classifier" if hasattr(model, "predict_proba") else "regressor"
     raw = bytes(booster.save_raw("ubj"))
-    return _read(ubjson.loads(raw)["learner"], raw, seen, role, missing)
+    return _read(ubjson.loads(raw), raw, seen, role, missing)
 
 
-def _read(learner: Any, raw: bytes, seen: Seen, role: str | None, missing: float) -> ImportedForest:
+def _read(
+    document: Any, raw: bytes, seen: Seen, role: str | None, missing: float
+) -> ImportedForest:
     """Read a model. It has a `role` if it comes from one of the classes for scikit-learn, which
     stop at the best round. A `Booster` predicts with all of its rounds."""
+    learner = document["learner"]
     booster, sizes = learner["gradient_booster"], learner["learner_model_param"]
     if booster["name"] == "gblinear":
         raise unsupported("XGBoost's gblinear, which has no trees", "Fit a linear model instead.")
@@ -66,6 +77,11 @@ def _read(learner: Any, raw: bytes, seen: Seen, role: str | None, missing: float
     check_counts(count, outputs)
     objective, names = learner["objective"]["name"], tuple(learner.get("feature_names", ())) or None
     link, bias = _link(objective, role, outputs), _bias(objective, sizes["base_score"], outputs)
+    if objective == "reg:quantileerror" and outputs > 1 and [*document["version"]] >= [3, 3]:
+        raise unsupported(
+            "several quantiles from this version of XGBoost, which sorts them after its trees",
+            "Fit one model for each quantile.",
+        )
     stored, rounds = model["trees"], 0
     if len(stored) != int(model["gbtree_model_param"]["num_trees"]):
         raise ValueError("some of its trees are missing")
@@ -111,7 +127,7 @@ def _read(learner: Any, raw: bytes, seen: Seen, role: str | None, missing: float
         names=names,
         categories=categories,
         unnamed=frozenset(np.flatnonzero(types).tolist()) - {*categories},
-        run=if_installed("xgboost", run),
+        runner=if_installed("xgboost", run),
     )
 
 
