@@ -115,7 +115,10 @@ def trainings(scratch):
     weighted = rich.fillna({"age": 0})
     yield "table-additive", weighted, {"target": "churn", **roles, **decision}
     timed = {"split_in_time": "joined", "increasing": "age", "folds": 2}
-    yield "table-ensemble", table[["age", "joined", "spend"]], {"target": "spend", **timed}
+    dated = table[["age", "joined", "spend"]]
+    yield "table-ensemble", dated, {"target": "spend", "net": "ensemble", **timed}
+    yield "table-blend", table[["spend", "colour", "churn"]], {"target": "churn"}
+    yield "table-forest", table, {"target": "spend", "net": "forest", "increasing": "age"}
     yield "table-threshold", table[:100], {"target": "churn", "net": small, "threshold": 0.3}
 
     forecast = {"target": "sales", "time": "date", "window": 6}

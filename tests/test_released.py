@@ -12,6 +12,7 @@ import re
 import typing
 from pathlib import Path
 
+import numpy as np
 import onnx_cases
 import pickled_values
 import pytest
@@ -36,6 +37,7 @@ from glassfold.review.validation.comparison import Comparison
 from glassfold.review.validation.dossier import Report
 from glassfold.review.validation.drift import Drift
 from glassfold.tasks import records
+from glassfold.tasks.table.layout import Entries
 
 RELEASED = Path(__file__).parent / "released"
 SURFACE = RELEASED / "surface.txt"
@@ -92,8 +94,44 @@ def test_a_model_that_is_saved_again_loses_nothing(path, tmp_path):
     model, old = gf.Model.load(path), document_in(path)
     model.save(tmp_path / "again.gf")
     expected = migrate([old["model"], old["networks"]], old["format"], model.task)
-    new = document_in(tmp_path / "again.gf")
+    new, task = document_in(tmp_path / "again.gf"), expected[0]["task"]
+    # Trees that the task kept are now forests.
+    if task.pop("trees", None):
+        assert "baseline:boosting" in new["networks"]
+    if (task.get("intervals") or {}).pop("log_size", None):
+        assert new["model"]["task"]["intervals"]["log_size"]["term"]["is"] == "forest"
     assert_holds([new["model"], new["networks"]], json.loads(json.dumps(expected)))
+
+
+def sums_of_stored_trees(path, tokens, numbers):
+    """For one row, by a plain loop over the arrays that a table's task once kept."""
+    with safetensors.safe_open(path, "np") as file:
+        names = "codes", "start", "roots", "nodes", "numbers", "sets"
+        codes, start, roots, splits, values, sets = (
+            file.get_tensor(f"model.task.trees.{name}") for name in names
+        )
+    xs = [*(ranks[token] for ranks, token in zip(codes, tokens, strict=True)), *numbers]
+
+    def value(node):
+        feature, left, right, set_, goes_left = splits[node]
+        if feature < 0:
+            return values[node]
+        if not np.isnan(x := float(xs[feature])):
+            word, bit = divmod(int(x), 32)
+            goes_left = x <= values[node] if set_ < 0 else int(sets[set_, word]) >> bit & 1
+        return value(left if goes_left else right)
+
+    return start + [sum(map(value, column)) for column in roots.T]
+
+
+@each([path for path in MODELS if document_in(path)["model"]["task"].get("trees")])
+def test_stored_trees_become_a_baseline_that_gives_the_same(path):
+    model = gf.Model.load(path)
+    xs = model._task.background()
+    rows = zip(*Entries.of(xs)[::-1], strict=True)
+    sums = np.array([sums_of_stored_trees(path, *row) for row in rows])
+    found = np.asarray(model._baselines["boosting"].batch(xs))
+    np.testing.assert_allclose(np.diff(found) if found.shape[1] == 2 else found, sums, rtol=1e-9)
 
 
 @each(NETWORKS)
@@ -124,7 +162,8 @@ def tags_in(value):
 
 def test_this_format_has_a_model_with_each_task_and_each_record():
     own = [document for document in map(document_in, MODELS) if document["format"] == FORMAT]
-    assert set(records.PLACES) - tags_in(own) == set(), "add it to trainings() in releasing.py"
+    written = set(records.PLACES) - {"trees"}  # which is only read
+    assert written - tags_in(own) == set(), "add it to trainings() in releasing.py"
 
 
 def test_every_option_of_training_is_in_a_released_model(tmp_path):

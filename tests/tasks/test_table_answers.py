@@ -1,4 +1,4 @@
-"""Calibration, intervals, decisions, metrics, the boosting baseline, reasons and flags."""
+"""Calibration, intervals, decisions, metrics, reasons and flags."""
 
 import functools
 
@@ -8,15 +8,12 @@ import pytest
 from samples import notes, trained
 from scipy.special import expit, softmax
 from sklearn import metrics as measures
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import glassfold as gf
 from glassfold.data.readers import tables
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.tasks.calibration import TemperatureScaling, apply_calibration, fit_calibration
 from glassfold.tasks.metrics import metrics
-from glassfold.tasks.table import boosting
-from glassfold.tasks.table.layout import Entries
 
 
 def applications(rows, seed=0):
@@ -45,7 +42,7 @@ def houses(rows, seed=0):
 
 
 @functools.cache
-def valuer(net="ensemble"):
+def valuer(net="blend"):
     return trained(houses(3000), "price", net=net, epochs=8)
 
 
@@ -72,14 +69,10 @@ def test_a_network_that_learns_noise_by_heart_is_not_left_confident():
     random = np.random.default_rng(0)
     data = pd.DataFrame(random.normal(size=(1000, 20))).assign(y=random.integers(2, size=1000))
     model = trained(data[:300], "y", test=data[300:])
-    assert (
-        model.evaluation.metrics["log_loss"]
-        < 0.71
-        < model.evaluation.baselines["boosting"]["log_loss"]
-    )
+    assert model.evaluation.metrics["log_loss"] < 0.71
 
 
-@pytest.mark.parametrize("net", ["ensemble", "mlp"])
+@pytest.mark.parametrize("net", ["blend", "mlp"])
 @pytest.mark.parametrize("coverage", [None, 0.5])
 def test_intervals_cover_what_they_say_and_are_wider_where_errors_are(net, coverage):
     fresh = houses(4000, 1)
@@ -175,33 +168,6 @@ def test_the_metrics_of_a_quantity_are_those_of_scikit_learn():
     assert metrics(Quantity("y", 0, 0, 1), guesses[:, None], ys, False, weights) == pytest.approx(
         expected
     )
-
-
-@pytest.mark.parametrize("classes", [0, 2, 3])
-def test_the_saved_trees_give_what_scikit_learn_does_on_a_frame(classes):
-    random = np.random.default_rng(0)
-    numbers, tokens = (
-        random.normal(size=(900, 2)).astype(np.float32),
-        random.integers(40, size=(900, 2)),
-    )
-    tokens[-20:, 0] = 40  # which training never has
-    ys = numbers[:, 0] + np.sin(tokens[:, 0]) + random.normal(size=900)
-    ys = pd.qcut(ys, classes, labels=False) if classes else ys
-    target = Classes("y", tuple("abc"[:classes])) if classes else Quantity("y", 0, 0, 1)
-    trees = boosting.fit_baseline(
-        target, Entries(numbers[:600], tokens[:600]), [41, 41], ys[:600], None, 0
-    )
-    found = boosting.predict(trees, target, Entries(numbers[600:], tokens[600:]))
-    ranks = trees.codes.array[[[0, 1]], tokens]  # ties between splits go by the order of categories
-    frame = (
-        pd.DataFrame(np.nan_to_num(ranks, nan=99))
-        .astype("category")
-        .join(pd.DataFrame(numbers, columns=[2, 3]))
-    )
-    peer = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)()
-    peer.fit(frame[:600], ys[:600])
-    expected = peer.predict_proba(frame[600:]) if classes else peer.predict(frame[600:])[:, None]
-    np.testing.assert_allclose(softmax(found, axis=1) if classes else found, expected, atol=1e-9)
 
 
 def explained(model, rows, row, **options):

@@ -44,7 +44,7 @@ def along(model, column, rows, read=np.asarray):
         return read(model.predict(grid)).reshape(len(rows), -1)
 
 
-@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize("net", [*NETS, "blend"])
 def test_a_monotone_column_is_so_for_every_row_even_far_outside_the_data(net):
     rows = loans(40, 1)
     rows.loc[:19, ["income", "debt", "age"]] *= 100 * np.random.default_rng(0).normal(size=(20, 3))
@@ -266,7 +266,7 @@ def odd_tables():
     yield "three groups", data, {"split_by": "region"}
 
 
-@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize("net", ["blend", "additive"])
 @pytest.mark.parametrize("name", [name for name, *_ in odd_tables()])
 def test_an_odd_table_trains_and_its_scores_add_up(net, name):
     data, options = next(rest for own, *rest in odd_tables() if own == name)

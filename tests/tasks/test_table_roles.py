@@ -62,7 +62,7 @@ def test_the_user_may_say_what_a_column_is():
     assert told(model.notes, "'dose'", "'<1'", "missing")
 
 
-@pytest.mark.parametrize("net", ["ensemble", "additive", gf.dense(1)])
+@pytest.mark.parametrize("net", ["blend", "forest", "additive", gf.dense(1)])
 def test_weights_count_in_the_network_the_baselines_and_the_scores(net):
     random = np.random.default_rng(0)
     is_heavy = random.random(600) < 0.5
