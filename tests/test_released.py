@@ -97,7 +97,7 @@ def test_a_model_that_is_saved_again_loses_nothing(path, tmp_path):
     new, task = document_in(tmp_path / "again.gf"), expected[0]["task"]
     # Trees that the task kept are now forests.
     if task.pop("trees", None):
-        assert "baseline:boosting" in new["networks"]
+        assert "baseline.boosting" in new["networks"]
     if (task.get("intervals") or {}).pop("log_size", None):
         assert new["model"]["task"]["intervals"]["log_size"]["term"]["is"] == "forest"
     assert_holds([new["model"], new["networks"]], json.loads(json.dumps(expected)))
