@@ -196,3 +196,18 @@ def test_a_network_takes_no_text_and_a_forest_no_scaler(tmp_path):
         gf.from_onnx(path)
     with pytest.raises(gf.GlassfoldError, match="not just one of ONNX's tree operators"):
         gf.from_forest(path)
+
+
+def test_a_category_mapper_before_linear_weights(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18, "ai.onnx.ml" : 3]>
+    g (string[N, 1] home, float[N, 1] debt) => (float[N, 1] y) {
+        codes = ai.onnx.ml.CategoryMapper<cats_strings=["own", "rent", "boat"],
+            cats_int64s=[4, 7, 1], default_int64=-2>(home)
+        x = ai.onnx.ml.FeatureVectorizer<inputdimensions=[1]>(codes)
+        both = Concat<axis=1>(x, debt)
+        y = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 10.0], intercepts=[0.5]>(both)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    model = gf.import_model(tmp_path / "model.onnx", DATA, "loss")
+    codes = DATA.home.map({"own": 4, "rent": 7, "boat": 1, "family": -2})
+    np.testing.assert_allclose([*model.predict(DATA)], codes + 10 * DATA.debt + 0.5, atol=1e-5)

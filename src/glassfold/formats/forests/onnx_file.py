@@ -15,7 +15,7 @@ from glassfold.formats.onnx.importing.ensembles import TREE_OPERATORS, read_ense
 from glassfold.formats.onnx.importing.protobuf import needed_nodes, read_model
 from glassfold.formats.onnx.runtime import declared_inputs
 
-_LINKS = [], ["Sigmoid"], ["Exp"], ["Exp", "Mul"]
+_LINKS: tuple[list[str], ...] = [], ["Sigmoid"], ["Exp"], ["Exp", "Mul"]
 
 
 def read_lone_forest(path: PathLike) -> Forest:

@@ -31,7 +31,7 @@ from glassfold.tasks.table.roles import Roles
 
 # Half of LinearClassifier's two scores, -s and s, are the logits of the sigmoid of s.
 _LINKS = Link("logits"), Link("logits", 0.5), Link("one-versus-all")
-_TIE = 1e-6  # of a logit: above the rounding of votes, so that a tie goes to the first class
+_TIE = 2e-7  # of a logit: above the rounding of votes, so that a tie goes to the first class
 
 
 def load_pipeline(

@@ -49,12 +49,7 @@ class _Weights(NamedTuple):
 
 def read_ensemble(attributes: dict[str, Any]) -> Ensemble:
     """Return what a tree operator with these attributes computes."""
-    given = {
-        name.removesuffix("_as_tensor"): numpy_helper.to_array(v)
-        if isinstance(v, TensorProto)
-        else v
-        for name, v in attributes.items()
-    }
+    given = {name.removesuffix("_as_tensor"): _plain(value) for name, value in attributes.items()}
     nodes, weights = _by_place(given) if "tree_roots" in given else _by_id(given)
     labels = given.get("classlabels_strings") or given.get("classlabels_int64s") or []
     count = len(labels) or given.get("n_targets", 1)
@@ -62,6 +57,7 @@ def read_ensemble(attributes: dict[str, Any]) -> Ensemble:
     transform = _named(given.get("post_transform", "NONE"), _TRANSFORMS)
     if not (len(nodes.roots) and 0 <= weights.outputs.min() <= weights.outputs.max() < count):
         raise UnsupportedGraph("its leaves do not fit its outputs")
+    check_entries(count * len(nodes.roots))
     trees, leaves = splits_of(nodes)
     bias = np.array(given.get("base_values", []), float)
     if count == len(labels) == 2:
@@ -73,10 +69,11 @@ def read_ensemble(attributes: dict[str, Any]) -> Ensemble:
         raise UnsupportedGraph(f"{len(bias)} base values for {count} outputs {DISPUTED}")
     bias, owners = bias if len(bias) else np.zeros(count), trees.tree_of_nodes[trees.is_leaf]
 
-    def at_leaves(numbers: Floats, outputs: Ints, width: int) -> Floats:
-        check_entries(len(leaves) * width / 2)
-        places, size = weights.nodes * width + outputs, len(nodes.modes) * width
-        return np.bincount(places, numbers, size).reshape(-1, width)[leaves]
+    def at_leaves(numbers: Any, outputs: Ints, width: int) -> Any:
+        check_entries(size := len(nodes.modes) * width)
+        return np.bincount(weights.nodes * width + outputs, numbers, size).reshape(-1, width)[
+            leaves
+        ]
 
     counts = at_leaves(np.ones(len(weights.nodes)), 0 * weights.outputs, 1)
     firsts = at_leaves(weights.outputs, 0 * weights.outputs, 1)[:, 0].astype(np.int32)
@@ -93,6 +90,10 @@ def read_ensemble(attributes: dict[str, Any]) -> Ensemble:
         values = at_leaves(weights.values, weights.outputs, count)
     values = values / len(trees) if aggregate == "AVERAGE" else values
     return Ensemble(trees, values, bias, aggregate, transform)
+
+
+def _plain(value: Any) -> Any:
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
 
 
 def _named(choice: int | str, names: tuple[str, ...]) -> str:

@@ -21,8 +21,9 @@ def step_function(starts: Any, ends: Any, values: Any, other: Any, dtype: Float)
     most `ends[i]`, and the vector `other` for any other number, or NaN."""
 
     def stump(cuts: Floats, outside: Floats, inside: Floats) -> DecisionTree:
-        nodes: Any = [1, -1, -1], [2, -1, -1], [0] * 3, [0.0] * 3, [True] * 3
-        return DecisionTree(*nodes, np.array([outside, outside, inside]), sets={0: cuts})
+        left, first = np.array([1, -1, -1]), np.zeros(3, int)
+        values = np.array([outside, outside, inside])
+        return DecisionTree(left, left + 1, first, np.zeros(3), first == 0, values, sets={0: cuts})
 
     check_entries(len(starts) * max(len(starts), len(other)))
     runs, zeros = np.column_stack([starts, ends]).astype(float), np.zeros(len(other))

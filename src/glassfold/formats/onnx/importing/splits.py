@@ -68,7 +68,10 @@ def splits_of(nodes: Comparisons) -> tuple[Trees, Ints]:
     """Return the trees, each adding to the first output, and the node behind each of the leaves."""
     modes, is_leaf = nodes.modes, nodes.modes == AT_LEAF
     children = np.column_stack([nodes.if_true, nodes.if_false])
-    is_shared = np.bincount(children[~is_leaf].ravel(), minlength=len(modes)) > 1
+    named = np.append(nodes.roots, children[~is_leaf])
+    if not 0 <= named.min() <= named.max() < len(modes):
+        raise UnsupportedGraph("its trees name a node that they do not have")
+    is_shared = np.bincount(named, minlength=len(modes)) > 1
     is_set = ~is_leaf & ((modes >= EQ) | is_shared[nodes.if_true * ~is_leaf])
     is_swapped = np.isin(modes, (GTE, GT))
     children[is_swapped] = children[is_swapped, ::-1]

@@ -6,11 +6,11 @@ import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from glassfold.core.precision import SINGLE
+from glassfold.formats.onnx.importing import interpreter  # noqa: F401  (it registers the rules)
 from glassfold.formats.onnx.importing.ensembles import TREE_OPERATORS
 from glassfold.formats.onnx.importing.folding import BY_REFERENCE
-from glassfold.formats.onnx.importing.interpreter import OPERATORS
 from glassfold.formats.onnx.importing.masks import ENTRYWISE
-from glassfold.formats.onnx.importing.operators import NodeCall
+from glassfold.formats.onnx.importing.operators import OPERATORS, NodeCall
 from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
 from glassfold.formats.onnx.importing.views import TraceContext
 from glassfold.formats.onnx.pipelines.parts import part_of, runner_of
@@ -29,7 +29,7 @@ _ENTRYWISE = (
 _CONSTANT = 2**40
 
 
-class Origins(NamedTuple):
+class FeatureOrigins(NamedTuple):
     """Where a graph's preprocessing of single columns ends."""
 
     tensors: dict[str, Ints]  # for each tensor that the rest reads, its entries' columns, or -1
@@ -40,7 +40,7 @@ def _short(node: OnnxNode) -> str:
     return node.kind.removeprefix("ai.onnx.ml.")
 
 
-def find_origins(model: ModelProto) -> Origins:
+def find_origins(model: ModelProto) -> FeatureOrigins:
     nodes, inputs = needed_nodes(model.graph)[0], inputs_of(model)
     values = _first_values(model, nodes)
     ends = np.cumsum([given.size for given in inputs])
@@ -62,7 +62,7 @@ def find_origins(model: ModelProto) -> Origins:
         for mark in marks[node.inputs[0]].flat if _short(node) in _ENCODERS else ():
             if mark % 2 == 0:
                 keys.setdefault(mark // 2, []).extend(_keys(node, values[node.inputs[0]]))
-    return Origins(tensors, keys)
+    return FeatureOrigins(tensors, keys)
 
 
 def _first_values(model: ModelProto, nodes: list[OnnxNode]) -> dict[str, Any]:

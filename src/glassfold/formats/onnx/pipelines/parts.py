@@ -1,6 +1,7 @@
 """Cuts a part out of an ONNX graph, and runs it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, ValueInfoProto, helper
 
+from glassfold.formats.onnx.importing.views import UnsupportedGraph
 from glassfold.formats.onnx.runtime import serialised, session_of
 
 Feeds = dict[str, np.ndarray]
@@ -37,15 +39,21 @@ def part_of(
 
 def runner_of(model: ModelProto) -> Callable[[Feeds], list[Any]]:
     """Return a function that runs a model: in onnxruntime, or else in ONNX's slower reference."""
-    with contextlib.suppress(Exception):  # it may be missing, and lacks some operators in float64
-        session = session_of(serialised(model), threads=1)
-        return lambda feeds: session.run(None, feeds)
-    from onnx.reference import ReferenceEvaluator
 
-    reference = ReferenceEvaluator(model)
+    @functools.cache
+    def runtime() -> Any:
+        with contextlib.suppress(Exception):  # it may be missing, or lack an operator in float64
+            return session_of(serialised(model), threads=1)
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(model)
 
     def run(feeds: Feeds) -> Any:
-        with np.errstate(all="ignore"):
-            return reference.run(None, feeds)
+        try:
+            with np.errstate(all="ignore"):
+                return runtime().run(None, feeds)
+        except Exception as error:  # a runtime's errors have no class in common
+            cause = str(error).partition("\n")[0][:200]
+            raise UnsupportedGraph(f"its preprocessing cannot be run ({cause})") from error
 
     return run

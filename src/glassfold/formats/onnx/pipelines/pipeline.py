@@ -24,9 +24,10 @@ from glassfold.formats.onnx.importing.protobuf import needed_nodes
 from glassfold.formats.onnx.importing.views import reshape_wire
 from glassfold.formats.onnx.pipelines.parts import part_of
 from glassfold.formats.onnx.pipelines.preparation import OnnxPreparation
-from glassfold.formats.onnx.runtime import declared_inputs
+from glassfold.formats.onnx.runtime import declared_inputs, inputs_of
 from glassfold.formats.shares import ColumnEffect
 from glassfold.layers.shapes import concat
+from glassfold.limits import COLUMNS, check_limit
 from glassfold.ndarrays import Floats
 
 Shapes = Mapping[str, tuple[int, ...]]  # of some tensors, for one row
@@ -49,6 +50,7 @@ class OnnxPipeline:
         self.name, self.labels, self.output = name, class_labels(model), model.graph.output[0].name
         self.model = model = part_of(model, declared_inputs(model), [self.output])
         with explaining_refusals(name):
+            check_limit(name, sum(given.size for given in inputs_of(model)), COLUMNS, "columns")
             self.preparation = OnnxPreparation(model)
             self._shapes = {n: x.shape[1:] for n, x in self.preparation.tensors.items()}
             nodes = needed_nodes(_part(model, self._shapes, self.output).graph)[0]
@@ -97,7 +99,8 @@ class OnnxPipeline:
         for column, (effect, own) in enumerate(zip(effects, places, strict=True)):
             stairs = inputs.staircase(column, effect, np.full(len(own), np.nan))
             sources |= {
-                at: stairs._replace(rows=rows) for at, rows in zip(own, stairs.rows.T, strict=True)
+                at: stairs._replace(rows=rows)
+                for at, rows in zip(own.tolist(), stairs.rows.T, strict=True)
             }
         size: int = first.cod.size  # type: ignore[union-attr]
         forests = [

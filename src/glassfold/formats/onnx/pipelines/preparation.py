@@ -86,7 +86,7 @@ class OnnxPreparation:
     def _if_taken(self, i: int, cell: Any) -> Floats | None:
         try:
             return self._vary(i, [cell])[0]
-        except Exception:  # a runtime's errors have no class in common
+        except (UnsupportedGraph, ValueError):
             return None
 
     def effect(
@@ -121,7 +121,7 @@ class OnnxPreparation:
         if edges is None:
             found = self._lines_and_steps(i, name, probes[np.abs(probes) <= _FAR])
         else:
-            its_edges = [edges[at] for at in np.flatnonzero(self.owners == i)]
+            its_edges = [edges[at] for at in np.flatnonzero(self.owners == i).tolist()]
             found = measure_crossings(lambda xs: self._vary(i, xs), probes, its_edges)
         return effect._replace(slope=found.slope, rows=found.rows, cuts=found.cuts)
 

@@ -186,9 +186,9 @@ def _label_encoder(call: NodeCall, x: View, **given: Any) -> View:
     )
     if not (keys and values and np.isfinite(keys).all()):
         raise UnsupportedGraph("only a list of finite numbers is recoded, and only as numbers")
-    runs = _rounded_to(keys) if "keys_int64s" in given else (just_below(keys), keys)
+    starts, ends = _rounded_to(keys) if "keys_int64s" in given else (just_below(keys), keys)
     other = given.get(f"default_{kind}", -1 if kind == "int64" else 0)
-    return replace(recode(call.trace, x, *runs, values, other), is_whole=kind == "int64")
+    return replace(recode(call.trace, x, starts, ends, values, other), is_whole=kind == "int64")
 
 
 @operator(ML + "ArrayFeatureExtractor", takes_tokens=True)
