@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from samples import notes, trained
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -59,7 +59,7 @@ def base(net, target):
     options |= {"threshold": 0.4} if target == "two" else {}
     if net == "random forest":
         encoder = make_column_transformer((OneHotEncoder(), [2, 3]), remainder="passthrough")
-        source = make_pipeline(encoder, RandomForestClassifier(6, max_depth=5, random_state=0))
+        source = make_pipeline(encoder, RandomForestClassifier(6, max_depth=3, max_features=1, random_state=0))
         with notes():
             data = rows.assign(y=ys[target])
             return gf.import_model(source.fit(rows, data.y), data, "y", **options)
@@ -94,7 +94,7 @@ def case(net, target, seed, monkeypatch):
     """With odd seeds next to nothing is listed, so that the bounds do the work."""
     if seed % 2:
         monkeypatch.setattr(splitting, "_WORK_OF_A_LIST", 0)
-    model = shaken(base(net, target), seed, 0.4 if net != "random forest" else 0.05)
+    model = shaken(base(net, target), seed, 0.4 if net != "random forest" else 0.01)
     return model, answers(model, GRID)[0].reshape(SHAPE), measure(model, GRID).reshape(SHAPE)
 
 
@@ -314,3 +314,21 @@ def test_a_claim_near_a_row_is_the_same_claim_over_that_rows_region(case, seed, 
             claim = {"always": prediction}
         verdicts = model.verify(row, **near).verdict, model.verify(where=where, **claim).verdict
         assert verdicts in [("proved", "proved"), ("refuted", "refuted")], (cells, steps)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_network_is_compared_with_trees_that_read_its_flag_as_a_number(is_first):
+    rows = GRID.dropna().sample(600, replace=True, random_state=0, ignore_index=True)
+    rows = rows[["visits"]].assign(flag=1 * (rows.member == "yes"), half=rows.visits / 10)
+    data = rows.assign(y=rows.visits * (0.5 + rows.flag))
+    with notes():
+        trees = gf.import_model(GradientBoostingRegressor().fit(rows, data.y), data, "y")
+    one, other = [trained(data, "y", net="mlp", epochs=3), trees][:: -1 if is_first else 1]
+    gap = abs(measure(one, rows) - measure(other, rows)).max()
+    for factor in 0.98, 1.02:
+        found = one.verify(rows, agrees_with=other, within=factor * gap)
+        assert found.verdict == verdict(factor > 1)
+    found = one.verify(agrees_with=other, within=0.98 * gap, timeout=2)
+    assert found.proved_difference >= found.found_difference >= 0.98 * gap
+    rows = [found.counterexample]
+    assert abs(measure(one, rows) - measure(other, rows)) > 0.98 * gap

@@ -63,10 +63,9 @@ def work_per_row(net: Network) -> float:
 
 @cache_per_network
 def direct_precision(net: Network) -> Float:
-    """Return the one dtype in which a network may run in NumPy. That is float64 only for a float64
-    forest, since BLAS would round a row's products differently in different batches."""
-    kinds = {type(node) for _, node in nodes(net)}
-    return precision_of(net) if Forest in kinds and not kinds & {Dense, Conv} else SINGLE
+    """Return the one dtype in which a network may run in NumPy. That is float64 only if it has a
+    forest, which is slow to compile: BLAS may round a float64 row differently in each batch."""
+    return precision_of(net) if any(isinstance(n, Forest) for _, n in nodes(net)) else SINGLE
 
 
 def _runs_directly(node: Any) -> bool:

@@ -210,8 +210,7 @@ def _batch_norm(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
 def _forest(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
     def made() -> ForestSum:
         values, bias = (array.astype(float) for array in at.weights(node, "values", "bias"))
-        dtype = np.dtype(np.float32) if node.sums_in_single else at.builder.rounding.network
-        return ForestSum(node.trees, values, bias, dtype)
+        return ForestSum(node.trees, values, bias, at.builder.rounding.network, node.sums_in_single)
 
     return at.builder.add_trees(x, at.builder.shared(("forest", id(node)), made))
 

@@ -346,6 +346,8 @@ class CategoryColumn:
             return text
         if (plain := text_key(text)) in self._places:
             return plain
+        if self.matching == "number" and np.isfinite(number := pd.to_numeric(text, "coerce")):
+            return plain_number(float(number))
         level = category_key(text)
         level = FLAGS.get(level, level) if self.is_flag else level
         # A level may be "#num!", which is otherwise a blank, or begin with an apostrophe.

@@ -27,7 +27,8 @@ class ForestSum:
     trees: Trees
     values: Floats  # leaves × the outputs of one tree
     bias: Floats
-    sum_dtype: Float  # the coarsest in which this forest, or its source, adds up the leaves
+    dtype: Float  # of the network that it is a part of
+    sums_in_single: bool = False  # whether the library that it came from adds in float32
 
     @property
     def width(self) -> int:
@@ -81,7 +82,12 @@ class ForestSum:
 
     def equals(self, other: "ForestSum") -> bool:
         pairs = (self.values, other.values), (self.bias, other.bias)
-        return self.trees == other.trees and all(np.array_equal(*pair) for pair in pairs)
+        is_alike = (self.trees, self.dtype, self.sums_in_single) == (
+            other.trees,
+            other.dtype,
+            other.sums_in_single,
+        )
+        return is_alike and all(np.array_equal(*pair) for pair in pairs)
 
     @cached_property
     def magnitude(self) -> Floats:
@@ -92,7 +98,9 @@ class ForestSum:
     @cached_property
     def error(self) -> Floats:
         """For each output, a bound on the rounding of its sum, in any order."""
-        rounding = Rounding(self.sum_dtype, np.dtype(float))
+        rounding = Rounding(
+            np.dtype(np.float32) if self.sums_in_single else self.dtype, np.dtype(float)
+        )
         terms = int(np.bincount(self.trees.outputs).max()) * self.width
         return rounding.share(min(terms, len(self.trees)) + 4) * rounding.size(self.magnitude)
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, category_key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, plain_number
 from glassfold.data.readers.decimals import COMMA
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import DAY, CategoryColumn, Column, DateColumn, NumberColumn
@@ -24,6 +25,7 @@ from glassfold.verification.domain import ABSENT, Tie, Variable
 from glassfold.verification.graphs import blank
 
 _CALENDAR = (12, 330.0), (7, 6.0), (24, 22 / 24)  # values; the days in which none comes round again
+_MOST_AS_CATEGORIES = 1000
 Entry = tuple[int, Callable[[Floats], Any]]  # a field, and the entry as a function of it
 
 
@@ -37,7 +39,7 @@ class _ReadColumn(NamedTuple):
 
     field: Field
     values: Floats  # the field's coordinate in each row
-    tokens: Sequence[Ints | None]  # of a category: for each model, the token of each label
+    tokens: Sequence[Any]  # of a category: for each model, the token of each label
 
 
 def unnamed_label(*columns: CategoryColumn) -> str:
@@ -148,16 +150,55 @@ def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> No
         )
 
 
-def _check_alike(column: Column, other: Column) -> None:
+def _as_category(
+    column: NumberColumn, category: CategoryColumn, cells: Cells | None, is_first: bool
+) -> tuple[CategoryColumn, Floats] | None:
+    """Return a numeric column as a category, to compare it with a model that reads it as one, and
+    the number that each token stands for. Return None if its values are too many to list."""
+    low, high, is_whole, allows_missing = column.extent
+    if cells is not None:
+        values = np.append(column.read(cells), np.nan)
+    elif is_first and is_whole and high - low < _MOST_AS_CATEGORIES:
+        values = np.append(np.arange(low, high + 1), [np.nan] * allows_missing)
+    elif not is_first and not category.has_unnamed:
+        values = np.asarray(pd.to_numeric(_spellings([category] * 2), "coerce"), float)
+    else:
+        return None
+    levels = tuple(map(plain_number, numbers := np.unique(values)))
+    listed = CategoryColumn(column.name, levels, False, False, matching="number")
+    return listed, np.append(np.nan_to_num(numbers, nan=ABSENT), ABSENT)
+
+
+def _read_mixed(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _ReadColumn:
+    """Return a column that one model reads as a number and the other as a category. In place of
+    tokens, the former gets the number of each label."""
+    at = int(isinstance(columns[1], NumberColumn))
+    listed = _as_category(columns[at], columns[1 - at], cells[at] if cells else None, not at)
+    if listed is None:
+        raise _unlike_error(*columns)
+    category, numbers = listed
+    typical = typical if at else numbers.searchsorted(np.nan_to_num(typical, nan=ABSENT))
+    read = _read_category([category if i == at else columns[i] for i in (0, 1)], cells, typical)
+    return read._replace(tokens=[numbers[t] if i == at else t for i, t in enumerate(read.tokens)])
+
+
+def _unlike_error(column: Column, other: Column) -> GlassfoldError:
+    return GlassfoldError(
+        f"The two models cannot be compared, since they read {column.name!r} in different ways, "
+        f"one as a {column.describe()} and the other as a {other.describe()}."
+    )
+
+
+def _reader_of(column: Column, other: Column) -> Callable[..., _ReadColumn]:
+    if {type(column), type(other)} == {NumberColumn, CategoryColumn}:
+        return _read_mixed
     if type(column) is not type(other) or getattr(column, "zone", 0) != getattr(other, "zone", 0):
-        raise GlassfoldError(
-            f"The two models cannot be compared, since they read {column.name!r} in different "
-            f"ways, one as a {column.describe()} and the other as a {other.describe()}."
-        )
+        raise _unlike_error(column, other)
+    return _read_category if isinstance(column, CategoryColumn) else _read_number
 
 
 def _entries(
-    column: Column, place: int, tokens: Ints | None, fields: list[Field], ties: list[Tie]
+    column: Column, place: int, tokens: Any, fields: list[Field], ties: list[Tie]
 ) -> tuple[list[Entry], list[Entry]]:
     """Return a column's numeric and categorical network inputs, as functions of domain variables.
 
@@ -168,9 +209,14 @@ def _entries(
     if isinstance(column, CategoryColumn):
         assert tokens is not None
         return [], [(place, lambda x: tokens[x.astype(int)])]
-    flags: list[Entry] = [(place, lambda x: x == ABSENT)] * column.has_missing
+
+    def given(x: Floats) -> Floats:
+        return x if tokens is None else tokens[x.astype(int)]
+
+    flags: list[Entry] = [(place, lambda x: given(x) == ABSENT)] * column.has_missing
     if isinstance(column, NumberColumn):
-        return [(place, lambda x: np.where(x == ABSENT, column.median, x) - column.origin)], flags
+        median, origin = column.median, column.origin
+        return [(place, lambda x: np.where(given(x) == ABSENT, median, given(x)) - origin)], flags
 
     per_day = DAY / field.seconds
     of_calendar: list[Entry] = []
@@ -228,12 +274,11 @@ def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
     reads, sources = list[_ReadColumn](), dict[tuple[int, int], tuple[int, Ints | None]]()
     for readers in _readers(models).values():
         columns: list[Any] = [models[model].layout.columns[place] for model, place in readers]
-        _check_alike(columns[0], columns[-1])
+        read = _reader_of(columns[0], columns[-1])
         cells = [
             tables[m].column(c.name) for (m, _), c in zip(readers, columns, strict=True) if tables
         ]
         typical = typical_values(*models[readers[0][0]], readers[0][1])
-        read = _read_category if isinstance(columns[0], CategoryColumn) else _read_number
         reads.append(read(columns, cells, typical))
         sources |= {r: (len(reads) - 1, t) for r, t in zip(readers, reads[-1].tokens, strict=True)}
     fields, ties, random = [read.field for read in reads], list[Tie](), np.random.default_rng(0)

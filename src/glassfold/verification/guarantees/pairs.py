@@ -36,7 +36,8 @@ def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
     """Join two networks into one that outputs three blocks: the first network's output, the
     second's, and the second's minus the first's."""
     graphs, count = (first.graph, second.graph), first.graph.inputs
-    builder = GraphBuilder(count + second.graph.inputs, first.graph.dtype)
+    coarser = min(first.graph.dtype, second.graph.dtype)  # whose rounding covers the other's
+    builder = GraphBuilder(count + second.graph.inputs, coarser)
     # In a sum of small terms, equal terms cancel without help.
     plain = find_separable(first)
     is_carried = are_near(*graphs) and not is_pairwise(first.graph, plain)

@@ -6,7 +6,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.flat_graph.boxes import DOUBLE, round_toward
-from glassfold.flat_graph.forests.trees import Trees
+from glassfold.flat_graph.forests.operation import ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import IdentityMap
 from glassfold.flat_graph.lookup import LookupOp
@@ -19,7 +19,7 @@ from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 class Reading(NamedTuple):
     """One feature of a forest, which is an entry of a node that depends on one variable alone."""
 
-    trees: Trees
+    forest: ForestSum
     feature: int
     node: int
     entry: int
@@ -52,6 +52,7 @@ class CellGrid:
         self, domain: Domain, network: EncodedNet, exact: list[int], readings: Sequence[Reading]
     ) -> None:
         self._domain, self._network, self._readings = domain, network, readings
+        self._corner = domain.box.lower
         self._nodes = {reading.node for reading in readings}
         for i in reversed(exact):
             self._nodes.update(network.graph.nodes[i].sources if i in self._nodes else ())
@@ -60,7 +61,7 @@ class CellGrid:
         jumps = self._find_jumps([*map(self._crossings, readings, firsts, lasts)])
         starts = [np.union1d(v.starts, its) for v, its in zip(variables, jumps, strict=True)]
         features = zip(readings, self._features(starts), strict=True)
-        bins = [reading.trees.bins(reading.feature, xs) for reading, xs in features]
+        bins = [reading.forest.trees.bins(reading.feature, xs) for reading, xs in features]
         is_new = [np.arange(len(each)) == 0 for each in starts]
         for reading, its_bins in zip(readings, bins, strict=True):
             is_new[reading.variable][1:] |= np.diff(its_bins) != 0
@@ -70,23 +71,25 @@ class CellGrid:
 
     def _features(self, values: Sequence[Floats]) -> list[Floats]:
         """Return what each reading gives at each of its variable's `values`."""
-        graph, points = self._network.graph, np.tile(self._domain.box.lower, (1, 1))
-        points = points.repeat(max(map(len, values)), 0)
+        graph, points = self._network.graph, self._corner.repeat(max(map(len, values)), 0)
         for column, its_values in zip(points.T, values, strict=True):
             column[: len(its_values)] = its_values
-        nodes = {0: self._network.encode(points).astype(graph.dtype)}
-        for i in sorted(self._nodes - {0}):
-            nodes[i] = graph.nodes[i].run([nodes[source] for source in graph.nodes[i].sources])
-        return [nodes[r.node][: len(values[r.variable]), r.entry] for r in self._readings]
+        entries, runs = self._network.encode(points), {}
+        for dtype in {reading.forest.dtype for reading in self._readings}:  # two models may differ
+            runs[dtype] = nodes = {0: entries.astype(dtype)}
+            for i in sorted(self._nodes - {0}):
+                nodes[i] = graph.nodes[i].run([nodes[source] for source in graph.nodes[i].sources])
+        each = self._readings
+        return [runs[r.forest.dtype][r.node][: len(values[r.variable]), r.entry] for r in each]
 
     def _crossings(self, reading: Reading, firsts: Floats, lasts: Floats) -> Floats:
         """Return the cuts that a feature passes within an interval of its variable, with the ends
         of that interval and a guess at the last value before the cut: 4 × crossings."""
-        variable, trees = self._domain.variables[reading.variable], reading.trees
+        variable, trees = self._domain.variables[reading.variable], reading.forest.trees
         cuts = np.append(trees.edges[reading.feature], trees.largest)[None]
         spans = np.flatnonzero(variable.starts < variable.stops)
         at, cut = np.nonzero((firsts[spans, None] <= cuts) & (cuts < lasts[spans, None]))
-        at, cuts, dtype = spans[at], cuts[0, cut], self._network.graph.dtype
+        at, cuts, dtype = spans[at], cuts[0, cut], reading.forest.dtype
         below = round_toward(cuts, dtype, -1)
         middles = below.astype(float) / 2 + np.nextafter(below, dtype.type(np.inf)) / 2
         starts = variable.starts[at]

@@ -7,7 +7,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import Box, end_to_end
+from glassfold.flat_graph.boxes import DOUBLE, Box, Float, end_to_end
 from glassfold.flat_graph.forests.axes import Placement, Placements, grid_axes
 from glassfold.flat_graph.forests.leaves import Leaves, concatenate_leaves
 from glassfold.flat_graph.forests.merging import merge_trees
@@ -88,7 +88,7 @@ class DomainForests:
     """
 
     def __init__(self, domain: Domain, network: EncodedNet, separable: Mapping[int, Ints]) -> None:
-        graph, self._count, self._dtype = network.graph, len(domain), network.graph.dtype
+        graph, self._count = network.graph, len(domain)
         self._network, exact = network, exact_nodes(graph, separable)
         found = [*_readable(graph, exact)]
         self.nodes = [i for i, _, _ in found]
@@ -98,7 +98,7 @@ class DomainForests:
         self._ends = np.cumsum([0, *(graph.nodes[i].size for i in self.nodes)])
         self.size = int(self._ends[-1])
         readings = {
-            (forest.trees, feature, node, entry): None
+            (forest, feature, node, entry): None
             for _, forest, origins in found
             for each in origins
             for feature in forest.trees.edges
@@ -135,7 +135,7 @@ class DomainForests:
         for feature, edges in forest.trees.edges.items():
             node, entry = origins[:, feature].tolist()
             if node not in self.nodes:
-                placements[feature] = placed[forest.trees, feature, node, entry]
+                placements[feature] = placed[forest, feature, node, entry]
                 continue
             source = self.nodes.index(node)
             derived = _Derived(source, entry, forest, feature, self._parents(source, entry))
@@ -202,14 +202,14 @@ class DomainForests:
         forests = {i: forest for i, (forest, _) in zip(self.nodes, self._blocks, strict=True)}
 
         @functools.cache
-        def value(i: int) -> Floats:
+        def value(i: int, dtype: Float) -> Floats:
             if i and i not in forests:
-                return nodes[i].run([*map(value, nodes[i].sources)])
-            return (run(forests[i], nodes[i].sources[0]) if i else entries).astype(self._dtype)
+                return nodes[i].run([value(source, dtype) for source in nodes[i].sources])
+            return (run(forests[i], nodes[i].sources[0]) if i else entries).astype(dtype)
 
         @functools.cache
         def run(forest: ForestSum, source: int) -> Floats:
-            return forest(value(source))
+            return forest(value(source, forest.dtype))
 
         each = (
             [run(forest, source) for source in nodes[i].sources] for i, forest in forests.items()
@@ -228,7 +228,7 @@ class DomainForests:
     @property
     def allow_for_another_sum(self) -> bool:
         """Whether `error` also covers a source library that rounds more than the network does."""
-        return any(forest.sum_dtype != self._dtype for forest, _ in self._blocks)
+        return any(forest.sums_in_single and forest.dtype == DOUBLE for forest, _ in self._blocks)
 
     @property
     def compares_runs(self) -> bool:
