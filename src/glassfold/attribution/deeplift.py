@@ -34,7 +34,6 @@ from glassfold.core.primitives.families import Activation, Affine, Move, Primiti
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
-from glassfold.core.recursion import nodes
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
@@ -55,9 +54,13 @@ class BaselineAndInput(eqx.Module):
 @final
 @dataclass(frozen=True)
 class DeepLift(Backward):
+    has_missing: bool = False  # whether an input holds NaN, which only a forest may read
+
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Attribution:
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves((x, baseline))):
+            return Backward.__call__(DeepLift(True), net, x, baseline, index, features, dtype)
         direct_result = direct.deeplift(net, x, baseline, index, dtype)
         return direct_result or super().__call__(net, x, baseline, index, features, dtype)
 
@@ -69,11 +72,9 @@ class DeepLift(Backward):
         return baseline, over(type_, lambda _, pair: pair.point, value)
 
     def rule(self, net: Network, sinks: Sinks) -> Rule:
-        may_be_missing = any(isinstance(node, Forest) for _, node in nodes(net))
-
         def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
             b, x = self.sides(node.dom, pairs)
-            if may_be_missing and not isinstance(node, Forest | Move):
+            if self.has_missing and not isinstance(node, Forest | Move):
                 x = over(node.dom, _refusing_missing, b, x)
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
             if not isinstance(node, Affine):  # an affine map is its own multiplier

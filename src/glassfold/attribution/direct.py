@@ -22,8 +22,6 @@ def deeplift(
     fits = isinstance(net.dom, Array) and isinstance(net.cod, Array) and len(index) <= _MOST_ROWS
     if not fits or not runs_directly(net, (x, baseline), _PASSES * len(index), dtype):
         return None
-    if np.isnan(x).any() or np.isnan(baseline).any():  # only the walk checks where NaN may go
-        return None
     graph, rows = direct_runner(net).graph, np.arange(len(index))
     before, after = (graph.run(np.asarray(v, dtype).reshape(len(rows), -1)) for v in (baseline, x))
     index, seed = chosen_outputs(index, after[-1])

@@ -64,7 +64,7 @@ def _stages(net: Network) -> _Stages | None:
     ends = np.cumsum([forest.size for forest in forests.values()])
     first, last = GraphBuilder(graph.inputs, graph.dtype), GraphBuilder(ends[-1], graph.dtype)
     before = first.copy_graph(graph, first.inputs)
-    after = dict(zip(forests, np.split(last.inputs, ends[:-1]), strict=True))
+    after: dict[int, Ints] = dict(zip(forests, np.split(last.inputs, ends[:-1]), strict=True))
     for i in sorted(later - forests.keys()):
         after[i] = last.copy_node(
             graph.nodes[i], [after.get(s, ends) for s in graph.nodes[i].sources]
@@ -96,7 +96,7 @@ def _dependence(node: Operation, sources: list[Bools]) -> Bools:
 
 
 class _Ends(NamedTuple):
-    index: Ints
+    chosen: Ints
     output: Floats
     baseline_output: Floats
 
@@ -125,7 +125,7 @@ class TreeShapley:
         if has_absent or given.min() < 0 or np.ptp(given, axis=0).any():
             return None
         groups = given[0].astype(int)
-        players, reads = np.unique(groups), []
+        players, reads = np.unique(groups), list[Bools]()
         for node in graph.nodes:
             sources = [reads[source] for source in node.sources]
             reads.append(_dependence(node, sources) if reads else players[:, None] == groups[None])
@@ -153,7 +153,8 @@ class TreeShapley:
 
     def describe(self) -> str:
         """Say in plain words what the scores are."""
-        sentences = ["The trees' scores are their exact Shapley values."]
+        verb = "are" if self.is_exact else "start from"
+        sentences = [f"The trees' scores {verb} their exact Shapley values."]
         if self.is_shared:
             sentences.append(
                 "A feature that the model makes from several columns counts as one, and those "
@@ -206,12 +207,10 @@ class TreeShapley:
         weights = np.split(link.multipliers(starts, ends, seed), cuts_after, 1)
 
         def shares() -> Iterator[tuple[tuple[int, ...], Floats]]:
-            for node, *given in zip(
-                forests, xs, others, weights, np.split(self.owners, cuts), strict=True
-            ):
-                found = shapley_values(
-                    node.forest.trees, node.forest.values, *given, order=order, is_paired=is_paired
-                )
+            parts = zip(forests, xs, others, weights, np.split(self.owners, cuts), strict=True)
+            for node, x, other, its_weights, owners in parts:
+                given = node.forest.trees, node.forest.values, x, other, its_weights, owners
+                found = shapley_values(*given, order=order, is_paired=is_paired)
                 for teams, of_rows in found.items():
                     members = [*itertools.product(*(self.teams[team].tolist() for team in teams))]
                     yield from ((tuple(sorted(each)), of_rows / len(members)) for each in members)

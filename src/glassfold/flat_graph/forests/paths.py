@@ -107,7 +107,8 @@ class Paths:
     def _cut(self, leaves: Ints, size: int | None) -> Iterator[Block]:
         trees, depths, upward = self.trees, self.depths[leaves], [leaves]
         for _ in range(depths.max() - 1):
-            upward.append(np.where(self.depths[at := upward[-1]] > 1, self.parents[at], at))
+            last = upward[-1]
+            upward.append(np.where(self.depths[last] > 1, self.parents[last], last))
         splits = self.parents[nodes := np.column_stack(upward)]
         tests, is_right = self._tests[splits], nodes != trees.left[splits]
         players, slots = distinct_in_rows(self.owners[trees.features[splits]], -1)

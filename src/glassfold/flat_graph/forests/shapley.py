@@ -124,7 +124,7 @@ def _shares(block: Block, answers: Bools, others: Bools, counts: Any, order: int
         shares[at] = _values(ours.T[at], theirs.T[at], slots, order)
         return shares
 
-    def frequencies(places: Ints, size: int) -> Floats:
+    def frequencies(places: Ints, size: int) -> Any:
         each = np.tile(counts / counts.sum(), len(ours))
         return np.bincount((leaves * size + places).ravel(), each, len(ours) * size).reshape(
             -1, size
@@ -133,8 +133,10 @@ def _shares(block: Block, answers: Bools, others: Bools, counts: Any, order: int
     if 4**slots * sets <= min(_TABLE_ENTRIES, 256 * ours.shape[1] * theirs.shape[1]):
         table, places = frequencies(theirs, 2**slots) @ _all_values(slots, order), ours
     else:
-        (ours, places), (theirs, at) = (distinct_in_rows(v, 2**slots - 1) for v in (ours, theirs))
-        table = _paired_up(ours, theirs, frequencies(at, theirs.shape[1]), slots, order)
+        (ours, places), (theirs, its_places) = (
+            distinct_in_rows(v, 2**slots - 1) for v in (ours, theirs)
+        )
+        table = _paired_up(ours, theirs, frequencies(its_places, theirs.shape[1]), slots, order)
     table = table.reshape(len(ours), -1, sets)
     return table.reshape(-1, sets).take((leaves * table.shape[1] + places).T, 0)
 
