@@ -1,6 +1,7 @@
 """Imports the trees of XGBoost, LightGBM, CatBoost and scikit-learn."""
 
 import importlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -130,6 +131,8 @@ def _read_file(path: PathLike, seen: Seen) -> ImportedForest:
     except (*MALFORMED, Mismatch, RecursionError) as error:
         raise_if_ours(error)
         cause = "it is cut short, or is not as that library writes it"
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"it is cut short, or its JSON is broken at line {error.lineno:,}"
         if isinstance(error, KeyError) and isinstance(error.args[0], str):
             cause = f"it has no {error.args[0][:40]!r}"
         raise GlassfoldError(
