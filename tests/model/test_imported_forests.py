@@ -110,7 +110,7 @@ def test_the_command_imports_a_file_with_a_csv(library, capsys, tmp_path):
         main([*map(str, ["import", path, *given, "--out", tmp_path / "m.gf"])])
     assert "on 240 rows of" in capsys.readouterr().out
     model = gf.Model.load(tmp_path / "m.gf")
-    assert told(model.notes, "classes were taken to be 'a', 'b' and 'c'")
+    assert told(model.notes, "classes were taken to be 'a', 'b', 'c'")
     assert_agrees(model, SimpleNamespace(predict_proba=predict), awkward_rows(model), tmp_path)
 
 
