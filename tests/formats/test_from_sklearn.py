@@ -68,7 +68,18 @@ def coded(*before):
         ),
         (make_pipeline(coded(), ensemble.RandomForestRegressor(3, random_state=0)), BLANKS, AMOUNT),
         (make_pipeline(steps.KBinsDiscretizer(3), linear_model.LogisticRegression()), X, THREE),
-        (make_pipeline(steps.SplineTransformer(), linear_model.Ridge()), X, AMOUNT),
+        (
+            make_pipeline(
+                steps.RobustScaler(), steps.QuantileTransformer(n_quantiles=9), linear_model.Ridge()
+            ),
+            X + 0.1,
+            AMOUNT,
+        ),
+        (
+            ensemble.HistGradientBoostingClassifier(max_iter=3, categorical_features=[3]),
+            BLANKS,
+            TWO,
+        ),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -146,7 +146,7 @@ def test_a_tuned_threshold_on_scores_is_kept():
     ("function", "message"),
     [
         (lambda t: t[["age"]].assign(ratio=t.debt * t.age), "combines columns"),
-        (lambda t: t[["age"]] - t[["age"]].mean(), "combines columns or rows|not made of"),
+        (lambda t: t[["age"]] - t[["age"]].mean(), "combines columns or rows"),
         (lambda t: t.home.str.len().to_frame(), "computes with the text of column 'home'"),
     ],
 )

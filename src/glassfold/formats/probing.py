@@ -73,18 +73,21 @@ def with_turning_points(function: BlackBox, probes: Floats) -> Floats:
     return probes
 
 
-def within_domain(accepts: Callable[[Floats], bool], probes: Floats, inside: float) -> Floats:
+def within_domain(
+    accepts: Callable[[Floats], bool], probes: Floats, inside: float, reach: float = np.inf
+) -> Floats:
     """Return the probes in the interval about `inside` that a function accepts, with its two ends.
 
-    `accepts` tells whether it takes all of some numbers.
+    `accepts` tells whether it takes all of some numbers. An end further from 0 than `reach`, where
+    a result overflows, is left at the last probe.
     """
     if accepts(probes):
         return probes
     ends = []
     for side in (probes[probes < inside][::-1], probes[probes > inside]):
         side = np.append(inside, side)
-        good, bad = _bisect(lambda count, side=side: accepts(side[: count + 1]), 0, len(side))
-        if bad < len(side):
+        good, bad = _bisect(lambda n, side=side: accepts(side[: n + 1]), 0, len(side))
+        if bad < len(side) and abs(side[good]) <= reach:
             ranks = _ranks(side[[good, bad]]).tolist()
             last, _ = _bisect(lambda rank: accepts(_floats(np.array([rank], np.uint64))), *ranks)
             side[good] = _floats(np.uint64(last))

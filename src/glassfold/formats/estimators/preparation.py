@@ -143,6 +143,7 @@ class _Translator:
     def __init__(self, trials: Trials) -> None:
         self.trials, self.sums, self.bending = trials, list[_Sum](), list[str]()
         self._done: dict[_Stage, Layers] = {}
+        self._exact: set[_Stage] = set()  # the stages that only copy their numbers
 
     def layers(self, stage: _Stage) -> Layers:
         if stage not in self._done:
@@ -152,6 +153,8 @@ class _Translator:
                 return self._done.setdefault(stage, stage.layers())
             start = sum(len(each.constant) for each in self.sums)
             self.sums.append(total)
+            if all(e.slope is None or np.isin(e.slope, (0, 1)).all() for e in total.effects):
+                self._exact.add(stage)
             self._done[stage] = lambda x: x[start : start + len(total.constant)]
         return self._done[stage]
 
@@ -168,9 +171,8 @@ class _Translator:
                 parts = {n: self.after(before, s) for n, s in step.transformer_list if s != "drop"}
             else:
                 first, rows = self.layers(before), self.trials.random_rows(_TRIAL_ROWS, False)
-                second = step_layers(
-                    step, quietly(before.run, self.trials.table(rows, _TRIAL_ROWS))
-                )
+                given = quietly(before.run, self.trials.table(rows, _TRIAL_ROWS))
+                second = step_layers(step, given, before in self._exact)
                 self.bending.append(type(step).__name__)
                 return lambda x: second(first(x))
             weights = step.transformer_weights or {}
@@ -219,13 +221,12 @@ class Preparation:
         rows = trials.random_rows(_TRIAL_ROWS)
         theirs = quietly(run, trials.table(rows, _TRIAL_ROWS))
         ours = np.asarray(layers.batch(total.at(rows)))
-        if (
-            _are_wrong(ours, theirs, 1 + 1e-6 * np.abs(total.constant).max()) & ~np.isnan(theirs)
-        ).any():
+        is_wrong = _are_wrong(ours, theirs, 1 + 1e-6 * np.abs(total.constant).max())
+        if (is_wrong & ~np.isnan(theirs)).any():
             raise unsupported_error(
-                f"its step {' or '.join(dict.fromkeys(translator.bending))} combines columns "
-                "or rows other than by adding columns up, as a ratio or a rank does. Compute such "
-                "a column before the pipeline, in the table"
+                f"its step {' or '.join(dict.fromkeys(translator.bending))} could not be "
+                "reproduced. If it combines columns or rows, as a ratio or a rank does, compute "
+                "its result before the pipeline, in the table"
             )
         return Preparation(*total, frozen(named("curves", layers)))
 

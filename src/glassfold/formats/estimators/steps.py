@@ -21,6 +21,7 @@ from glassfold.layers.shapes import concat
 from glassfold.ndarrays import Floats
 
 Layers: TypeAlias = Callable[[Wire], Wire]
+_SLACK = 1e-13  # relative; above the rounding of the layers before a step
 _MARGIN = 1e-7  # how near to either end a normal QuantileTransformer takes a number to be there
 
 
@@ -64,12 +65,13 @@ def _features(x: Wire, terms: list[CurveTerm]) -> Wire:
 
 
 def _curve_layers(
-    function: Callable[[Any], Any], step: Any, given: Any, knots: Any = None
+    function: Callable[[Any], Any], step: Any, given: Any, knots: Any = None, is_exact: bool = True
 ) -> Layers:
     """Return layers that compute `function`, which `step` does, from the numbers of its input.
 
     `given` has some rows of that input. `knots` holds numbers at which the curves may change their
-    form, besides those that the step stores.
+    form, besides those that the step stores. Unless the input `is_exact`, a number within rounding
+    of a jump counts as being at it, since many rows may be tied there.
     """
     given = given.toarray() if hasattr(given, "toarray") else given
     given = given.to_frame() if isinstance(given, pd.Series) else given
@@ -101,9 +103,10 @@ def _curve_layers(
                 weights[term] = weights.get(term, 0) + weight * unit
             bias[output] += stairs.rows[0]
             if np.diff(stairs.rows[:-1]).any():
-                staircases.append(
-                    stairs._replace(rows=np.outer(stairs.rows - stairs.rows[0], unit))
-                )
+                cuts, rows = stairs.cuts, np.outer(stairs.rows - stairs.rows[0], unit)
+                slack = _SLACK * (not is_exact) * (np.abs(cuts) + abs(numbers[row, place]) + 1)
+                cuts = cuts + np.where(np.isin(cuts, [*stored, 0]), slack, -slack)
+                staircases.append(Staircase(place, np.maximum.accumulate(cuts), rows))
     groups: dict[Any, list[CurveTerm]] = {}
     for term in weights:
         kind, exponent, *_ = term.shape
@@ -137,12 +140,33 @@ def _polynomial_layers(powers: Any) -> Layers:
     return layers
 
 
-def step_layers(step: Any, given: Any) -> Layers:
-    """Return layers that do what a fitted step does. `given` has some rows of its input."""
+def _power_layers(step: Any) -> Layers:
+    """Return the layers of a `PowerTransformer`, whose exponents may be too steep to measure."""
+
+    def box_cox(x: Wire, exponents: Floats) -> Wire:
+        exponents = np.where(np.abs(exponents) < 1e-9, 1e-9, exponents)  # close to a logarithm
+        return (activation("exp")(activation("log")(x) * exponents) - 1.0) / exponents
+
+    def layers(x: Wire) -> Wire:
+        if step.method == "box-cox":
+            y = box_cox(x, step.lambdas_)
+        else:
+            above, below = (activation("relu")(side) + 1.0 for side in (x, -x))
+            y = box_cox(above, step.lambdas_) - box_cox(below, 2 - step.lambdas_)
+        return (y - step._scaler.mean_) / step._scaler.scale_ if step.standardize else y
+
+    return layers
+
+
+def step_layers(step: Any, given: Any, is_exact: bool = True) -> Layers:
+    """Return layers that do what a fitted step does. `given` has some rows of its input, and
+    `is_exact` says that the layers will get that input with no rounding."""
+    if type(step) is preprocessing.PowerTransformer:
+        return _power_layers(step)
     if type(step) is preprocessing.PolynomialFeatures:
         return _polynomial_layers(step.powers_)
     if not _is_normal_quantiles(step):
-        return _curve_layers(step.transform, step, given)
+        return _curve_layers(step.transform, step, given, None, is_exact)
     uniform, (lowest, highest) = copy.copy(step), step.quantiles_[[0, -1]]
     uniform.output_distribution = "uniform"
 
@@ -150,7 +174,7 @@ def step_layers(step: Any, given: Any) -> Layers:
         xs, ps = as_floats(table), as_floats(uniform.transform(table))
         return np.select([xs - _MARGIN < lowest, xs + _MARGIN > highest], [0.0, 1.0], ps)
 
-    first = _curve_layers(shares, step, given, (lowest + _MARGIN, highest - _MARGIN))
+    first = _curve_layers(shares, step, given, (lowest + _MARGIN, highest - _MARGIN), is_exact)
     return lambda x: _probit(first(x))
 
 

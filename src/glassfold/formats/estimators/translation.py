@@ -1,6 +1,7 @@
 """Converts an estimator, or a file of trees, into a network on the columns that it reads."""
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -115,8 +116,6 @@ class ConvertedEstimator:
 
     def array_network(self) -> Network:
         """Return the network on an array and tokens, after checking it on made-up rows."""
-        if forest := self.bare_forest:
-            return forest.with_link()
         if self.assembly.decision:
             raise unsupported_error(
                 "a network has no decision threshold. Give it to gf.import_model, with your table"
@@ -155,6 +154,8 @@ def _input_columns(source: Any) -> tuple[list[str] | None, int | None]:
 def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEstimator:
     """Take apart a fitted estimator or a file of trees, or raise an error that says why not."""
     source = unwrapped(source)
+    if sample is None and isinstance(source, str | os.PathLike):
+        raise GlassfoldError("gf.from_sklearn takes an estimator. For a file, use gf.import_model.")
 
     def outputs(steps: list[Any], key: int | str) -> pd.Series:
         assert sample is not None

@@ -72,18 +72,19 @@ class Trials:
         names: Sequence[str],
         has_names: bool,
         sample: Sample | None,
-        keeps_single: bool,
+        for_trees: bool,
     ) -> None:
         """Find which values `run`, the whole preprocessing, takes. It raises an error for others.
 
-        `steps` holds that preprocessing. With `keeps_single`, a column that is float32 in the
+        `steps` holds that preprocessing. If it is `for_trees`, a column that is float32 in the
         `sample` is tried as float32, since a scaler then rounds in another way.
         """
         self.names, self._has_names, self._run, self._uses = names, has_names, run, uses
         read = sorted((uses.numbers | uses.opaque | uses.categories.keys()) - {None})  # type: ignore[type-var]
         given: dict[Any, Any] = {i: sample.read(names[i]) for i in read} if sample else {}  # type: ignore[index]
-        self._singles = {i for i in given if keeps_single and given[i].dtype == np.float32}
-        self._stored, self._texts = stored_values(steps)
+        self._singles = {i for i in given if for_trees and given[i].dtype == np.float32}
+        stored, self._texts = stored_values(steps)
+        self._stored = stored[: 4 * _MOST_PROBES if for_trees or uses.opaque else 64]
         declared = {i for i in given if sample and names[i] in sample.categorical}
         self.columns = {i: self._guess(i, given.get(i), i in declared) for i in read}  # type: ignore[arg-type]
         self._choose_base()
@@ -112,7 +113,7 @@ class Trials:
         numeric = numeric[np.abs(numeric) < GRID[-1]]
         if is_declared and 0 < len(numeric) == len(seen):
             return TrialColumn(sorted(seen), seen)
-        stored = np.append(self._stored[: 4 * _MOST_PROBES], known)
+        stored = np.append(self._stored, known)
         typical = _spread(numeric if len(numeric) else np.union1d(stored, np.arange(-8, 9) / 3))
         between = np.linspace(typical[0], typical[-1], _MOST_PROBES // 4)
         return TrialColumn(np.unique(np.r_[GRID, stored, typical, between]), typical.tolist())
@@ -149,7 +150,8 @@ class Trials:
         column, base = self.columns[i], self._base[i]
         blank = (*self._taken(i, [None if i in self._uses.with_none else np.nan]),)
         if column.is_number:
-            values = within_domain(lambda xs: self._takes(i, xs), column.values, base)
+            reach = 4 * np.abs(column.typical).max() + 1
+            values = within_domain(lambda xs: self._takes(i, xs), column.values, base, reach)
             typical = [value for value in column.typical if values[0] <= value <= values[-1]]
             if len(self._taken(i, [v for v in column.typical[::16] if v not in typical])) > 0:
                 raise unsupported_error(

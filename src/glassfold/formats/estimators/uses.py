@@ -17,6 +17,11 @@ _AFFINE = (
     *(preprocessing.MaxAbsScaler, preprocessing.RobustScaler),
     *(decomposition.PCA, decomposition.TruncatedSVD),
 )
+_NUMERIC = (
+    *(preprocessing.KBinsDiscretizer, preprocessing.Binarizer, preprocessing.SplineTransformer),
+    *(preprocessing.PowerTransformer, preprocessing.QuantileTransformer),
+    preprocessing.PolynomialFeatures,
+)
 _ENCODERS = preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder
 # For the columns between two steps, the table column that each still is, or None if it was
 # computed. The list may stop short of computed columns at the end.
@@ -91,7 +96,7 @@ class ColumnUses:
         elif kind is pipeline.FeatureUnion:
             for _, inner in step.transformer_list:
                 self.numbers.update(self.follow(inner, origins))
-        elif kind in _AFFINE or kind.__module__.startswith("sklearn.preprocessing._d"):
+        elif kind in (*_AFFINE, *_NUMERIC):
             self.numbers.update(origins)
             self.is_affine &= kind in _AFFINE and not getattr(step, "clip", False)
         else:

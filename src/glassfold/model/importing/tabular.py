@@ -15,6 +15,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import is_onnx
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.forests import is_forest, read_forest
+from glassfold.formats.forests.checking import check_on_made_up_rows
 from glassfold.formats.model_file import load
 from glassfold.formats.onnx import checked_from_onnx, read_pipeline
 from glassfold.formats.onnx.checked import CheckedImport
@@ -47,7 +48,8 @@ def read(source: Any, options: Options) -> LoadedSource:
             "give an example input to gf.from_torch(module, example)."
         )
     if is_forest(source):
-        return LoadedSource(read_forest(source).with_link(), None)
+        forest = read_forest(source)
+        return LoadedSource(forest.with_link(), check_on_made_up_rows(forest))
     if _is_estimator(source):
         return LoadedSource(from_sklearn(source), None)
     if isinstance(source, str | os.PathLike) and is_onnx(source):
