@@ -184,15 +184,13 @@ def _is_normal_quantiles(step: Any) -> bool:
 
 def _probit(shares: Wire) -> Wire:
     """Return the normal quantiles of some shares. Each half is smooth in its logarithm."""
-    knots = (
-        np.log(0.5) + (np.log(_MARGIN - np.spacing(1)) - np.log(0.5)) * np.linspace(0, 1, 97) ** 2
-    )
+    low, high = np.log([_MARGIN - np.spacing(1), 0.5])
+    knots = (*np.interp(np.linspace(0, 1, 97) ** 2, [0, 1], [high, low]).tolist(),)
     lower_half = _curve_layers(
-        lambda logs: ndtri(np.exp(logs.clip(knots[-1], knots[0]))), None, np.ones((1, 1)), knots
+        lambda logs: ndtri(np.exp(logs.clip(low, high))), None, np.ones((1, *shares.shape)), knots
     )
-    halves = [activation("log")(activation("relu")(p) + 1e-30) for p in (shares, 1.0 - shares)]
-    places = range(shares.shape[0])
-    return concat(tuple(lower_half(halves[0][[i]]) - lower_half(halves[1][[i]]) for i in places))
+    below, above = (activation("log")(activation("relu")(p) + 1e-30) for p in (shares, 1 - shares))
+    return lower_half(below) - lower_half(above)
 
 
 def inverse_layers(step: Any, outputs: Floats) -> Layers:
