@@ -14,7 +14,7 @@ from glassfold.flat_graph.forests.trees import Trees
 from glassfold.limits import LEAF_CONDITION_BYTES, check_limit
 from glassfold.ndarrays import Bools, Floats, Ints
 
-_MOST_PAIRS = 2**21
+_MOST_PAIRS = 2**20  # past that, each run is bounded alone
 
 
 @final

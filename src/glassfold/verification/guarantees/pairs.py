@@ -30,6 +30,7 @@ from glassfold.verification.guarantees.sweeps import Tolerance, Worst, greatest_
 from glassfold.verification.result import Result
 
 _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
+_FEW_LEAVES = 256  # of a tree
 
 
 def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
@@ -138,10 +139,12 @@ def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> R
             assert isinstance(problem, MonotoneProblem)
             return np.vstack(problem.pairs(point[None]))[:, :-1]
 
-        bounds = (
-            p.bound(p.roots, np.zeros(1, int), p.needed, job.clock) for p in problems(job.hull)
-        )
-        if all(bound.least >= 0 for bound in bounds):
+        def is_proved_at_once() -> bool:
+            first, each = np.zeros(1, int), problems(job.hull)
+            return all(p.bound(p.roots, first, p.needed, job.clock).least >= 0 for p in each)
+
+        # Deep trees are slow to pair, and seldom keep an order, so search goes first.
+        if frontier.forests.most_leaves <= _FEW_LEAVES and is_proved_at_once():
             answer.prove(answer.undecided)
         elif not job.is_one:
             _sweep_rows(job, answer, frontier, variables, worst, confirms)

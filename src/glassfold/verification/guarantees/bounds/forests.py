@@ -231,6 +231,12 @@ class DomainForests:
         return any(forest.sums_in_single and forest.dtype == DOUBLE for forest, _ in self._blocks)
 
     @property
+    def most_leaves(self) -> int:
+        return max(
+            (int(forest.trees.sizes.max() + 1) // 2 for forest, _ in self._blocks), default=0
+        )
+
+    @property
     def compares_runs(self) -> bool:
         """Whether each forest has a node for the difference between its two runs."""
         compared = {forest for forest, runs in self._blocks if len(runs) > 1}
