@@ -31,9 +31,8 @@ class ForeignFile(NamedTuple):
 _KINDS = {
     rb'\s*\{.{0,200}"learner"|\{[LlIiU]\x07learner': ForeignFile("XGBoost", "an XGBoost model"),
     rb"\s*tree\s+version=v": ForeignFile("LightGBM", "a LightGBM model"),
-    rb'\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"': ForeignFile(
-        "CatBoost", "a CatBoost model"
-    ),
+    rb'\s*\{\s*"((ctr_data|features_info|model_info|oblivious_trees|scale_and_bias)"'
+    rb'|trees":\s*\[\s*\{\s*"(left|right|split)")': ForeignFile("CatBoost", "a CatBoost model"),
     rb"CBM1": ForeignFile(
         "CatBoost",
         "a CatBoost model in its binary format",
