@@ -59,6 +59,12 @@ def test_each_row_may_have_its_own_baseline_and_deeplift_agrees():
                     assert scores == pytest.approx([*expected.values()], abs=1e-12)
 
 
+def test_trees_that_never_split_score_nothing():
+    net = as_network([random_tree(np.random.default_rng(0), 0, 2)], 2, [1.0])
+    e = gf.explain(net, np.ones(2), "shapley", background=np.zeros((3, 2)))
+    assert not e.scores.any() and e.output == e.baseline_output != 1
+
+
 def test_a_path_may_have_more_players_than_a_word_has_bits():
     """One leaf needs all of 70 features, so those that the baseline lacks share it equally."""
     count, nodes = 70, np.arange(141)
@@ -82,6 +88,10 @@ def test_many_rows_of_deep_trees_get_what_each_gets_alone():
     assert abs(e.residual).max() < 1e-12
 
 
+def wide(random):
+    return as_network(random_trees(random, 5, 1), 5, [0.0])
+
+
 def dense(random, inputs, outputs):
     return gf.layer(random.normal(size=(outputs, inputs + 1))).init(dtype="float64")
 
@@ -94,7 +104,7 @@ def dense(random, inputs, outputs):
             True,
         ),
         (lambda f, g, r: f >> gf.activation("exp"), False),
-        (lambda f, g, r: gf.graph(lambda x: g(gf.concat(f(x), x[1:]))), False),
+        (lambda f, g, r: gf.graph(lambda x: wide(r)(gf.concat(f(x), x))), False),
         (lambda f, g, r: dense(r, 4, 4) >> f >> dense(r, 1, 2), None),
         (lambda f, g, r: gf.graph(lambda x: f(x) + x[:1]), None),
     ],

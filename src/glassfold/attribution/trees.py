@@ -8,7 +8,7 @@ mean output over the background.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
@@ -25,7 +25,8 @@ from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network
 from glassfold.flat_graph.builder import GraphBuilder
-from glassfold.flat_graph.forests.operation import ForestOp
+from glassfold.flat_graph.forests.operation import ForestOp, ForestSum
+from glassfold.flat_graph.forests.paths import Paths
 from glassfold.flat_graph.forests.shapley import shapley_values
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.lookup import LookupOp
@@ -93,6 +94,16 @@ def _dependence(node: Operation, sources: list[Bools]) -> Bools:
             reads[trees.features[~trees.is_leaf, None], firsts + np.arange(forest.width)[None]] = 1
             return (sources[0].reshape(-1, inputs) @ reads > 0).reshape(-1, node.size)
     return np.hstack(sources).any(1, keepdims=True).repeat(node.size, 1)
+
+
+def _mean(forest: ForestSum, xs: Floats) -> Floats:
+    """Return a forest's mean output, which is much quicker to find than that of each row."""
+    trees = forest.trees
+    terms = forest.values * Paths(trees, np.arange(xs.shape[1])).frequencies(xs)[:, None]
+    return (
+        forest.total(np.add.reduceat(terms, (trees.roots + np.arange(len(trees))) // 2)[None])[0]
+        + forest.bias
+    )
 
 
 class _Ends(NamedTuple):
@@ -196,11 +207,14 @@ class TreeShapley:
             np.split(graph.predict(flat(problem.net.dom, store).astype(problem.dtype)), cuts, 1)
             for store in (problem.xs, problem.against)
         )
-        ys, before = (
-            np.hstack([node.forest(x) for node, x in zip(forests, each, strict=True)])
-            for each in (xs, others)
+
+        def outputs(how: Callable[[ForestSum, Floats], Floats], given: list[Floats]) -> Floats:
+            return np.hstack([how(node.forest, x) for node, x in zip(forests, given, strict=True)])
+
+        ys = outputs(ForestSum.__call__, xs)
+        before = np.broadcast_to(
+            outputs(ForestSum.__call__ if is_paired else _mean, others), ys.shape
         )
-        before = before if is_paired else before.mean(0, keepdims=True).repeat(len(ys), 0)
         starts, ends = link.values(before), link.values(ys)
         index, seed = chosen_outputs(problem.index, ends[-1])
         cuts_after = np.cumsum([forest.size for forest in forests])[:-1]

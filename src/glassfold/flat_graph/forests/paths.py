@@ -11,7 +11,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 
 KEY_BITS = 16  # the tests of a block whose rows are sorted into kinds
 _DEEPEST_KEYED = 12  # a longer path leaves too few bits for its neighbours
-_STEPS_AT_ONCE = 2**19
+_STEPS_AT_ONCE, _BITS_AT_ONCE = 2**19, 2**26
 
 
 def distinct_in_rows(matrix: Any, filler: int) -> tuple[Any, Ints]:
@@ -93,6 +93,21 @@ class Paths:
         if len(sets := np.flatnonzero(self.trees.cut_counts[tests] != 1)):
             answers[sets] = sides.take(starts[tests[sets], None] + read[sets]).view(bool)
         return answers
+
+    def frequencies(self, xs: Floats) -> Floats:
+        """Return the share of the rows that reach each leaf. A set of rows is a string of bits."""
+        trees, bins, counts = self.trees, self.bins(xs), np.zeros(self.trees.leaf_count)
+        tests, which = np.unique(self._tests[~trees.is_leaf], return_inverse=True)
+        places, step = np.cumsum(~trees.is_leaf) - 1, max(8, _BITS_AT_ONCE // len(self.depths))
+        for some in np.split(bins, range(step, len(xs), step), axis=1):
+            answers = np.packbits(self.go_right(tests, some), axis=1)
+            reach = np.empty((len(self.depths), answers.shape[1]), np.uint8)
+            reach[trees.roots] = np.packbits(np.ones((1, some.shape[1]), bool), axis=1)
+            for splits in trees.levels:
+                right = (here := reach[splits]) & answers[which[places[splits]]]
+                reach[trees.left[splits]], reach[trees.left[splits] + 1] = here ^ right, right
+            counts += np.bitwise_count(reach[trees.is_leaf]).sum(1, dtype=np.uint32)
+        return counts / len(xs)
 
     def blocks(self, size: int, are_keyed: bool) -> Iterator[Block]:
         """Yield the leaves in blocks of `size`. If `are_keyed`, those with short paths come in
