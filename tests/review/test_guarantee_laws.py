@@ -13,7 +13,11 @@ import pandas as pd
 import pytest
 from samples import notes, trained
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import (
+    GradientBoostingRegressor,
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -59,7 +63,9 @@ def base(net, target):
     options |= {"threshold": 0.4} if target == "two" else {}
     if net == "random forest":
         encoder = make_column_transformer((OneHotEncoder(), [2, 3]), remainder="passthrough")
-        source = make_pipeline(encoder, RandomForestClassifier(6, max_depth=3, max_features=1, random_state=0))
+        source = make_pipeline(
+            encoder, RandomForestClassifier(6, max_depth=3, max_features=1, random_state=0)
+        )
         with notes():
             data = rows.assign(y=ys[target])
             return gf.import_model(source.fit(rows, data.y), data, "y", **options)
@@ -332,3 +338,16 @@ def test_a_network_is_compared_with_trees_that_read_its_flag_as_a_number(is_firs
     assert found.proved_difference >= found.found_difference >= 0.98 * gap
     rows = [found.counterexample]
     assert abs(measure(one, rows) - measure(other, rows)) > 0.98 * gap
+
+
+def test_near_its_rows_a_forest_with_blanks_decides_every_one():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.uniform(0, 9, (400, 2)), columns=["a", "b"])
+    data = rows.assign(a=rows.a.where(rows.b > 2), y=np.sin(rows.a * rows.b) > 0)
+    source = HistGradientBoostingClassifier(max_iter=40).fit(data[["a", "b"]], data.y)
+    with notes():
+        found = gf.import_model(source, data, "y").verify(data[:60], vary={"b": 0.2}, timeout=20)
+    steps = np.linspace(-0.2, 0.2, 401)
+    moved = data[:60].loc[np.repeat(range(60), 401), ["a", "b"]]
+    said = source.predict(moved.assign(b=moved.b + np.tile(steps, 60))).reshape(60, -1)
+    assert [row["verdict"] for row in found.rows] == [verdict(len({*each}) == 1) for each in said]

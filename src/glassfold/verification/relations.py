@@ -187,10 +187,10 @@ def prove_relation(
                 f"The claim names entry {max(claim.entries)}, but the input's entries are numbered "
                 f"from 0 to {len(places) - 1}."
             )
-        network = EncodedNet(graph, np.arange(graph.inputs), lambda x: x, runner(net, frame))
         share = clock.share(1 / (len(graphs) - done))
         boxes = typed.region.boxes[rows]
         domain = typed.region.domain.within(boxes, graph.is_token)
+        network = EncodedNet.of_entries(graph, domain, runner(net, frame))
         job = jobs.ProofJob(
             Region.of_variables(domain, boxes, boxes.lower[:0]), network, share, seed
         )

@@ -11,7 +11,7 @@ from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.encoded import NO_OWNER, EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder, is_pairwise
 from glassfold.verification.guarantees.jobs import (
@@ -62,7 +62,7 @@ def _on_variables(network: EncodedNet, variables: Ints) -> EncodedNet:
     these positions."""
     return EncodedNet(
         network.graph,
-        variables[network.owners],
+        np.where(network.owners == NO_OWNER, NO_OWNER, variables[network.owners]),
         lambda points: network.encode(points[:, variables]),
         lambda points: network.run(points[:, variables]),
     )

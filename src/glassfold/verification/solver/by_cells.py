@@ -6,8 +6,9 @@ from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.branch_and_bound import SearchTree
+from glassfold.verification.guarantees.bounds.cells import is_sum
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
-from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
 from glassfold.verification.guarantees.problems import SpecProblem
 from glassfold.verification.guarantees.splitting import search_tree
@@ -20,17 +21,29 @@ def trees_by_cells(prover: Prover, graph: FlatGraph, rows: Ints) -> list[tuple[S
     def run(points: Floats) -> Floats:
         return graph.predict(points.astype(graph.dtype)).astype(DOUBLE)
 
-    if not len(rows := rows[prover.is_wanted[rows].any(1)]):
-        return []
-    boxes = prover.region.outer[rows].mapped(lambda end: end.astype(DOUBLE))
-    domain = prover.region.domain.within(boxes, graph.is_token)
-    network = EncodedNet(graph, np.arange(graph.inputs), np.asarray, run)
-    frontier = Frontier(domain, network, clock=prover.clock)
-    bounder, seed = choose_bounder(frontier), int(prover.random.integers(2**32))
-    return [
-        (search_tree(SpecProblem(frontier, bounder, claim, boxes[at]), seed), rows[at])
-        for claim, at in prover.specification.by_rows(rows)
-    ]
+    rows, searches = rows[prover.is_wanted[rows].any(1)], []
+    outer = prover.region.outer.mapped(lambda end: end.astype(DOUBLE))
+    flags = outer[rows][:, _added_tokens(graph)]
+    _, kinds = np.unique(np.hstack([flags.lower, flags.upper]), axis=0, return_inverse=True)
+    for group in (rows[kinds == kind] for kind in np.unique(kinds)):
+        boxes, seed = outer[group], int(prover.random.integers(2**32))
+        domain = prover.region.domain.within(boxes, graph.is_token)
+        frontier = Frontier(domain, EncodedNet.of_entries(graph, domain, run), clock=prover.clock)
+        bounder = choose_bounder(frontier)
+        for claim, at in prover.specification.by_rows(group):
+            problem = SpecProblem(frontier, bounder, claim, boxes[at])
+            searches.append((search_tree(problem, seed), group[at]))
+    return searches
+
+
+def _added_tokens(graph: FlatGraph) -> Ints:
+    """Return the tokens whose lookups are added to a number before a forest reads it, as a table's
+    flags for blank cells are. Among rows that agree on them, it reads one variable."""
+    entries = np.arange(graph.inputs)
+    separable = find_separable(EncodedNet(graph, entries, np.asarray, np.asarray))
+    mixing = (node for i, node in enumerate(graph.nodes) if i not in separable and is_sum(node))
+    added = [separable[s] for node in mixing for s in node.sources if s in separable]
+    return np.flatnonzero(graph.is_token & np.isin(entries, np.hstack([[], *added])))
 
 
 def collect(prover: Prover, graph: FlatGraph, tree: SearchTree, rows: Ints) -> None:

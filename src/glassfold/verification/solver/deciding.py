@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from glassfold.flat_graph.forests.operation import ForestOp
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
 from glassfold.verification.bounding.alpha_crown import NARROW, Effort
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
+from glassfold.verification.guarantees.bounds.encoded import has_forests
 from glassfold.verification.guarantees.jobs import SPARE_IF_TIGHT
 from glassfold.verification.region import Region
 from glassfold.verification.result import Result
@@ -31,7 +31,7 @@ def solve(prover: Prover) -> Result:
     # One range, with nothing claimed of it, may have all the time that someone chose to give.
     wants_range = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
     graph = prover.graphs[0][0]
-    if any(isinstance(node, ForestOp) for node in graph.nodes):
+    if has_forests(graph):
         return _solve_by_cells(prover, math.inf if wants_range else SPARE_IF_TIGHT * is_one)
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()

@@ -10,7 +10,7 @@ from glassfold.flat_graph.forests.operation import ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import IdentityMap
 from glassfold.flat_graph.lookup import LookupOp
-from glassfold.flat_graph.operations import AffineOp, ConstantOp, GatherOp
+from glassfold.flat_graph.operations import AffineOp, ConstantOp, GatherOp, Operation
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
@@ -26,15 +26,20 @@ class Reading(NamedTuple):
     variable: int
 
 
+def is_sum(node: Operation) -> bool:
+    """Tell whether a node adds two operands, entry by entry."""
+    is_plain = isinstance(node, AffineOp) and isinstance(node.maps.exact, IdentityMap)
+    return is_plain and len(node.sources) == 2
+
+
 def exact_nodes(graph: FlatGraph, separable: Mapping[int, Ints]) -> list[int]:
     """Return those of the `separable` nodes that every run rounds in the same way, and that never
     fall as their variable rises: copies, lookups and sums of two numbers."""
     exact = [0]
     for i in separable:
         node = graph.nodes[i]
-        is_sum = isinstance(node, AffineOp) and isinstance(node.maps.exact, IdentityMap)
-        is_exact = isinstance(node, GatherOp | LookupOp | ConstantOp)
-        if (is_exact or (is_sum and len(node.sources) == 2)) and set(node.sources) <= set(exact):
+        is_exact = isinstance(node, GatherOp | LookupOp | ConstantOp) or is_sum(node)
+        if is_exact and set(node.sources) <= set(exact):
             exact.append(i)
     return exact
 

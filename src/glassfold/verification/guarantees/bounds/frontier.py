@@ -32,11 +32,10 @@ from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain, Variable, to_keys
-from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.encoded import NO_OWNER, EncodedNet
 from glassfold.verification.guarantees.bounds.forests import DomainForests
 
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
-_NO_OWNER = -1
 _ENTRIES_AT_ONCE = 2**22
 
 
@@ -45,7 +44,7 @@ def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
     `xs` has those indices for the node's operands. Return None if an entry depends on several
     variables, or the node is not piecewise linear."""
     if isinstance(node, ConstantOp):
-        return np.full(node.size, _NO_OWNER)
+        return np.full(node.size, NO_OWNER)
     if isinstance(node, GatherOp):
         return node.evaluate(xs)  # type: ignore[arg-type, return-value]
     if isinstance(node, LookupOp):
@@ -56,11 +55,11 @@ def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
         return None
     # The terms of an entry have one owner if the owners' numbers have no variance.
     reads = replace(node.maps.exact, weight=1.0 * (node.maps.exact.weight != 0))
-    moments = sum((x != _NO_OWNER) * np.array([x**0, x, x**2], float) for x in xs)
+    moments = sum((x != NO_OWNER) * np.array([x**0, x, x**2], float) for x in xs)
     count, total, squares = reads.apply(np.asarray(moments))
     owners = np.rint(total / np.maximum(count, 1))
     is_one = np.array_equal(total, count * owners) and np.array_equal(squares, count * owners**2)
-    return np.where(count > 0, owners, _NO_OWNER).astype(int) if is_one else None
+    return np.where(count > 0, owners, NO_OWNER).astype(int) if is_one else None
 
 
 def find_separable(
