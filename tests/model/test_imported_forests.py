@@ -55,6 +55,8 @@ def test_a_forest_alone_reads_categories_and_sends_new_blanks_its_own_way(tmp_pa
     model = gf.Model.load(tmp_path / "model.gf")
     assert_agrees(model, source, awkward_rows(model), tmp_path)
     assert [column.extent.allows_missing for column in model._task.columns[:3]] == [1, 0, 0]
+    assert "taken as" not in str(model.explain(LOANS, row=1))  # its income is blank
+    assert not model._task.columns[3].allows_blank
     assert model.verify(increasing="debt").verdict == "proved"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.forest import Forest
+from glassfold.core.primitives.weighted import vector_size
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.wiring import graph
@@ -200,9 +201,8 @@ def sum_of_effects(
         return inputs.sum_of(effects, constant)
     zero, features = 0 * constant, inputs.features()
     staircases = [inputs.staircase(i, effect, zero) for i, effect in enumerate(effects)]
-    trees = features >> forest_of_staircases(
-        staircases, constant, features.cod.size, inputs.largest
-    )  # type: ignore[union-attr]
+    count = vector_size(features.cod)
+    trees = features >> forest_of_staircases(staircases, constant, count, inputs.largest)
     if not any(effect.slope is not None and effect.slope.any() for effect in effects):
         return trees
     slopes = [e.mapped(np.zeros_like)._replace(slope=e.slope, cuts=None) for e in effects]

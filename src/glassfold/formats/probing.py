@@ -39,12 +39,12 @@ def find_cuts(function: BlackBox, probes: Floats, most: int) -> Floats | None:
     >>> find_cuts(lambda xs: (3 * xs >= 6)[:, None], GRID, 10).tolist()
     [1.9999999999999998]
     """
-    points, cuts = _ranks(np.unique(probes))[None], []
+    points, cuts = _ranks(np.unique(probes))[None], list[Any]()
     results = function(_floats(points[0]))[None]
     while True:
         gaps, at = np.nonzero((results[:, :-1] != results[:, 1:]).any(2))
         lows, widths = points[gaps, at], points[gaps, at + 1] - points[gaps, at]
-        if len(lows) + sum(map(len, cuts)) > most:
+        if len(lows) + sum(len(found) for found in cuts) > most:
             return None
         cuts.append(lows[widths == 1])
         if not (is_open := widths > 1).any():
@@ -115,7 +115,8 @@ def stored_values(step: Any, column: tuple[int, int] | None = None) -> tuple[Flo
         if isinstance(value, str):
             texts[str(value)] = None
         elif isinstance(value, numbers.Real):
-            arrays.append(np.array([min(abs(value), 1e300) * (-1 if value < 0 else 1)], float))
+            with contextlib.suppress(OverflowError):
+                arrays.append(np.array([float(value)]))
         elif depth < 16 and id(value) not in seen:
             seen[id(value)] = value  # which keeps it alive, so that its id is not used again
             shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())

@@ -134,6 +134,7 @@ class NumberColumn:
     range: tuple[float, float] | None = None  # the least and the greatest in training
     is_clipped: bool = False  # whether the network clips values to that range
     domain: tuple[float, float, bool, bool] | None = None  # the extent, if not that of training
+    keeps_blank: bool = False  # whether an imported model takes a blank in a way of its own
 
     @property
     def extent(self) -> Extent:
@@ -201,11 +202,15 @@ class NumberColumn:
         if self.is_clipped and self.range:
             ends = [f"{end:.10g}" for end in self.range]
             replacements = np.select([values < self.range[0], values > self.range[1]], ends, "")
-        return np.where(np.isnan(values), f"{self.median:.6g}", replacements)
+        return np.where(
+            np.isnan(values), f"{self.median:.6g}" * (not self.keeps_blank), replacements
+        )
 
     def describe(self) -> str:
         kind = "whole number" if self.extent.is_whole and self.range else "number"
         kind += " from {:.10g} to {:.10g}".format(*self.extent) if self.range else ""
+        if self.keeps_blank:
+            return kind + ", or missing" * self.extent.allows_missing
         return kind + f", {self.median:.6g} and a flag where missing" * self.has_missing
 
 

@@ -73,15 +73,15 @@ def _bent_shapes(curve: BlackBox, xs: Floats, stored: Floats) -> Iterator[_Shape
         first, second = np.diff(curve(points))
         return float(np.log(second / first))
 
-    rate = growth(np.linspace(*nearest, 3)) / (np.ptp(nearest) / 2)
+    rate = growth(np.linspace(nearest[0], nearest[1], 3)) / float(np.ptp(nearest) / 2)
     yield from (_Shape("exp", scale=scale) for scale in (1.0, rate) if np.isfinite(scale))
     yield from (_Shape("tanh", scale=scale) for scale in (1.0, 0.5))  # the second is a sigmoid
     stored = stored[:32]
     for pole in np.r_[0, -1, 1, stored, -stored, -1 / stored, 1 / (2 - stored)].tolist():
-        if np.isfinite(pole) and not xs[0] < pole < xs[-1]:
+        if np.isfinite(pole) and not xs[0] <= pole <= xs[-1]:
             sign = 1.0 if pole <= xs[0] else -1.0
             yield from (_Shape(name, 1, sign, -sign * pole) for name in _WITH_POLES)
-            distances = np.geomspace(*np.abs(near - pole) + 1e-300, 3)
+            distances = np.geomspace(abs(near[0] - pole), abs(near[1] - pole), 3)
             exponent = growth(pole + sign * distances) / np.log(distances[1] / distances[0])
             if np.isfinite(exponent):
                 scale = sign / (abs(pole) or 1)  # so that a high power does not overflow

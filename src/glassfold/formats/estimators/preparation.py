@@ -216,8 +216,8 @@ class Preparation:
         layers = graph(lambda x: bend(x)).init(Array(size), dtype=DOUBLE)
         if (rest := _remainder(total, layers, run, trials)) is not None:
             total = _side_by_side([total, rest])
-            layers = graph(lambda x: bend(x[:size]) + x[size:])
-            layers = layers.init(Array(len(total.constant)), dtype=DOUBLE)
+            completed = graph(lambda x: bend(x[:size]) + x[size:])
+            layers = completed.init(Array(len(total.constant)), dtype=DOUBLE)
         rows = trials.random_rows(_TRIAL_ROWS)
         theirs = quietly(run, trials.table(rows, _TRIAL_ROWS))
         ours = np.asarray(layers.batch(total.at(rows)))

@@ -80,13 +80,14 @@ def _curve_layers(
 
     def run(place: int, xs: Floats) -> Floats:
         rows = pd.DataFrame(given).iloc[[row] * len(xs)].reset_index(drop=True)
-        rows.isetitem(place, xs)  # type: ignore[arg-type]
+        rows.isetitem(place, xs)
         return as_floats(quietly(function, rows if hasattr(given, "iloc") else rows.to_numpy()))
 
     results = as_floats(quietly(function, given.copy()))
     bias, count = results[row].copy(), numbers.shape[1]
     weights, staircases = dict[CurveTerm, Floats](), list[Staircase]()
-    for place in np.flatnonzero(numbers.any(0) | pd.DataFrame(given).dtypes.eq(float)).tolist():
+    is_float = np.array([dtype.kind == "f" for dtype in pd.DataFrame(given).dtypes])
+    for place in np.flatnonzero(numbers.any(0) | is_float).tolist():
         stored, _ = stored_values((step, knots), (place, count))
         read = lambda xs, place=place: run(place, xs)  # noqa: E731
         try:

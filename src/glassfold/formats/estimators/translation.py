@@ -92,8 +92,8 @@ class ConvertedEstimator:
         joining = graph(lambda ys: combine(ys) if len(nets) > 1 else combine([ys]))
         first, parts = nets[0], [named(f"fold_{i + 1}", net) for i, net in enumerate(nets)]
         if len(nets) > 1:
-            first = graph(lambda row: tuple(net(row) for net in parts))
-            first = first.init(inputs.dom, dtype=DOUBLE)
+            folds = graph(lambda row: tuple(net(row) for net in parts))
+            first = folds.init(inputs.dom, dtype=DOUBLE)
         return with_link(first >> frozen(joining.init(first.cod, dtype=DOUBLE)), link)
 
     def source_table(self, table: Any) -> Any:
@@ -159,10 +159,10 @@ def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEst
 
     def outputs(steps: list[Any], key: int | str) -> pd.Series:
         assert sample is not None
-        if all(map(is_passthrough, steps)):
-            names = _input_columns(source)[0] or sample.names
-            return sample.read(key if isinstance(key, str) else names[min(key, len(names) - 1)])
         names, _ = _input_columns(source)
+        if all(map(is_passthrough, steps)):
+            names = names or sample.names
+            return sample.read(key if isinstance(key, str) else names[min(key, len(names) - 1)])
         table = pd.DataFrame({name: sample.read(name) for name in names or sample.names})
         given = quietly(functools.partial(transform, steps), table if names else table.to_numpy())
         given = pd.DataFrame(given.toarray() if hasattr(given, "toarray") else given)
@@ -171,10 +171,9 @@ def convert_estimator(source: Any, sample: Sample | None = None) -> ConvertedEst
 
     assembly = take_apart(source, [], sample and outputs)
     first = assembly.members[0]
+    names, count = _input_columns(source)
     if isinstance(first, ForestMember) and not first.steps:
-        names, count = first.forest.names and [*first.forest.names], first.forest.feature_count
-    else:
-        names, count = _input_columns(source)
+        names, count = list(first.forest.names or ()), first.forest.feature_count
     if sample and not names and count not in (None, len(sample.names)):
         raise GlassfoldError(
             f"The model was fitted on {counted(count, 'column')} without names, but "

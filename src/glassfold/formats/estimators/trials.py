@@ -80,18 +80,19 @@ class Trials:
         `sample` is tried as float32, since a scaler then rounds in another way.
         """
         self.names, self._has_names, self._run, self._uses = names, has_names, run, uses
-        read = sorted((uses.numbers | uses.opaque | uses.categories.keys()) - {None})  # type: ignore[type-var]
-        given: dict[Any, Any] = {i: sample.read(names[i]) for i in read} if sample else {}  # type: ignore[index]
+        used = uses.numbers | uses.opaque | uses.categories.keys()
+        read = [i for i in range(len(names)) if i in used]
+        given = {i: sample.read(names[i]) for i in read} if sample else {}
         self._singles = {i for i in given if for_trees and given[i].dtype == np.float32}
         stored, self._texts = stored_values(steps)
         self._stored = stored[: 4 * _MOST_PROBES if for_trees or uses.opaque else 64]
         declared = {i for i in given if sample and names[i] in sample.categorical}
-        self.columns = {i: self._guess(i, given.get(i), i in declared) for i in read}  # type: ignore[arg-type]
+        self.columns = {i: self._guess(i, given.get(i), i in declared) for i in read}
         self._choose_base()
         self.columns = {i: self._settle(i, i in declared) for i in self.columns}
-        for i in sorted(uses.opaque & self.columns.keys()):  # type: ignore[type-var]
-            if sample and len(self.columns) > 1 and not self.changed_by(run, i).any():  # type: ignore[arg-type]
-                del self.columns[i]  # type: ignore[arg-type]
+        for i in read if sample else ():
+            if i in uses.opaque and len(self.columns) > 1 and not self.changed_by(run, i).any():
+                del self.columns[i]
         for i, column in self.columns.items():
             if odd := [
                 v for v in column.values if not isinstance(v, str | numbers.Real | np.bool_)
@@ -198,7 +199,7 @@ class Trials:
             return np.asarray(values, np.float32) if i in self._singles else values
 
         frame = pd.DataFrame({i: column(i) for i in range(len(self.names))}, range(rows))
-        return frame.set_axis(self.names, axis=1) if self._has_names else frame.to_numpy()
+        return frame.set_axis([*self.names], axis=1) if self._has_names else frame.to_numpy()
 
     def base(self, i: int) -> Any:
         return self._base[i]

@@ -124,7 +124,8 @@ def column_of(
         value = float(np.nan_to_num(cells.numbers()[0]))
         column = NumberColumn(cells.name, value, 0.0, False, range=(value, value))
     # The domain has blanks only if the data has them, though the source may take them anyway.
-    return replace(column.covering(whole), has_missing=share.blank is not None), share
+    takes_blank = share.blank is not None
+    return replace(column.covering(whole), has_missing=takes_blank, keeps_blank=takes_blank), share
 
 
 def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:

@@ -43,7 +43,8 @@ class TableInputs:
         rows: Any = effect.rows
         unseen = next(row for row in (effect.unseen, unseen, rows.mean(0)) if row is not None)
         blanks = self.layout.columns[column].token_counts[0] - len(rows) - 1
-        return np.vstack([rows, *[effect.blank] * blanks, unseen])
+        blank: list[Any] = [effect.blank] * blanks
+        return np.vstack([rows, *blank, unseen])
 
     def staircase(self, column: int, effect: ColumnEffect, missing: Floats) -> Staircase:
         feature = feature_owners(self.layout).tolist().index(column)
