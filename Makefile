@@ -8,7 +8,7 @@ SOUNDNESS := tests/verification/test_soundness.py
 SLOW := $(addprefix tests/, test_dependencies.py test_docs.py cli/test_cli.py training/test_scaling.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) layers/test_transformer.py \
 	$(addprefix model/test_, importing.py models.py) \
-	$(addprefix review/test_, cleaning.py drift_and_compare.py findings.py guarantees.py privacy.py report_faults.py) \
+	$(addprefix review/test_, cleaning.py drift_and_compare.py explaining_trees.py findings.py guarantees.py privacy.py report_faults.py) \
 	$(addprefix tasks/test_, many_series.py table_networks.py table_roles.py))
 EXAMPLES ?= 30
 TERMS ?= 5000

@@ -53,7 +53,7 @@ class ColumnScorer:
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
         if self.scale is not None:  # rows with one score all take the output at their middle rank
             scores, outputs = self.scale
-            ends = (scores.searchsorted(_order(answers), side) for side in ("left", "right"))  # type: ignore[call-overload]
+            ends = (scores.searchsorted(_order(answers), side) for side in ("left", "right"))
             answers = outputs[(sum(ends) - 1) // 2]
         return outcomes(self.target, answers, examples.ys)
 

@@ -177,7 +177,7 @@ def _read_mixed(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats)
     if listed is None:
         raise _unlike_error(*columns)
     category, numbers = listed
-    typical = typical if at else numbers.searchsorted(np.nan_to_num(typical, nan=ABSENT))
+    typical = typical if at else 1.0 * numbers.searchsorted(np.nan_to_num(typical, nan=ABSENT))
     read = _read_category([category if i == at else columns[i] for i in (0, 1)], cells, typical)
     return read._replace(tokens=[numbers[t] if i == at else t for i, t in enumerate(read.tokens)])
 

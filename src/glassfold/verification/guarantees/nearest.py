@@ -110,11 +110,11 @@ class NearestProblem(DomainProblem):
         is the distance to the box, once the parts in which some margin is above 0 are cut off."""
         margins = np.array([b.constant + ball.lowest(b.costs).sum(1) for b in bounds]) + constants.T
         left = ball.parts
-        for bound, margin in zip(bounds, margins, strict=True):
-            left = left.cut(bound.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
+        for lower, margin in zip(bounds, margins, strict=True):
+            left = left.cut(lower.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
         nearest = np.clip(self.metric.origin[None], left.lower, left.upper)
         least = np.where(margins.max(0) > 0, np.inf, self.metric(nearest) * (1 - 1e-12))
-        points = np.array([bound.points for bound in bounds])
+        points = np.array([lower.points for lower in bounds])
         bound = Bound(np.minimum(least, enough), left, np.zeros(nearest.shape), points)
         weights = self.claim.specification.weights(margins) + 1e-3
         branchings = [each.branching for each in bounds if each.branching]

@@ -253,13 +253,12 @@ class SpecProblem(ClaimProblem):
         weights = specification.weights(margins)[[*gains_of]] + 1e-3
         gains = np.einsum("mr,mrv->rv", weights, np.array([*gains_of.values()]))
         if branchings:
-            least = specification.combined(margins)
-            bound = Bound(least, left, gains, np.array(points))
-            bound = with_forest_cuts(
-                bound, parts, [*branchings.values()], weights, len(margins) == 1
+            whole = Bound(specification.combined(margins), left, gains, np.array(points))
+            whole = with_forest_cuts(
+                whole, parts, [*branchings.values()], weights, len(margins) == 1
             )
-            bound = bound._replace(gains=favour_ties(self.domain, bound.gains, points[0]))
-            return self._settle_constant(bound, parts, clauses, enough)
+            whole = whole._replace(gains=favour_ties(self.domain, whole.gains, points[0]))
+            return self._settle_constant(whole, parts, clauses, enough)
         if self.is_tight:
             # With exact bounds, the gap is that the margins are least at different points; or if
             # there is only one, the allowance for rounding, which only enumeration removes.

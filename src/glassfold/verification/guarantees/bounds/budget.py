@@ -21,7 +21,9 @@ def affordable_moves(
     distance is left for the others. Return each cut's gain and place, and a point to try: it makes
     the moves that pull most for their distance, while they fit in the `room`.
     """
-    nearest, wanted, forests = ends.lower, ends.upper, ball.frontier.forests
+    nearest: Floats = ends.lower
+    wanted: Floats = ends.upper
+    forests = ball.frontier.forests
     costs = metric.each(wanted) - metric.each(nearest)
     shares = (costs / room[:, None]).clip(0, 1) * (costs.sum(1) > room)[:, None]
     others = np.sum(pulls * (shares > 0), axis=1, keepdims=True) - pulls
