@@ -83,7 +83,7 @@ def test_weights_count_and_one_of_zero_leaves_its_row_out():
 
 
 @pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
-def test_a_mixed_frame_gets_the_ensemble_with_its_options():
+def test_a_mixed_frame_gets_the_blend_with_its_options():
     data, fresh = customers(400), customers(100, 1)
     xs, ys = (
         data[["spend", "colour", "member", "age", "joined"]],

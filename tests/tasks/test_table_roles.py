@@ -166,7 +166,7 @@ def test_cross_validation_is_the_mean_of_models_that_are_trained_afresh():
         ({"ignore": "spend", "increasing": "spend"}, "both ignore and increasing"),
         ({"increasing": "spend", "decreasing": "spend"}, "both increasing and decreasing"),
         ({"increasing": "colour"}, "'colour' must be numeric"),
-        ({"increasing": "spend", "net": "mlp"}, "ensemble and additive"),
+        ({"increasing": "spend", "net": "mlp"}, "forest and additive"),
         ({"vary": {"spend": 1}, "net": "additive"}, "does not go with the additive"),
         ({"net": "additve"}, "Did you mean 'additive'"),
         ({"weight": "age"}, "at least 0, but column 'age'"),

@@ -24,6 +24,7 @@ _MOST_FOR_EXTRA = 80_000  # cells times outputs. Past this, extra trees cost mor
 _SHARE = 1.5  # the ensemble's usual weight, over that of one kind of trees
 _SPREAD = 0.15  # the standard deviation of a weight's prior
 _LEAST_WEIGHT = 0.05
+_MOST_RATIO = 4
 
 
 def train_forest(trees: TableTrees, epochs: int | None, show: Show) -> TrainedEnsemble:
@@ -39,14 +40,17 @@ def blend(
 ) -> TrainedEnsemble:
     """Return the weighted sum of an ensemble and some trees, without any part of little weight.
 
-    If the ensemble's predictions are always positive, trees that predict a held-out row below 0 are
-    left out too.
+    If the ensemble's predictions are always positive, so that ratios matter, trees are left out too
+    unless every held-out prediction of theirs is within a small factor of the ensemble's.
     """
-    parts = _grow(trees, epochs, show) if trees.units <= FEW_CLASSES else []
-    if not (parts := [part for part in parts if not is_positive or part.held_out.min() >= 0]):
-        return ensemble
     outputs, places = ensemble.held_out[0], ensemble.held_out[1].searchsorted(trees.held)
     zs = (np.diff(outputs) if trees.target.outputs == 2 else outputs)[places]
+    parts = _grow(trees, epochs, show) if trees.units <= FEW_CLASSES else []
+    if is_positive:
+        low, high = zs / _MOST_RATIO, zs * _MOST_RATIO
+        parts = [part for part in parts if np.all((low < part.held_out) & (part.held_out < high))]
+    if not parts:
+        return ensemble
     network = Part([], np.zeros(trees.units), zs)
     (weight, *_), part = _stack(trees, [network, *parts], np.array([_SHARE] + [1] * len(parts)))
     if not part.trees:
