@@ -352,7 +352,8 @@ class CategoryColumn:
         if (plain := text_key(text)) in self._places:
             return plain
         if self.matching == "number" and np.isfinite(number := pd.to_numeric(text, "coerce")):
-            return plain_number(float(number))
+            plain = plain_number(float(number))
+            return FLAGS.get(plain, plain) if self.is_flag else plain
         level = category_key(text)
         level = FLAGS.get(level, level) if self.is_flag else level
         # A level may be "#num!", which is otherwise a blank, or begin with an apostrophe.
