@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -112,7 +112,7 @@ class Explainer:
             how=self._how(),
             scores=_entries(picture, row),
             _details=details | ({"ids": ids} if (ids := self.subject.ids(position)) else {}),
-            _picture=picture.html(scores, by_part),
+            _draw=partial(picture.html, scores, by_part),
             **row.sums,
         )
 
@@ -161,7 +161,7 @@ class Explainer:
                 {"feature": features[i].name, "score": float(means[i])}
                 for i in np.argsort(-means, kind="stable")
             ],
-            _picture=picture.html(means),
+            _draw=partial(picture.html, means),
             **figures,
         )
 

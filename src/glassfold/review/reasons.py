@@ -1,7 +1,7 @@
 """A model's explanation in the user's terms: of one row, or as a ranking over a file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -38,7 +38,7 @@ class Reasons:
     checks: Checks | None = None
     how: str | None = None  # what was computed, for a model that has trees
     _details: dict[str, Any] = field(default_factory=dict)
-    _picture: Markup = field(default_factory=Markup)
+    _draw: Callable[[], Markup] = field(default=Markup, compare=False)  # its templates are slow
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold explain --json` prints."""
@@ -104,5 +104,5 @@ class Reasons:
 
     def _repr_html_(self) -> str:
         return captioned(
-            self._heading() + (self.checks.verdicts if self.checks else []), self._picture
+            self._heading() + (self.checks.verdicts if self.checks else []), self._draw()
         )

@@ -61,7 +61,7 @@ def _solve_by_cells(prover: Prover, spare_seconds: float) -> Result:
     """Decide a claim about a network with forests, which have no gradient and no relaxation."""
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()
-        if len(prover.region) > 1:
+        if len(prover.region) > 1 or not prover.has_ranges:
             prover.bound(Effort(work=0))
         each = [(g, *pair) for g, rows in prover.graphs for pair in trees_by_cells(prover, g, rows)]
         trees, is_union = [tree for _, tree, _ in each], prover.region.is_union
