@@ -351,3 +351,25 @@ def test_near_its_rows_a_forest_with_blanks_decides_every_one():
     moved = data[:60].loc[np.repeat(range(60), 401), ["a", "b"]]
     said = source.predict(moved.assign(b=moved.b + np.tile(steps, 60))).reshape(60, -1)
     assert [row["verdict"] for row in found.rows] == [verdict(len({*each}) == 1) for each in said]
+
+
+def test_a_forest_s_counterfactual_keeps_to_the_domain_and_may_be_a_blank():
+    random, count = np.random.default_rng(0), 500
+    values = {"a": [*range(11), np.nan], "b": range(21), "c": range(15), "when": [16e17, 17e17]}
+    rows = pd.DataFrame({name: random.choice(each, count) for name, each in values.items()})
+    data = rows.assign(y=(rows.a.fillna(12) + rows.b + rows.c > 26) ^ (rows.when > 165e16))
+    source = RandomForestClassifier(5, max_depth=7, random_state=0).fit(rows, data.y)
+    with notes():
+        model = gf.import_model(source, data, "y")
+    grid = pd.DataFrame(itertools.product(*values.values()), columns=list(values))
+    grid = grid[(grid.b != 7) & (grid.when == 16e17)]
+    for a, c in itertools.product((-15, 3), (2, 9, 14)):
+        row = pd.DataFrame([{"a": a, "b": 7, "c": c, "when": 16e17}])
+        with notes():
+            found = model.explain(
+                row, row=1, counterfactual=True, where=["b!=7", "a!=-15"], fixed="when"
+            )
+        moves = (abs(grid.a - a) / 10).fillna(1) + abs(grid.b - 7) / 20 + abs(grid.c - c) / 14
+        least = moves[source.predict(grid) != source.predict(row)].min()
+        assert found.counterfactual["b"] != 7
+        assert found.least_distance == pytest.approx(least) == found.distance

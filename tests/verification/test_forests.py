@@ -190,3 +190,17 @@ def test_each_example_gets_its_own_verdict():
     expected = ["proved" if len(each) == 1 else "refuted" for each in classes]
     assert gf.verify(case.net, gf.around(xs, 0.2), gf.keeps_class()).verdicts == expected
     assert len(set(expected)) == 2
+
+
+def test_one_forest_that_is_read_in_two_ways_is_not_confused_with_itself():
+    inner = as_network([stump(0.5, 0, 1)], 2, [0.0])
+    outer = as_network([stump(0.5, 0, 1)], 1, [0.0])
+    swapped = gf.graph(lambda x: outer(inner(x)) - outer(inner(x[[1, 0]]))).init(inner.dom)
+    square = gf.box([0, 0], [1, 1])
+    assert gf.verify(swapped, square, gf.in_range(low=-0.5)).verdict == "refuted"
+    pair, level = (
+        as_network([stump(0.5, 0, 1)], 2, [0.0, 0.0]),
+        as_network([stump(9, 0, 1)], 2, [0, 0]),
+    )
+    both = gf.graph(lambda x: level(y := pair(x)) + gf.softmax()(y)).init(pair.dom)
+    assert gf.verify(both, square, gf.ignores(0, within=0.01)).verdict == "refuted"

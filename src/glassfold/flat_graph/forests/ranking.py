@@ -155,7 +155,7 @@ class Ranking:
         if len(self._first_words) == self.words:
             others = masks & masks - self.dtype.type(1)
         else:
-            first = self._by_tree(np.minimum, np.where(masks > 0, places, len(self._rising)))
+            first = self._by_tree(np.minimum, np.where(masks > 0, places, len(self._rising) - 1))
             is_first = places == first[:, self._tree_of_words]
             places, others = first, masks & masks - is_first.astype(self.dtype)
         return places - places // (self.bits + 1), self._rising.take(places), self.least(others)

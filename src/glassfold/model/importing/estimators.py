@@ -78,7 +78,9 @@ def load_estimator(
         shares, converted.network, roles, options, converted.classes, finish, has_cuts=has_cuts
     )
     if (forest := converted.bare_forest) and forest.run is None:
-        return loaded._replace(agreement=Agreement(forest.library, None))
+        return loaded._replace(
+            agreement=Agreement(forest.library, None, hindrance=str(forest.hindrance))
+        )
     schema, trials = loaded.task.columns, converted.trials  # type: ignore[union-attr]
     cells = cells_as_given(table, schema, shares)
     # A column that was found to have no effect is given too, in case it has one after all.

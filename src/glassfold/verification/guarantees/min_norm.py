@@ -75,7 +75,8 @@ class MinNormAttack:
     def _accept(self, points: Floats) -> None:
         distances = self.metric(points)
         if distances.min() < self.distance * (1 - 1e-12):
-            distances[~self.claim.violates(points)] = np.inf
+            is_outside = (self.domain.snap(points, self.roots) != points).any(1)
+            distances[is_outside | ~self.claim.violates(points)] = np.inf
             if distances.min() < self.distance:
                 self.best, self.distance = points[distances.argmin()], float(distances.min())
             else:  # the network rounds more than was thought

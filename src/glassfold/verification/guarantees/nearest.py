@@ -10,7 +10,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.budget import affordable_moves
+from glassfold.verification.guarantees.bounds.budget import affordable_moves, nearest_in
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
@@ -112,8 +112,11 @@ class NearestProblem(DomainProblem):
         left = ball.parts
         for lower, margin in zip(bounds, margins, strict=True):
             left = left.cut(lower.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
-        nearest = np.clip(self.metric.origin[None], left.lower, left.upper)
-        least = np.where(margins.max(0) > 0, np.inf, self.metric(nearest) * (1 - 1e-12))
+        left = self.domain.narrow(left)
+        is_gone = (left.lower > left.upper).any(1) | (margins.max(0) > 0)
+        ends = np.where(is_gone[:, None], [ball.homes], [left.lower, left.upper])
+        nearest = nearest_in(self.domain, self.metric, left := Box(*ends))
+        least = np.where(is_gone, np.inf, self.metric(nearest) * (1 - 1e-12))
         points = np.array([lower.points for lower in bounds])
         bound = Bound(np.minimum(least, enough), left, np.zeros(nearest.shape), points)
         weights = self.claim.specification.weights(margins) + 1e-3
@@ -177,8 +180,10 @@ def _narrowed(problem: NearestProblem) -> NearestProblem:
     domain = replace(domain.within(box, np.zeros(len(domain), bool)), ties=domain.ties)
     frontier = Frontier(domain, problem.frontier.network, metric.origin)
     grid = frontier.forests.grid
-    nearest = map(np.clip, metric.origin, grid.starts, grid.stops)
-    distances = [metric.each(xs[:, None], np.array([i]))[:, 0] for i, xs in enumerate(nearest)]
+    cells = enumerate(
+        zip(map(np.clip, metric.origin, grid.starts, grid.stops), grid.stops, strict=True)
+    )
+    distances = [metric.each(np.transpose(ends), np.array([i, i])).min(1) for i, ends in cells]
     frontier.forests.ball = distances, attack.distance
     narrowed = _nearest_problem(frontier, problem.claim.specification, metric)
     narrowed.attack.best, narrowed.attack.distance = attack.best, attack.distance

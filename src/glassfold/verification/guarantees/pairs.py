@@ -189,7 +189,9 @@ def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance)
         bounder, specification = choose_bounder(twin), tolerance.specification(is_symmetric=True)
 
         is_smooth = frontier.is_smooth[originals[len(first) :]].any()
-        is_in_trees = bool(twin.forests) and twin.forests.compares_runs and not is_smooth
+        is_in_trees = (
+            bool(twin.forests) and twin.forests.are_compared(twin.needed) and not is_smooth
+        )
         kind = _UnchangedTrees if is_in_trees else SpecProblem
 
         def seeds(problem: ClaimProblem) -> Floats:

@@ -4,11 +4,19 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats
-from glassfold.verification.domain import ABSENT
+from glassfold.verification.domain import ABSENT, Domain
 from glassfold.verification.guarantees.bounds.hull import Ball
 from glassfold.verification.guarantees.bounds.knapsack import Metric
 
 _EAGERNESS = 2.0  # how much cuts that use up distance are favoured over those at conflicts
+
+
+def nearest_in(domain: Domain, metric: Metric, box: Box) -> Floats:
+    """Return the domain's point in each box that is nearest to the metric's origin. The box's last
+    value is tried too, since a blank may be nearer than any number."""
+    origin = metric.origin[None]
+    tried = np.array([domain.snap(origin, box), domain.snap(origin, box, True), box.upper])
+    return np.take_along_axis(tried, np.argmin([*map(metric.each, tried)], axis=0)[None], 0)[0]
 
 
 def affordable_moves(

@@ -117,7 +117,9 @@ class CellGrid:
         )
 
         def step(xs: Floats, direction: int) -> Floats:
-            return np.where(is_whole, xs + direction, np.nextafter(xs, direction * np.inf))
+            # Past 2⁵³, the next whole number is the next float.
+            is_counted = is_whole & (abs(xs) < 2**53)
+            return np.where(is_counted, xs + direction, np.nextafter(xs, direction * np.inf))
 
         guesses = np.where(is_whole, np.floor(guesses), guesses)
         waiting = [guesses, step(guesses, 1), step(guesses, -1)]

@@ -1,7 +1,7 @@
 """The forests that read a domain's variables directly, as functions of the domain's cells."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, final
 
@@ -46,6 +46,7 @@ class _Derived(NamedTuple):
     reader: ForestSum
     feature: int
     parents: tuple[int, ...]  # the variables that the output depends on
+    reads: tuple[object, ...]  # where each feature lies that the output's trees read
 
 
 def distinct_rows(matrix: Floats) -> tuple[list[tuple[float, ...]], Ints]:
@@ -138,7 +139,7 @@ class DomainForests:
                 placements[feature] = placed[forest, feature, node, entry]
                 continue
             source = self.nodes.index(node)
-            derived = _Derived(source, entry, forest, feature, self._parents(source, entry))
+            derived = _Derived(source, entry, forest, feature, *self._inputs_of(source, entry))
             if known.setdefault(self._name(derived), len(self._derived)) == len(self._derived):
                 self._derived.append(derived)
             axis = self._count + known[self._name(derived)]
@@ -146,16 +147,17 @@ class DomainForests:
         return placements
 
     def _name(self, derived: _Derived) -> tuple[object, ...]:
-        """Two runs of one forest share an output's axis if it reads the same variables in both."""
+        """Two runs of one forest share an output's axis if its trees read the same in both."""
         return self._blocks[derived.source].forest, *derived[1:]
 
-    def _parents(self, block: int, output: int) -> tuple[int, ...]:
+    def _inputs_of(self, block: int, output: int) -> tuple[tuple[int, ...], tuple[object, ...]]:
         forest, (run,) = self._blocks[block]
         trees = forest.trees
         adds = np.flatnonzero((trees.outputs <= output) & (output < trees.outputs + forest.width))
         each = (trees.features[trees.roots[t] :][: trees.sizes[t]] for t in adds)
         features = np.unique(np.concatenate([[-1], *each]))[1:].tolist()
-        return tuple(sorted({v for f in features for v in self._variables_of(run[f].axis)}))
+        parents = sorted({v for f in features for v in self._variables_of(run[f].axis)})
+        return tuple(parents), tuple((run[f].axis, run[f].bins.tobytes()) for f in features)
 
     def _variables_of(self, axis: int) -> tuple[int, ...]:
         return (axis,) if axis < self._count else self._derived[axis - self._count].parents
@@ -183,7 +185,7 @@ class DomainForests:
             return cells
         cells = cells.mapped(lambda end: np.pad(end, [(0, 0), (0, len(self._derived))]))
         interval = functools.cache(lambda source: self._interval(source, cells))
-        for axis, (source, output, reader, feature, _) in enumerate(self._derived, self._count):
+        for axis, (source, output, reader, feature, *_) in enumerate(self._derived, self._count):
             ends = interval(source)[:, output].widened(self.error[self._ends[source] + output])
             cells.lower[:, axis] = reader.trees.bins(feature, np.fmax(ends.lower, -np.inf))
             cells.upper[:, axis] = reader.trees.bins(feature, ends.upper)
@@ -236,12 +238,14 @@ class DomainForests:
             (int(forest.trees.sizes.max() + 1) // 2 for forest, _ in self._blocks), default=0
         )
 
-    @property
-    def compares_runs(self) -> bool:
-        """Whether each forest has a node for the difference between its two runs."""
-        compared = {forest for forest, runs in self._blocks if len(runs) > 1}
-        sources = {self._blocks[each.source].forest for each in self._derived}
-        return all(forest in compared | sources for forest, _ in self._blocks)
+    def are_compared(self, read: Collection[int]) -> bool:
+        """Tell whether each forest among the nodes `read` is one of two runs whose difference has
+        a node too."""
+        nodes, runs = self._network.graph.nodes, dict[int, set[tuple[ForestSum, int]]]()
+        for i, (forest, _) in zip(self.nodes, self._blocks, strict=True):
+            runs[i] = {(forest, source) for source in nodes[i].sources}
+        compared = {run for i in runs if len(nodes[i].sources) > 1 for run in runs[i]}
+        return all(runs[i] <= compared for i in runs if i in read)
 
     def _sum(self, coefficients: tuple[float, ...], stepping: int | None) -> TreeSum:
         parts = []

@@ -153,7 +153,7 @@ class Frontier:
         with np.errstate(all="ignore"):
             nodes = find_separable(network, self._add_kinks)
             graph, self.forests = network.graph, DomainForests(domain, network, nodes)
-            needed = _needed(graph, {*nodes, *self.forests.nodes})
+            self.needed = needed = _needed(graph, {*nodes, *self.forests.nodes})
             cut = [i for i in nodes if i in needed]
             owners = np.maximum(np.concatenate([np.zeros(0, int), *(nodes[i] for i in cut)]), 0)
             order = np.argsort(owners, kind="stable")
