@@ -3,8 +3,8 @@
     python benchmarks/tables.py DATA_FOLDER [--models NAME ...] [--tables NAME ...] [--keep FILE]
 
 The error is 1 − AUC, 1 − accuracy for letters, or RMSE. The model "baseline" is glassfold's own
-boosting baseline. `--untouched` takes the tables on which no default was chosen. These and the peers
-are not installed with glassfold: pip install ISLP catboost lightgbm interpret-core
+boosting baseline. `--untouched` takes the tables on which no default was chosen. These and the
+peers are not installed with glassfold: pip install ISLP catboost lightgbm interpret-core
 """
 
 import argparse

@@ -44,7 +44,7 @@ class OldTrees:
             at = slice(root, end)
             children = np.where(feature[at] < 0, -1, left[at] - root), right[at] - root
             nodes = *children, feature[at], numbers[at], nan_left[at], numbers[at]
-            sets = {node: cuts(root + node) for node in np.flatnonzero(set_[at] >= 0)}
+            sets = {node: cuts(root + node) for node in np.flatnonzero(set_[at] >= 0).tolist()}
             trees.append(DecisionTree(*nodes, i % len(self.start.array), sets))
         return Forest.of(features, *Trees.of(trees), self.start.array)
 

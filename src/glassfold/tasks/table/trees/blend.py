@@ -83,8 +83,8 @@ def _stack(trees: TableTrees, parts: list[Part], shares: Floats) -> tuple[list[f
     parts are calibrated before they are weighed, and so is their sum."""
     ys, weights = trees.rows.ys[trees.held], trees.weights[trees.held]
     each = np.array([_as_outputs(trees, part.held_out) for part in parts])
-    is_classes, shift = isinstance(trees.target, Classes), np.zeros(trees.units)
-    if is_classes:
+    shift: Floats = np.zeros(trees.units)
+    if isinstance(trees.target, Classes):
         fits = [fit_calibration(logits, ys, weights) for logits in each]
         scales, shifts = np.array([f.scale for f in fits]), np.array([f.shift for f in fits])
         mixture = choose_weights(
