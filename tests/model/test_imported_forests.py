@@ -3,9 +3,10 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from pipelines import INPUTS, LOANS, NUMBERS, assert_agrees, awkward_rows, imported, prepared
-from samples import told
+from samples import notes, told
 from sklearn import ensemble, preprocessing
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline, make_union
@@ -131,3 +132,30 @@ def test_a_file_without_names_or_category_values_says_what_was_assumed(monkeypat
         gf.import_model(path, data.assign(home=LOANS.home), "loss")
     with pytest.raises(gf.GlassfoldError, match="4 columns without names"):
         gf.import_model(path, data.assign(more=1), "loss")
+
+
+def test_numbered_classes_are_matched_to_the_words_that_they_fit():
+    xs = pd.DataFrame({"x": np.arange(300.0)})
+    for words in ["good", "bad"], ["low", "medium", "high"]:
+        codes = xs.x.astype(int) * len(words) // 300
+        source = ensemble.GradientBoostingClassifier(n_estimators=5).fit(xs, codes)
+        data = xs.assign(y=np.array(words)[codes])
+        with notes():
+            assert list(gf.import_model(source, data, "y").predict(xs)) == list(data.y)
+    with notes():  # numbers that the data has too are never swapped
+        model = gf.import_model(source, xs.assign(y=2 - codes), "y")
+        assert list(model.predict(xs)) == list(codes)
+
+
+def test_a_category_that_catboost_may_know_is_refused_and_not_guessed():
+    catboost = pytest.importorskip("catboost")
+    data = pd.DataFrame({"town": [*"abcd"] * 50, "flag": [0, 0, 1, 1, 1] * 40})
+    data["y"] = (data.town == "d") ^ (data.flag == 1)
+    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
+    source = catboost.CatBoostClassifier(10, cat_features=["town", "flag"], **quiet)
+    source.fit(data[["town", "flag"]], data.y)
+    with notes():
+        model = gf.import_model(source, data[data.town != "d"], "y")
+        with pytest.raises(gf.GlassfoldError, match=r"'d' .* may know that category"):
+            model.predict(data)
+        assert len(gf.import_model(source, data, "y").predict(data.assign(town="e"))) == 200

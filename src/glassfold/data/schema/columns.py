@@ -332,6 +332,9 @@ class CategoryColumn:
     has_unnamed: bool = False  # whether the data had values in neither `levels` nor `rare`
     matching: Matching = "loose"  # an imported encoder's categories match as it matches them
     allows_blank: bool = True  # whether the level "", if there is one, is in the domain
+    is_incomplete: bool = (
+        False  # whether an imported model knows categories that it has no name for
+    )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -415,6 +418,12 @@ class CategoryColumn:
         if (unseen := places < 0).any():
             where = f"Column {cells.name!r} of {cells.source}"
             values = listed(sorted(set(cells.texts()[unseen])), most=3)
+            if self.is_incomplete and (is_word := unseen & ~cells.blank()).any():
+                raise GlassfoldError(
+                    f"{where} has {cells.example(is_word)}, which was not in the data that the "
+                    "model was imported with. The original model may know that category, so import "
+                    "it again with the data that it was trained on."
+                )
             what = f"a value not seen in training ({values}), handled as unknown"
             if self.pools_rare:
                 what = f"a value seldom or never seen in training ({values}), taken as 'other'"

@@ -96,7 +96,7 @@ def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
     places = [*map(int, labels.get("class_to_label", ()))]
     classes = [labels["class_names"][i] for i in places] if labels.get("class_names") else places
     categories = {column.feature: column.categories for column in splits.columns.values()}
-    splits.warn_of_unmatched()
+    incomplete = splits.warn_of_unmatched()
 
     def run(columns: Columns) -> Floats:
         rows = np.empty((len(columns[0]), splits.count), object if categories else float)
@@ -117,6 +117,7 @@ def _read(document: Any, load: Callable[[], Any], seen: Seen) -> ImportedForest:
         classes=tuple(classes) if classes and link.name != "sigmoid" else None,
         names=splits.names,
         categories=categories,
+        incomplete=incomplete,
         statistics=forest_of(splits.count, statistics, [0] * len(statistics), Link("identity"))
         if statistics
         else None,
@@ -240,18 +241,20 @@ class _Splits:
         column, bins = found
         return column.split(bins[:-1] > rank, bool(bins[-1] > rank))
 
-    def warn_of_unmatched(self) -> None:
-        for features in sorted(self._unmatched):
-            if any({*fewer} < {*features} for fewer in self._unmatched):
-                continue
+    def warn_of_unmatched(self) -> frozenset[int]:
+        """Warn of the features that lack some category of their training, and return them."""
+        each = self._unmatched
+        least = sorted(own for own in each if not any({*fewer} < {*own} for fewer in each))
+        for features in least:
             names = " or ".join(map(self._name, features))
             warnings.warn(
                 f"CatBoost was trained on categories of {names} that were not given. "
-                "It stores only their hashes, so the import takes them for unseen ones. Import it "
+                "It stores only their hashes, so they cannot be told from unseen ones. Import it "
                 "with the data that it was trained on, spelled as it was then.",
                 GlassfoldWarning,
                 stacklevel=2,
             )
+        return frozenset().union(*least)
 
 
 def _symmetric(tree: Any, splits: _Splits, scale: float) -> DecisionTree:

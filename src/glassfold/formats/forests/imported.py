@@ -95,6 +95,8 @@ class ImportedForest:
         categories: For each categorical feature whose values are known, those and their codes.
         unnamed: The categorical features whose values are not stored. They read the whole numbers
             that the source was given, which for a column of pandas are its `cat.codes`.
+        incomplete: The categorical features that may have had other values in training, which the
+            source tells apart but stores no names for.
         statistics: CatBoost's statistics of combinations of features, as a forest that gives the
             bin of each. `forest` then reads the features followed by these.
         runner: What `run` gives, or None if the library is not installed.
@@ -111,6 +113,7 @@ class ImportedForest:
     names: tuple[str, ...] | None = None
     categories: Mapping[int, Categories] = field(default_factory=dict)
     unnamed: frozenset[int] = frozenset()
+    incomplete: frozenset[int] = frozenset()
     statistics: Forest | None = None
     runner: Callable[[Columns], Floats] | None = None
     file: LibraryFile | None = None

@@ -111,6 +111,8 @@ def column_of(
     if is_categorical or (is_word.any() and are_flags(whole.keys())):
         numbers = np.unique(whole.numbers()[whole.are_numbers()])
         values = [0.0, 1.0] if is_word.any() else numbers.tolist()
+        if is_word.any():
+            note(f"In column {cells.name!r}, yes was taken to be 1 to the model, and no 0.")
         share = share.tabulated(values)
         return _categories(share, whole), share
     if is_word.mean() > 0.5:

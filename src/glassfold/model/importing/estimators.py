@@ -1,6 +1,7 @@
 """Importing an estimator, or a file of trees, as a model of the user's table."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,15 @@ _NUDGE = 1e-9  # of a logit: above the rounding of a sum of trees, and below any
 
 
 def _as_pandas_reads(table: Table, name: str) -> pd.Series:
-    table.require([name])
+    if not table.matches(name):
+        wholes = [whole for whole in table.names if name.startswith(f"{whole}_")]
+        hint = f"It has {listed(table.names)}."
+        if wholes:
+            hint = (
+                f"If pd.get_dummies made it from {wholes[-1]!r}, give the table after that step, "
+                "or import a pipeline with a OneHotEncoder."
+            )
+        raise GlassfoldError(f"{table.source} lacks the model's column {name!r}. {hint}")
     cells = table.column(name)
     if cells.typed is not None:
         return cells.typed.reset_index(drop=True).rename(name)
@@ -75,9 +84,18 @@ def load_estimator(
 
     shares, has_cuts = converted.shares, not converted.uses.is_affine
     loaded, raw = with_schema(
-        shares, converted.network, roles, options, converted.classes, finish, has_cuts=has_cuts
+        shares,
+        converted.network,
+        roles,
+        options,
+        converted.classes,
+        finish,
+        has_cuts=has_cuts,
+        numbers_classes=True,
     )
-    if (forest := converted.bare_forest) and forest.run is None:
+    if (forest := converted.bare_forest) and forest.incomplete:
+        loaded = _refusing_unknown(loaded, {converted.trials.names[i] for i in forest.incomplete})
+    if forest and forest.run is None:
         return loaded._replace(
             agreement=Agreement(forest.library, None, hindrance=str(forest.hindrance))
         )
@@ -95,6 +113,13 @@ def load_estimator(
     return loaded._replace(
         agreement=checking.compare_on_rows(converted.library, run, ours, table, odd)
     )
+
+
+def _refusing_unknown(loaded: LoadedSource, names: Collection[str]) -> LoadedSource:
+    """Make a model refuse any category of these columns that it has no name for."""
+    task: Any = loaded.task
+    marked = (replace(c, is_incomplete=True) if c.name in names else c for c in task.columns)
+    return loaded._replace(task=replace(task, columns=tuple(marked)))
 
 
 def _note_guesses(converted: "ConvertedEstimator") -> None:

@@ -64,7 +64,7 @@ def load_pipeline(
         effect.cuts is not None and len(effect.cuts) for effect in effects
     )
     loaded, raw = with_schema(
-        effects, build, roles, options, file.labels, finish, has_cuts=has_cuts
+        effects, build, roles, options, file.labels, finish, has_cuts=has_cuts, numbers_classes=True
     )
     schema = loaded.task.columns  # type: ignore[union-attr]
     return loaded._replace(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
-from glassfold.data.notes import silence
+from glassfold.data.notes import note, silence
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema import targets
 from glassfold.data.schema.columns import Column, NumberColumn
@@ -22,11 +22,13 @@ from glassfold.model.importing.table_inputs import TableInputs
 from glassfold.ndarrays import Floats
 from glassfold.tasks import rows
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Setup
+from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.networks.mlp import RECIPE
 from glassfold.tasks.table.roles import Roles, with_decision
 from glassfold.tasks.table.task import TableTask
+
+_CLEAR_LEAD = 8.0  # with two classes, a fit the wrong way round by about three standard errors
 
 
 def cells_as_given(
@@ -63,6 +65,25 @@ def _are_places(labels: Any, target: Classes) -> bool:
     return is_numbered and targets.UNSEEN in map(find, target.labels)
 
 
+def _in_fitting_order(target: Classes, logits: Floats, examples: Examples) -> Classes:
+    """Return the classes in the order that makes a model's outputs fit the labels, if that is
+    clearly not the sorted one. A model that numbers its classes does not say which is which."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    if logits.shape[1] != target.outputs or len(np.unique(examples.ys)) < target.outputs:
+        return target
+    ranks = pd.DataFrame(logits - logits.mean(1, keepdims=True)).rank(pct=True) - 0.5
+    by_class = ranks.groupby(examples.ys)
+    # In standard errors, how far each class's rows rank above the rest in each output.
+    leads = by_class.mean().to_numpy() * np.sqrt(12 * by_class.size().to_numpy())[:, None]
+    order = linear_sum_assignment(leads.T, maximize=True)[1]
+    if leads[order, range(len(order))].sum() - leads.trace() < _CLEAR_LEAD:
+        return target
+    note("The model's classes fit the data only in another order than the sorted one.")
+    typed = target.typed and tuple(target.typed[i] for i in order)
+    return replace(target, labels=tuple(target.labels[i] for i in order), typed=typed)
+
+
 def with_schema(
     shares: Sequence[ColumnEffect],
     build: Callable[[TableInputs], Network],
@@ -73,21 +94,27 @@ def with_schema(
     *,
     is_our_own: bool = False,
     has_cuts: bool = False,
+    numbers_classes: bool = False,
 ) -> tuple[LoadedSource, Network]:
     """Build a table model around an imported network, with a schema and baselines from the data.
 
     Return that model, and the network from `build`, before `finish` adapted it to the target.
     `shares` names the columns and their categories. `labels` are the original model's classes in
     the order of its outputs, if they are known. A network that `has_cuts` gets its numbers exactly
-    as they are.
+    as they are. If it `numbers_classes`, the data decides which number is which class.
     """
     target, fitting, choosing, tested = rows.split_table(options.data, options)
+    is_guessed = (
+        numbers_classes
+        and isinstance(target, Classes)
+        and _are_places(range(target.outputs) if labels is None else labels, target)
+    )
     if isinstance(target, Classes) and labels is not None and not _are_places(labels, target):
         typed = tuple(np.asarray(labels).tolist())
         target = replace(targets.classes_of(target.name, [*map(str, typed)]), typed=typed)
     elif isinstance(target, Classes) and not is_our_own:
         target = _in_label_encoders_order(target)
-    target, learnt = with_decision(target, options), fitting.merged(choosing)
+    learnt = fitting.merged(choosing)
     learnt.require(names := [str(share.name) for share in shares])
     cells = [*map(learnt.column, names)]
     if clashes := [
@@ -96,7 +123,7 @@ def with_schema(
         raise GlassfoldError(
             f"The imported model reads {listed(clashes)}, which you also named as --target, "
             "--ignore, --id or --protected. A column that it reads must stay an input, so take it "
-            "out of that option."
+            "out of that option. To compare its groups, give it to `report --protected`."
         )
     pairs, whole_table = zip(shares, cells, strict=True), read_table(options.data)
     schema, shares = zip(
@@ -110,6 +137,11 @@ def with_schema(
         schema = tuple(replace(c, origin=0.0) if isinstance(c, NumberColumn) else c for c in schema)
     layout, task = Layout(schema), TableTask(target, schema, roles=roles, is_exact=has_cuts)
     raw = build(TableInputs(layout, shares))
+    if is_guessed and isinstance(target, Classes):
+        with silence():
+            examples = task._examples(learnt).known_to(target)
+        target = _in_fitting_order(target, np.asarray(raw.batch(examples.xs)), examples)
+    task = replace(task, target=(target := with_decision(target, options)))
     train, validation, test = map(task._examples, (fitting, choosing, tested))
     train, validation = train.known_to(target), validation.known_to(target)
     whole = train.followed_by(validation)

@@ -135,7 +135,7 @@ class Guarantee:
         if len(columns) <= max(self._named, _FEW_COLUMNS):
             return columns
         which = "any other" if self._named else "each"
-        usual = f"{which} column has any value within what training saw"
+        usual = f"{which} column has any value within the range of the data that made the model"
         return [*columns[: self._named], usual]
 
     def _outcome(self) -> str:

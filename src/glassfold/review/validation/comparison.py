@@ -124,7 +124,7 @@ class Comparison:
         parts = [*["\n".join(self.assumed)] * bool(self.assumed), self._table()]
         if self.seen:
             rest = "Without them:" if self.unseen else "Too few others are left to score."
-            parts.append(f"One model or both saw {self.seen:,} of these rows in training. {rest}")
+            parts.append(f"One model or both were made with {self.seen:,} of these rows. {rest}")
         return "\n\n".join(
             [
                 *parts,

@@ -150,9 +150,8 @@ def _run_checks(
     note_chance_repeats(seen.by_chance)
     is_seen, set_aside = seen.rows, np.flatnonzero(find_test_rows(origin, task, examples, data))
     if is_test := bool(len(set_aside)):
-        warn(
-            f"This is the training data, so the report uses only its {len(set_aside):,} test rows."
-        )
+        what = "data that the model was imported with" if origin.imported else "training data"
+        warn(f"This is the {what}, so the report uses only its {len(set_aside):,} test rows.")
         examples, is_seen = examples.at(set_aside), is_seen[set_aside]
     features, protected = (
         task.features(examples, read),
