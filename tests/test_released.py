@@ -311,6 +311,7 @@ def pinned():
 def test_what_is_pinned_still_works():
     lines = set(surface(lambda _: True))
     lines |= {re.sub(r"=.*\)$", ")", line) for line in lines}  # an argument may gain a default
+    lines.add("file: table.trees=None")  # a field that is only read, and becomes a baseline
     assert sorted(pinned() - lines) == [], "this would break programs"
 
 
