@@ -24,7 +24,7 @@ from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up
 from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.tables import Table, read_parts, read_table
+from glassfold.data.readers.tables import PART_CELLS, Table, read_parts, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.targets import Classes, Quantity
@@ -241,7 +241,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
                 f"{coverage!r}."
             )
         longest, dtype = 0, precision_of(net)
-        for table in read_parts(data):
+        # Shapley values are tabulated for each part, so they get larger parts.
+        for table in read_parts(data, PART_CELLS * (8 if most else 1)):
             longest = max(longest, len(table))
             cells = list(zip(self.layout.columns, self.layout.cells(table), strict=True))
             xs = self.layout.encode_cells((values for _, values in cells), len(table), dtype)
