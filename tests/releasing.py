@@ -222,7 +222,7 @@ def write(folder):
                 model = trained(data, epochs=2, **options)
                 model.save(path)
                 write_data(data, path)
-                has_units = model.task in ("table", "forecast", "image")
+                has_units = model.task in ("table", "forecast", "image") and name != "table-forest"
                 record(path, said_by(path) | ({"lrp": relevance_in(path)} if has_units else {}))
         if path := new("options", "text-imported.gf"):
             gf.import_model(checkpoints.bert(Path(scratch) / ".encoder")).save(path)
