@@ -89,7 +89,7 @@ def test_a_row_gets_one_answer_wherever_it_is_in_a_batch():
 
 
 def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
-    model = trained(customers(), "spend", epochs=1)
+    model = trained(customers(), "churn", net="ensemble", epochs=1)
     customers().to_csv(file := tmp_path / "rows.csv", index=False)
     monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.work_per_row(model.net))
     monkeypatch.setattr(
@@ -102,7 +102,7 @@ def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
 def test_each_rule_is_in_that_law_or_reads_a_token():
     kinds = {type(node) for _, node in nodes(straight(np.random.default_rng(0)))}
     untried = {kind.kind for kind in set(direct.KINDS) - kinds if issubclass(kind, Primitive)}
-    assert untried == {"embedding", "one_hot"}
+    assert untried == {"embedding", "one_hot", "forest"}  # a forest has laws of its own
 
 
 def test_a_constant_near_overflow_is_not_taken_as_unknown():

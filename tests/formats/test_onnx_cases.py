@@ -7,7 +7,7 @@ from onnx_cases import OPERATORS, PASSING, outcomes, single_node_cases
 REASONS = (
     r"not float32|whole numbers|is empty|empty tensor|converts to|not supported|training mode"
     r"|exponent must|peepholes|sequence_lens|negative pads|as wide as its window|opset 9"
-    r"|its opset is 1,|output does not depend"
+    r"|its opset is 1,|output does not depend|is text"
 )
 STANDARD = {name for name in OPERATORS if "." not in name}
 # Alone, these have no case that is a network. test_onnx_masks.py has them within graphs.

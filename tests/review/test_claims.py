@@ -77,7 +77,8 @@ def verdict_on(model, rows, noise):
     errors /= np.sqrt(np.mean(errors**2))
     answers = {"network": noise * errors, "linear": errors[::-1]}
     examples = Examples(rows, np.zeros(len(rows)), rows)
-    return evaluate(model._task, answers, examples, np.zeros(len(rows), bool), (None, {})).verdict
+    is_seen = np.zeros(len(rows), bool)
+    return evaluate(model._task, answers, examples, is_seen, (model.net, {})).verdict
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,11 @@ class Batch:
     def baselines(self) -> list[Value]:
         return list(self._baselines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A forked process sends its batches to another, and a generator cannot be pickled."""
+        baselines = self.baselines
+        return vars(self) | {"_baselines": baselines}
+
     def features(self, dom: Type) -> np.ndarray:
         """Return the number of the feature that each input entry belongs to, as rows × entries."""
         live = live_entries(dom, self.x)

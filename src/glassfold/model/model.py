@@ -733,7 +733,7 @@ class Model:
             Inputs
               kg  number from 0... to 14...
             <BLANKLINE>
-            Network
+            Parts
             ...
         """
         from glassfold.model.summary import summarise

@@ -58,6 +58,8 @@ def work_per_row(net: Network) -> float:
     weights = [node for node in primitives if not isinstance(node, Forest)]
     products = sum(node.weight_count for node in weights if not isinstance(node, Embedding))
     is_large = max(entries, sum(node.weight_count for node in weights)) > _MOST_NUMBERS
+    if len(weights) < len(primitives) and not products and not is_large:
+        return 0
     return np.inf if is_large else 1 + products + _ENTRY_COST * entries
 
 

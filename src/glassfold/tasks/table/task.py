@@ -242,7 +242,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             )
         longest, dtype = 0, precision_of(net)
         # Shapley values are tabulated for each part, so they get larger parts.
-        for table in read_parts(data, PART_CELLS * (8 if most else 1)):
+        for table in read_parts(data, 8 * PART_CELLS) if most else read_parts(data):
             longest = max(longest, len(table))
             cells = list(zip(self.layout.columns, self.layout.cells(table), strict=True))
             xs = self.layout.encode_cells((values for _, values in cells), len(table), dtype)

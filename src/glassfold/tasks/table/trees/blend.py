@@ -59,9 +59,9 @@ def blend(
     if not weight:
         return TrainedEnsemble(net, None, held_out, ensemble.history, [])
     weighted = ensemble.net >> Rescale(net.cod, Fixed(weight), Fixed(0.0))
-    first, second, ambiguity = named("network", weighted), named("trees", net), ensemble.ambiguity
+    smooth, steps, ambiguity = named("network", weighted), named("trees", net), ensemble.ambiguity
     return ensemble._replace(
-        net=graph(lambda row: first(row) + second(row)).init(net.dom),
+        net=graph(lambda row: smooth(row) + steps(row)).init(net.dom),
         held_out=held_out,
         ambiguity=ambiguity and (lambda at: weight**2 * ambiguity(places[at])),
     )
