@@ -8,14 +8,14 @@ the second's, and the second's minus the first's.
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
 
 SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
-_TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
+TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
 
 
 class Margins(NamedTuple):
@@ -194,21 +194,25 @@ def _logit(p: Floats) -> Floats:
     return np.log(p) - np.log1p(-p)
 
 
+def log_odds_room(tilt: float, rise: Any) -> Any:
+    """Return how large `z' − tilt · z` may be, so that the probability with the log-odds z' is at
+    most `rise` above that with the log-odds z.
+
+    The pairs (z, z') that give a greater rise form a convex set, so the limit is at its tangent.
+    """
+    rise = np.clip(rise, 1e-11, 1 - 1e-11)
+    # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
+    a, b, c = tilt - 1, 1 - tilt * (1 - 2 * rise), -tilt * rise * (1 - rise)
+    root = np.sqrt(b * b - 4 * a * c)
+    p = np.where(b > 0, -2 * c / (b + root), (root - b) / (2 * a or 1))
+    return (_logit(p + rise) - tilt * _logit(p)) - 1e-4 * np.minimum(1, rise + (tilt != 1))
+
+
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
-    """Return a grid of rises in a probability, and a table for turning linear bounds on its
-    log-odds into bounds on the rise.
-
-    For each factor t in `_TILTS` and each rise, the table has the least `z' − t · z` among the
-    log-odds z and z' that give that rise. Those (z, z') bound a convex set, so the minimum is at a
-    tangent.
-    """
-    rises, tilts = _expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
-    # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
-    a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
-    root = np.sqrt(b * b - 4 * a * c)
-    p = np.where(b > 0, -2 * c / (b + root), (root - b) / (2 * a))
-    return rises[0], np.maximum.accumulate(_logit(p + rises) - tilts * _logit(p), axis=1) - 1e-4
+    """Return a grid of rises in a probability, and the room for each at each of the `TILTS`."""
+    rises = _expit(np.linspace(-25, 25, 25_001))
+    return rises, np.maximum.accumulate([log_odds_room(t, rises) for t in TILTS], axis=1)
 
 
 @final
@@ -217,7 +221,7 @@ class _ProbabilityRise(Distance):
     log-odds go from z to z'.
 
     The negated rise is bounded from below through linear functions (margins): z − z', z, −z', and
-    `t · z − z'` for each factor t in `_TILTS`. The last kind can show that the log-odds rise
+    `t · z − z'` for each factor t in `TILTS`. The last kind can show that the log-odds rise
     greatly only where the sigmoid is flat.
     """
 
@@ -362,7 +366,7 @@ def same_class(classes: int, is_symmetric: bool) -> Specification:
 def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:
     """Claim that each of `scores · outputs` differs between two runs by at most `amount`. If the
     scores are log-odds (`are_odds`), their probabilities are compared instead."""
-    rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in _TILTS)])
+    rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in TILTS)])
     falling = rising[:, [1, 0, 2]] * np.array([[1, 1, -1]])
     blocks = np.array([rising, falling])[: 2 - is_symmetric, : None if are_odds else 1]
     coefficients = np.einsum("wmb,so->wsmbo", blocks, scores)

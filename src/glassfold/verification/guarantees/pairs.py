@@ -57,7 +57,7 @@ def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
     )
 
 
-def _on_variables(network: EncodedNet, variables: Ints) -> EncodedNet:
+def on_variables(network: EncodedNet, variables: Ints) -> EncodedNet:
     """Return the network as a function of a larger domain, reading its inputs from the variables at
     these positions."""
     return EncodedNet(
@@ -184,7 +184,7 @@ def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance)
             _sweep_rows(job, answer, frontier, variables, tolerance.worst)
         if not len(answer.undecided):
             return
-        both = product_net(*(_on_variables(job.network, run) for run in (first, second)))
+        both = product_net(*(on_variables(job.network, run) for run in (first, second)))
         twin = Frontier(domain, both, clock=job.clock)
         bounder, specification = choose_bounder(twin), tolerance.specification(is_symmetric=True)
 

@@ -8,9 +8,10 @@ import numpy as np
 from glassfold.flat_graph.boxes import DOUBLE, round_toward
 from glassfold.flat_graph.forests.operation import ForestSum
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.flat_graph.linear_maps import IdentityMap
+from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.operations import AffineOp, ConstantOp, GatherOp, Operation
+from glassfold.flat_graph.relaxations.scalings import RESCALING_TERMS
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
@@ -32,14 +33,27 @@ def is_sum(node: Operation) -> bool:
     return is_plain and len(node.sources) == 2
 
 
+def is_exact(graph: FlatGraph, node: Operation) -> bool:
+    """Tell whether every run rounds a node in the same way, and it never falls as an operand rises.
+    That is so of copies, lookups, sums of two numbers, and constants, also if added to zeros."""
+    if isinstance(node, AffineOp) and isinstance(node.maps.exact, Diagonal):
+        source = graph.nodes[node.sources[0]]
+        source = graph.nodes[source.sources[0]] if _only_repeats(source) else source
+        is_zero = isinstance(source, ConstantOp) and not source.values.any()
+        return is_zero and node.terms == RESCALING_TERMS
+    return isinstance(node, GatherOp | LookupOp | ConstantOp) or is_sum(node)
+
+
+def _only_repeats(node: Operation) -> bool:
+    return isinstance(node, GatherOp) and len(node.sources) == 1
+
+
 def exact_nodes(graph: FlatGraph, separable: Mapping[int, Ints]) -> list[int]:
-    """Return those of the `separable` nodes that every run rounds in the same way, and that never
-    fall as their variable rises: copies, lookups and sums of two numbers."""
+    """Return those of the `separable` nodes that are computed by exact steps alone."""
     exact = [0]
     for i in separable:
         node = graph.nodes[i]
-        is_exact = isinstance(node, GatherOp | LookupOp | ConstantOp) or is_sum(node)
-        if is_exact and set(node.sources) <= set(exact):
+        if is_exact(graph, node) and set(node.sources) <= set(exact):
             exact.append(i)
     return exact
 
@@ -62,10 +76,10 @@ class CellGrid:
         for i in reversed(exact):
             self._nodes.update(network.graph.nodes[i].sources if i in self._nodes else ())
         variables = domain.variables
-        firsts, lasts = (self._features([each[end] for each in variables]) for end in (0, 1))
+        firsts, lasts = (self.features([each[end] for each in variables]) for end in (0, 1))
         jumps = self._find_jumps([*map(self._crossings, readings, firsts, lasts)])
         starts = [np.union1d(v.starts, its) for v, its in zip(variables, jumps, strict=True)]
-        features = zip(readings, self._features(starts), strict=True)
+        features = zip(readings, self.features(starts), strict=True)
         bins = [reading.forest.trees.bins(reading.feature, xs) for reading, xs in features]
         is_new = [np.arange(len(each)) == 0 for each in starts]
         for reading, its_bins in zip(readings, bins, strict=True):
@@ -74,7 +88,7 @@ class CellGrid:
         self.stops = [*map(_stops, variables, self.starts)]
         self.bins = [its[is_new[r.variable]] for r, its in zip(readings, bins, strict=True)]
 
-    def _features(self, values: Sequence[Floats]) -> list[Floats]:
+    def features(self, values: Sequence[Floats]) -> list[Floats]:
         """Return what each reading gives at each of its variable's `values`."""
         graph, points = self._network.graph, self._corner.repeat(max(map(len, values)), 0)
         for column, its_values in zip(points.T, values, strict=True):
@@ -126,7 +140,7 @@ class CellGrid:
         while np.any(step(lows, 1) < highs):
             tried = waiting.pop(0) if waiting else _halfway(lows, highs, is_whole)
             tried = np.clip(tried, lows, highs)
-            features = self._features([tried[group] for group in groups])
+            features = self.features([tried[group] for group in groups])
             is_past = np.concatenate([*map(np.take, features, by_reading)]) > cuts
             lows, highs = np.where(is_past, lows, tried), np.where(is_past, tried, highs)
         return [highs[group] for group in groups]
