@@ -34,6 +34,7 @@ nav:
       - reference/files.md
       - reference/training.md
       - reference/tables.md
+      - reference/shapes.md
       - reference/forecasts.md
       - reference/images-and-text.md
       - reference/explanations.md

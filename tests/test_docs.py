@@ -37,7 +37,7 @@ assert (low < net(xs[3])).all() and (net(xs[3]) < high).all()
 assert "lstm" in open("diagram.svg", encoding="utf-8").read()""",
     "how-to/tables": """
 assert (np.array(predictions) == pd.read_csv("customers.csv").churn).mean() > 0.85
-assert "spend × colour" in additive.show()
+assert "spend × colour" in additive.show() and "spend × colour" in set(table.column)
 assert "colour" in open("shapes.svg", encoding="utf-8").read()
 frame = decisions.to_frame()
 assert frame.columns[0] == "code" and frame["reason 1"].isin(["spend", "colour"]).mean() > 0.9

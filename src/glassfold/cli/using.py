@@ -51,7 +51,8 @@ def predict(
 def show(
     model: AnyModel,
     out: Annotated[
-        Path | None, option("FILE.svg", "Draw the network, or an additive one's shapes.")
+        Path | None,
+        option("FILE.svg|csv", "Draw the network, or draw or tabulate an additive one's shapes."),
     ] = None,
     depth: Annotated[int | None, option("N", "How many levels of parts to open.")] = None,
     unroll: Annotated[int | None, option("N", "Draw N steps of each scan.")] = None,
@@ -61,7 +62,7 @@ def show(
     row: Annotated[int | None, option("N", "The row of --data, counted from 1.")] = None,
     step: Step = None,
 ) -> None:
-    """Describe a model: its target, inputs, network and test scores. Or draw it."""
+    """Describe a model: its target, inputs, network and test scores. Or draw or tabulate it."""
     if out is not None:
         check_writable(out, [model, data])
     elif (unroll, data, row, step) != (None,) * 4:
@@ -71,6 +72,19 @@ def show(
         )
     if out is None:
         print_output(load_any_model(model).show(depth=depth))
+    elif out.suffix.lower() == ".csv":
+        if (depth, unroll, data, row, step) != (None,) * 5:
+            raise GlassfoldError(
+                "--depth, --unroll, --data, --row and --step do not apply to a table of shapes. "
+                "Leave them out, or draw the model with --out FILE.svg."
+            )
+        load_any_model(model).tabulate(out)
+        print_status(f"Wrote the shapes to {out}. Its first rows say how to add them up.")
+    elif out.suffix.lower() != ".svg":
+        raise GlassfoldError(
+            f"Cannot write {out}: the name must end in .svg for a diagram, or in .csv for an "
+            "additive model's shapes."
+        )
     else:
         load_any_model(model).draw(data, row=row, depth=depth, unroll=unroll, step=step).save(out)
         print_status(f"Wrote the diagram to {out}.")

@@ -21,11 +21,12 @@ from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import Note, adding_up, keeping_notes, warn
+from glassfold.data.writing import as_csv
 from glassfold.errors import GlassfoldError, GlassfoldWarning, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.container import MAIN
-from glassfold.formats.endings import HTML, check_ending
+from glassfold.formats.endings import CSV, HTML, check_ending
 from glassfold.formats.model_file import Contents
 from glassfold.limits import TIMEOUT
 from glassfold.model.old_notes import upgrade_note
@@ -34,7 +35,7 @@ from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint
 from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
-from glassfold.tasks.capabilities import Forecasts, GivesReasons, RanksTranslations
+from glassfold.tasks.capabilities import Forecasts, GivesReasons, HasShapes, RanksTranslations
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
@@ -43,6 +44,8 @@ from glassfold.tasks.table import old_trees
 from glassfold.tasks.variation import Variation
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from glassfold.drawing.diagram import Diagram
     from glassfold.review.guarantees.claims import Columns
     from glassfold.review.guarantees.counterfactual import Counterfactual
@@ -741,6 +744,32 @@ class Model:
         if self._is_bare:
             return outline(self.net, depth)
         return summarise(self._parts, self.evaluation, self.notes, depth)
+
+    def tabulate(self, path: PathLike | None = None) -> pd.DataFrame:
+        """List an additive model's shapes, so that a spreadsheet can work out its predictions.
+
+        An imported linear model or scorecard is additive too. Any other model is refused.
+
+        Args:
+            path: A file to write the table to as CSV, as `glassfold show --out FILE.csv` does.
+
+        Returns:
+            The table. Its first rows state the rules by which it is read.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"pet": ["cat", "dog"] * 30, "kg": [4, 20] * 30})
+            >>> table = gf.train(data, "kg", kind="regression", pairs=0).tabulate()
+            >>> table.loc[table.row.isin(["intercept", "category"]), "points"].round().tolist()
+            [12.0, -8.0, 8.0]
+        """
+        task = HasShapes.require(self._task, "A table of shapes")
+        if path is None:
+            return task.tabulate(self.net)
+        check_ending(path, CSV)
+        table = task.tabulate(self.net)
+        write_atomically(path, as_csv(table).encode())
+        return table
 
     def clean(self, training_data: Data | None = None) -> Model:
         """Copy a model from an earlier release, removing what could reveal its training rows.

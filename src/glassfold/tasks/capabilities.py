@@ -23,6 +23,8 @@ from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import ShapeFunction
     from glassfold.tasks.spaces.space import Space
@@ -91,6 +93,10 @@ class HasShapes(Capability):
     @abc.abstractmethod
     def shapes(self, net: Network) -> list[ShapeFunction]:
         """Return the shape functions (each column's effect), or none unless `net` is additive."""
+
+    @abc.abstractmethod
+    def tabulate(self, net: Network) -> pd.DataFrame:
+        """Return a table from which the predictions can be worked out, or raise an error."""
 
 
 class HasGroups(Capability):

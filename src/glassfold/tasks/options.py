@@ -89,6 +89,9 @@ class Options:
     decreasing: Names | None = option(
         COLUMNS, "The prediction never rises as this column rises.", "table"
     )
+    pairs: int | None = option(
+        "N", "The most pairs of columns in an additive network; 0 for none.", "table"
+    )
     split_by: str | None = option(
         "COLUMN", "Rows that share its value are not split between training and test.", "table"
     )
@@ -133,6 +136,7 @@ class Options:
     def check(self, task: str) -> None:
         whole_number("seed", self.seed, least=0)
         whole_number("epochs", 1 if self.epochs is None else self.epochs)
+        whole_number("pairs", 0 if self.pairs is None else self.pairs, least=0)
         for each in fields(self):
             tasks = each.metadata.get("tasks") or task
             if getattr(self, each.name) is not None and task not in tasks.split():

@@ -26,10 +26,16 @@ MOST_EMBEDDED = 10_000  # values of a category
 
 def bagged_name(options: Options) -> str | None:
     """Return one of `BAGGED`, or None if the options ask for another network."""
-    net = options.net if options.net is not None else "mlp" if options.is_for_proof else "blend"
+    usual = "additive" if options.pairs is not None else "mlp" if options.is_for_proof else "blend"
+    net = usual if options.net is None else options.net
     if isinstance(net, str) and ".py" not in net:
         choose("table network named", net, dict.fromkeys([*BAGGED, "mlp"]))
     name = net if isinstance(net, str) and net in BAGGED else None
+    if options.pairs is not None and name != "additive":
+        raise GlassfoldError(
+            "Only the additive network has pairs of columns that can be counted. Give --net "
+            "additive, or leave out --pairs."
+        )
     if options.is_for_proof and (name or options.weight is not None):
         what = f"the {name} network" if name else "weights"
         raise GlassfoldError(

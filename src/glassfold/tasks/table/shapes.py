@@ -2,7 +2,7 @@
 
 import calendar
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import final
 
 import numpy as np
 
@@ -14,13 +14,9 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks.features import MISSING, OTHER
 from glassfold.tasks.outputs import explained
 from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.measuring import Effects, embed_each
 
 _POINTS_OF_A_PAIR = 33
-
-
-class _Entry(NamedTuple):
-    axis: ShapeAxis
-    embeddings: Floats  # at each point of the axis
 
 
 @final
@@ -50,44 +46,28 @@ def shapes_of(
     """
     outputs = explained(target, net[1:])
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
-    meaning, entries = (
-        outputs.meanings[output] if outputs.meanings else "",
-        _entries(net[0], layout, [*map(np.array, terms.knots)]),
-    )
-
-    def added(at: dict[int, Floats]) -> Floats:
-        rows = np.repeat(average[None], 1 + len(next(iter(at.values()))), axis=0)
-        for entry, embeddings in at.items():
-            rows[1:, entry] = embeddings
-        ys = np.asarray(outputs.net.batch(rows), float)[:, output]
-        return ys[1:] - ys[0]
-
-    alone = [added({i: entry.embeddings}) for i, entry in enumerate(entries)]
-    shapes = [
-        ShapeFunction((entry.axis,), x, meaning) for entry, x in zip(entries, alone, strict=True)
-    ]
+    meaning, knots = outputs.meanings[output], [*map(np.array, terms.knots)]
+    numeric = (layout.columns[i] for i in layout.numeric)
+    axes = [_number_axis(column, points) for column, points in zip(numeric, knots, strict=True)]
+    axes += [_token_axis(column, part) for column in layout.columns for part in token_parts(column)]
+    points = embed_each(net[0].batch, len(knots), [*knots, *map(np.arange, layout.known_sizes)])
+    effects = Effects(lambda rows: np.asarray(outputs.net.batch(rows), float), average, points)
+    shapes = [ShapeFunction((a,), effects.alone(i)[:, output], meaning) for i, a in enumerate(axes)]
     for pair in terms.pairs:
-        kept = [
-            np.unique(np.linspace(0, len(alone[i]) - 1, _POINTS_OF_A_PAIR).round().astype(int))
-            for i in pair
-        ]
-        grid = dict(zip(pair, np.meshgrid(*kept, indexing="ij"), strict=True))
-        both = added({i: entries[i].embeddings[at.ravel()] for i, at in grid.items()})
-        rest = both.reshape(*map(len, kept)) - sum(alone[i][at] for i, at in grid.items())
-        axes = (entries[i].axis.at(x) for i, x in zip(pair, kept, strict=True))
-        shapes.append(ShapeFunction(tuple(axes), rest, meaning))
+        evenly = (np.linspace(0, len(points[i]) - 1, _POINTS_OF_A_PAIR) for i in pair)
+        kept = {i: np.unique(at.round().astype(int)) for i, at in zip(pair, evenly, strict=True)}
+        both = tuple(axes[i].at(at) for i, at in kept.items())
+        shapes.append(ShapeFunction(both, effects.together(kept)[..., output], meaning))
     return shapes
 
 
-def _entries(embeddings: Network, layout: Layout, knots: list[Floats]) -> list[_Entry]:
-    numeric = (layout.columns[i] for i in layout.numeric)
-    axes = [_number_axis(column, points) for column, points in zip(numeric, knots, strict=True)]
-    axes += [axis for column in layout.columns for axis in _token_axes(column)]
-    count = max(len(axis.points) for axis in axes)
-    numbers = [np.column_stack([np.resize(points, count) for points in knots])] if knots else []
-    tokens = (np.arange(count) % size for size in layout.known_sizes)
-    vectors = np.asarray(embeddings.batch((*numbers, *tokens)))
-    return [_Entry(axis, vectors[: len(axis.points), i]) for i, axis in enumerate(axes)]
+def token_parts(column: Column) -> list[str]:
+    """Say what each of a column's tokens tells of its cell."""
+    if isinstance(column, CategoryColumn):
+        return ["category"]
+    if isinstance(column, DateColumn):
+        return ["month", "weekday", *["hour"] * column.has_hours, *["missing"] * column.has_missing]
+    return ["missing"] * column.has_missing
 
 
 def _number_axis(column: Column, knots: Floats) -> ShapeAxis:
@@ -98,16 +78,10 @@ def _number_axis(column: Column, knots: Floats) -> ShapeAxis:
     return ShapeAxis(column.name, knots + getattr(column, "origin", 0))
 
 
-def _token_axes(column: Column) -> list[ShapeAxis]:
+def _token_axis(column: Column, part: str) -> ShapeAxis:
     if isinstance(column, CategoryColumn):
         names = [name or MISSING for name in column.names] + [OTHER] * column.pools_rare
-        return [ShapeAxis(column.name, np.array(names, object))]
-    parts = {}
-    if isinstance(column, DateColumn):
-        parts = {"month": calendar.month_abbr[1:], "weekday": list(calendar.day_abbr)}
-        parts |= {"hour": list(map(str, range(24)))} if column.has_hours else {}
-    parts |= {"missing": ["no", "yes"]} if column.has_missing else {}
-    return [
-        ShapeAxis(f"{column.name}: {part}", np.array(names, object))
-        for part, names in parts.items()
-    ]
+        return ShapeAxis(column.name, np.array(names, object))
+    values = {"month": calendar.month_abbr[1:], "weekday": list(calendar.day_abbr)}
+    values |= {"hour": list(map(str, range(24))), "missing": ["no", "yes"]}
+    return ShapeAxis(f"{column.name}: {part}", np.array(values[part], object))

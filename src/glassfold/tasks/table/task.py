@@ -53,6 +53,8 @@ from glassfold.tasks.table.typical import typical_features
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from glassfold.tasks.spaces.space import Space
     from glassfold.tasks.table.trees.forests import TableTrees
 
@@ -268,6 +270,12 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         if self.terms is None or self.average is None:
             return []
         return shapes_of(net, self.target, self.layout, self.terms, self.average.array)
+
+    def tabulate(self, net: Network) -> pd.DataFrame:
+        from glassfold.tasks.table.spreadsheet import spreadsheet
+
+        average = None if self.average is None else self.average.array
+        return spreadsheet(net, self.target, self.layout, self.terms, average)
 
     def perturbation(self, variation: Variation) -> Perturbation:
         from glassfold.tasks.table.perturbation import table_perturbation

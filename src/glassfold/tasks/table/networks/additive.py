@@ -53,14 +53,19 @@ def train_additive(
     affordable = max(np.sqrt(_MOST_PAIR_WEIGHTS / (units * _MOST_PAIRS)), _COARSEST_STEPS)
     steps = min(np.clip(np.sqrt(bagging.rows) / 3, _FEWEST_STEPS, 32), affordable)
     grid = Grid.of(bins, shapes, int(steps))
-    if trained := _train_pairs(bagging, grid, entries, members, np.outer(is_free, is_free)):
+    # With several classes, an entry has several shapes, so none can give a monotone grid's steps.
+    free, tied = np.outer(is_free, is_free), np.outer(~is_free, np.full(len(is_free), units == 1))
+    most = _MOST_PAIRS if (asked := bagging.options.pairs) is None else asked
+    if asked and tied.any():  # the two kinds of pair share that number, by their strength
+        best = _choose_pairs(bagging, grid.places(entries), members, free | tied, asked)
+        most -= sum(not free[pair] for pair in best)
+    if trained := _train_pairs(bagging, grid, entries, members, free, most):
         pairs, members = trained
         all_pairs, sums, grids = [*pairs], [_average_weights(members)[-1]], [grid]
 
-    # With several classes, an entry has several shapes, so none can give the grid's steps.
     grid = Grid.of(bins, shapes, _MONOTONE_STEPS, along_shapes=~is_free)
-    may_pair = np.outer(~is_free, np.full(len(is_free), units == 1))
-    if trained := _train_pairs(bagging, grid, entries, members, may_pair):
+    most = _MOST_PAIRS if asked is None else asked - len(all_pairs)
+    if trained := _train_pairs(bagging, grid, entries, members, tied, most):
         monotone = MonotonePairs(grid, trained[0], shapes, directions * likelihood.signs[0])
         forms = [monotone.shrink(_bilinear_forms(member.net, grid)) for member in trained[1]]
         nets = (_sum_of_pairs(grid, trained[0], form) for form in forms)
@@ -118,23 +123,26 @@ def _train_shapes(
     )
 
 
+def _choose_pairs(
+    bagging: Bagging, places: Floats, before: list[Member], may_pair: Bools, most: int
+) -> Pairs:
+    likelihood, (zs, rows) = bagging.likelihood, bagging.held_out(before)
+    residuals = likelihood.residuals(zs, rows) * likelihood.weights[rows, None]
+    return strongest_pairs(places[rows], residuals, may_pair, most)
+
+
 def _train_pairs(
-    bagging: Bagging, grid: Grid, entries: Entries, before: list[Member], may_pair: Bools
+    bagging: Bagging, grid: Grid, entries: Entries, before: list[Member], may_pair: Bools, most: int
 ) -> tuple[Pairs, list[Member]] | None:
     """Choose and train pairwise interactions, on the residuals of the ensemble members `before`.
 
     Return the pairs of inputs and the new members, or None if they barely lower the held-out loss.
     """
-    if not may_pair.any():
+    if not (most and may_pair.any()):
         return None
-    likelihood, places, (zs, rows) = (
-        bagging.likelihood,
-        grid.places(entries),
-        bagging.held_out(before),
-    )
-    most = min(_MOST_PAIRS, _MOST_PAIR_WEIGHTS // (likelihood.units * grid.size**2))
-    residuals = likelihood.residuals(zs, rows) * likelihood.weights[rows, None]
-    if not (pairs := strongest_pairs(places[rows], residuals, may_pair, most)):
+    likelihood, places = bagging.likelihood, grid.places(entries)
+    most = min(most, _MOST_PAIR_WEIGHTS // (likelihood.units * grid.size**2))
+    if not (pairs := _choose_pairs(bagging, places, before, may_pair, most)):
         return None
     first, second = np.transpose(pairs)
     real = grid.are_real[second, :, None] * grid.are_real[first, None, :]
