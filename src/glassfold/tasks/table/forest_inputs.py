@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from glassfold.core.combinators import Frozen
 from glassfold.core.composition import frozen, named
 from glassfold.core.precision import Float
 from glassfold.core.term import Network
@@ -17,6 +18,7 @@ from glassfold.tasks.table.layout import Layout
 # A blank is a number past all that a table may hold. It cannot be NaN, which proofs take to mean
 # that nothing is known. A forest on these features must have `LARGEST` as its `largest`.
 LARGEST, BLANK = 2.0**103, 2.0**104
+_NAME = "features"
 
 
 def _flags(layout: Layout) -> dict[int, int]:
@@ -55,5 +57,9 @@ def forest_inputs(layout: Layout, dtype: Float) -> Network:
                 parts.append(lookup(np.arange(size, dtype=float)[:, None])(tokens[token]))
         return concat(tuple(parts))
 
-    layer = named("features", graph(lambda given: features(given)))
+    layer = named(_NAME, graph(lambda given: features(given)))
     return frozen(layer.init(layout.dom, dtype=dtype))
+
+
+def is_forest_inputs(layer: Network) -> bool:
+    return isinstance(layer, Frozen) and layer.body.label == _NAME

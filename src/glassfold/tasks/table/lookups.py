@@ -19,6 +19,7 @@ from glassfold.data.notes import silence
 from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.ndarrays import Floats
+from glassfold.tasks.table.forest_inputs import is_forest_inputs
 from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.measuring import Effects, embed_each
 from glassfold.tasks.table.positions import features_in_pairs, path_through
@@ -70,7 +71,7 @@ def is_sum_of_columns(net: Network) -> bool:
     """Tell whether a network is linear, but for trees that each read one column as it is."""
     parts = [part for _, part in nodes(net)]
     steps = (pair for part in parts for pair in itertools.pairwise(part.layers))
-    on_columns = [after for before, after in steps if before.label == "features"]
+    on_columns = [after for before, after in steps if is_forest_inputs(before)]
     return all(
         _reads_one_feature_each(part) and any(part is each for each in on_columns)
         if isinstance(part, Forest)
