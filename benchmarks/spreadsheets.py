@@ -32,7 +32,9 @@ def spoilt(rows):
 def gap(model, rows, path):
     """The largest gap in a probability or a quantity, and how many decisions differ."""
     ours, theirs = Sheet(path).predict(rows), model.predict(rows).to_frame().reset_index(drop=True)
-    changed = sum(ours.pop("prediction") != theirs.prediction.astype(str)) if ours.shape[1] > 1 else 0
+    changed = (
+        sum(ours.pop("prediction") != theirs.prediction.astype(str)) if ours.shape[1] > 1 else 0
+    )
     return np.abs(ours - theirs[ours.columns]).max(axis=None), changed
 
 
@@ -45,9 +47,13 @@ def main(folder, *names):
             model = gf.train(train, target, test=test, net="additive", pairs=pairs)
             with tempfile.TemporaryDirectory() as scratch:
                 size = len(model.tabulate(path := Path(scratch, "shapes.csv")))
-                gaps, changed = zip(*(gap(model, r, path) for r in (rows, spoilt(rows))), strict=True)
+                gaps, changed = zip(
+                    *(gap(model, r, path) for r in (rows, spoilt(rows))), strict=True
+                )
             score = model.evaluation.metrics.get("auc") or model.evaluation.metrics["rmse"]
-            print(f"| {name} | {pairs} | {score:.5g} | {size:,} | {max(gaps):.2g} | {sum(changed)} |")
+            print(
+                f"| {name} | {pairs} | {score:.5g} | {size:,} | {max(gaps):.2g} | {sum(changed)} |"
+            )
 
 
 if __name__ == "__main__":

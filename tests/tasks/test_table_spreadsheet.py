@@ -143,7 +143,9 @@ def bins():
     ids=["linear", "scorecard of three", "scorecard", "lines and steps", "stumps"],
 )
 def test_an_imported_additive_model_is_tabulated_at_each_cut_too(target, step, last, tmp_path):
-    model = pipelines.imported(make_pipeline(pipelines.prepared(step, sparse_threshold=0), last), target)
+    model = pipelines.imported(
+        make_pipeline(pipelines.prepared(step, sparse_threshold=0), last), target
+    )
     rows = pipelines.awkward_rows(model, -np.inf)
     # A spreadsheet has 15 digits, so it holds no number that is one float past a round one.
     rows[pipelines.NUMBERS] = rows[pipelines.NUMBERS].map(lambda x: float(f"{x:.15g}"))

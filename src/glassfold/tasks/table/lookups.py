@@ -84,7 +84,9 @@ def is_sum_of_columns(net: Network) -> bool:
 def _reads_one_feature_each(forest: Forest) -> bool:
     trees = forest.trees
     at_root = trees.features[trees.roots][trees.tree_of_nodes]
-    return precision_of(forest) == DOUBLE and bool(np.all(trees.is_leaf | (trees.features == at_root)))
+    return precision_of(forest) == DOUBLE and bool(
+        np.all(trees.is_leaf | (trees.features == at_root))
+    )
 
 
 def additive_lookups(
@@ -136,7 +138,9 @@ def _steps(column: NumberColumn | DateColumn, feature: int, net: Network) -> _In
     cuts = np.unique(np.concatenate([[], *edges]))
     cuts = cuts[np.abs(cuts) <= _LARGEST_CUT]
     if not len(cuts):
-        middle = np.array([column.median - column.origin if isinstance(column, NumberColumn) else 0])
+        middle = np.array(
+            [column.median - column.origin if isinstance(column, NumberColumn) else 0]
+        )
         return _pieces(column, middle, middle, 1 + abs(column.median), float)
     return _pieces(column, np.nextafter(cuts, np.inf), cuts, 1 + np.abs(cuts).max(), _past_a_cut)
 

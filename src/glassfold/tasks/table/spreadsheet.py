@@ -103,7 +103,9 @@ def _heading(target: Target, lookups: Lookups, points: list[str]) -> Iterator[Ro
     yield {"row": "intercept", **dict(zip(points, intercept, strict=True))}
 
 
-def _shapes(lookups: Lookups, layout: Layout, points: list[str], slopes: list[str]) -> Iterator[Row]:
+def _shapes(
+    lookups: Lookups, layout: Layout, points: list[str], slopes: list[str]
+) -> Iterator[Row]:
     paired, places = set[int]().union(*lookups.pairs), {n: i for i, n in enumerate(layout.names)}
     singles = _with_flags_merged(lookups.singles, paired)
     order = sorted(singles, key=lambda i: places[singles[i].column.name])
@@ -132,7 +134,9 @@ def _with_flags_merged(singles: list[Lookup], paired: set[int]) -> dict[int, Loo
     for i, flag in enumerate(singles):
         if flag.reads == "missing" and i not in paired:
             own = merged[at := numbers[merged.pop(i).column.name]]
-            merged[at] = own._replace(values=own.values + flag.values[0], blank=own.blank + flag.blank)
+            merged[at] = own._replace(
+                values=own.values + flag.values[0], blank=own.blank + flag.blank
+            )
     return merged
 
 
