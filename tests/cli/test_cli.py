@@ -95,7 +95,8 @@ def test_the_options_of_a_table_are_flags(run):
     )
     assert {reason["feature"] for own in found["reasons"] for reason in own} == {"spend", "colour"}
     assert run("predict a.gf data.csv --reasons 1")[1].startswith(
-        "code,prediction,p(left),p(stayed),reason 1,reason 1 value,reason 1 score,flags\n"
+        "code,prediction,p(left),p(stayed),reason 1,reason 1 value,reason 1 score,"
+        "reason 1 direction,flags\n"
     )
 
 

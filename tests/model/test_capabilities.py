@@ -19,7 +19,7 @@ def bare(tmp_path):
     ("method", "option", "words"),
     [
         ("predict", {"best": 2}, "best or alignment is for a translation model"),
-        ("predict", {"reasons": 2}, "reasons or coverage is for a model of a table"),
+        ("predict", {"reasons": 2}, "reasons is for a model of a table"),
         ("predict", {"future": "next.csv"}, "future is for a forecast"),
         ("explain", {"step": 2}, "step is for a forecast"),
         ("verify", {"step": 2, "radius": 1}, "step is for a forecast"),

@@ -1,7 +1,7 @@
 """The commands that run, describe and export a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +23,12 @@ def predict(
         bool, typer.Option("--alignment", help="Give what each translated token attended to.")
     ] = False,
     reasons: Annotated[int | None, option("N", "Give each row's N main reasons.")] = None,
+    wording: Annotated[
+        Path | None, option("FILE.toml", "Group the reasons under your sentences and codes.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Leave flagged rows undecided, and exit with 3 if any.")
+    ] = False,
     coverage: Annotated[
         float | None, option("P", "Of a quantity's intervals; 0.9 by default.")
     ] = None,
@@ -36,15 +42,16 @@ def predict(
 ) -> None:
     """Predict for each row, as CSV."""
     for path in filter(None, (out, plot)):
-        check_writable(path, [model, data, future])
+        check_writable(path, [model, data, future, wording])
     if out is not None:
         check_ending(out, CSV)
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("--out and --plot name the same file. Give them a file each.")
     from glassfold.cli.predicting import run_predict  # it loads pandas, which `--help` must not
 
-    options = {"best": best, "alignment": alignment, "reasons": reasons, "coverage": coverage}
-    run_predict(model, data, out, plot, as_json, future=future, **options)
+    options: dict[str, Any] = {"best": best, "alignment": alignment, "coverage": coverage}
+    options |= {"reasons": reasons, "wording": wording, "strict": strict, "future": future}
+    raise typer.Exit(run_predict(model, data, out, plot, as_json, **options))
 
 
 @reads_tables

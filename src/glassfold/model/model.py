@@ -35,7 +35,13 @@ from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint
 from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
-from glassfold.tasks.capabilities import Forecasts, GivesReasons, HasShapes, RanksTranslations
+from glassfold.tasks.capabilities import (
+    Annotations,
+    Forecasts,
+    GivesReasons,
+    HasShapes,
+    RanksTranslations,
+)
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
@@ -46,6 +52,7 @@ from glassfold.tasks.variation import Variation
 if TYPE_CHECKING:
     import pandas as pd
 
+    from glassfold.data.readers.toml import Entries
     from glassfold.drawing.diagram import Diagram
     from glassfold.review.guarantees.claims import Columns
     from glassfold.review.guarantees.counterfactual import Counterfactual
@@ -102,6 +109,8 @@ class Model:
         best: int | None = None,
         alignment: bool = False,
         reasons: int | None = None,
+        wording: Entries | None = None,
+        strict: bool = False,
         coverage: float | None = None,
         future: Data | None = None,
     ) -> Predictions:
@@ -117,6 +126,10 @@ class Model:
             reasons: For a table, how many of its main reasons to give for each row: the columns
                 that speak most for its class, or against the favourable class if one was named, or
                 that move its quantity most.
+            wording: With `reasons`, a TOML file that groups columns under a sentence and a code, or
+                a list with a dict for each of its `[[reason]]` tables.
+            strict: For a table, whether to leave each flagged row undecided. Its prediction is then
+                None, and the other rows are decided as usual.
             coverage: For a table's quantity, the share of rows whose interval is to hold the
                 truth. By default it is 0.9.
             future: For a forecast, the known columns at each step of the horizon, unless the last
@@ -135,35 +148,31 @@ class Model:
             ['cat', 'dog']
         """
         task, net = self._task, self.net
+        asked = Annotations(reasons, coverage, wording, bool(strict))
         with self._reading(), adding_up():
+            parts = self._predict_annotated(data, asked) if asked.given() else None
             if best is not None or alignment:
                 translator = RanksTranslations.require(task, "The option best or alignment")
                 return translator.predict_n_best(net, data, best, alignment)
-            if reasons is not None or coverage is not None:
-                return concatenate_predictions(
-                    self._predict_annotated(data, reasons, coverage), data
-                )
             if future is not None:
                 return Forecasts.require(task, "The option future").forecast(net, data, future)
-            return task.predict(net, data)
+            return concatenate_predictions(parts, data) if parts else task.predict(net, data)
 
     def _predict_in_parts(self, data: Data, **options: Any) -> Iterator[Predictions]:
         """Yield the predictions of `predict` in parts, so that a large file is never held whole."""
         if options.get("best") is not None or options.get("alignment") or options.get("future"):
             yield self.predict(data, **options)
             return
-        reasons, coverage = options.get("reasons"), options.get("coverage")
+        asked = Annotations(**{key: options[key] for key in Annotations._fields if key in options})
         with self._reading(), adding_up():
-            if reasons is None and coverage is None:
-                yield from self._task.predict_in_parts(self.net, data)
+            if asked.given():
+                yield from self._predict_annotated(data, asked)
             else:
-                yield from self._predict_annotated(data, reasons, coverage)
+                yield from self._task.predict_in_parts(self.net, data)
 
-    def _predict_annotated(
-        self, data: Data, reasons: int | None, coverage: float | None
-    ) -> Iterator[Predictions]:
-        task = GivesReasons.require(self._task, "The option reasons or coverage")
-        return task.predict_annotated(self.net, data, reasons, coverage)
+    def _predict_annotated(self, data: Data, asked: Annotations) -> Iterator[Predictions]:
+        task = GivesReasons.require(self._task, f"The option {asked.given()[0]}")
+        return task.predict_annotated(self.net, data, asked)
 
     def warm_up(self, data: Data | None = None, **options: Any) -> None:
         """Do ahead of time whatever a first prediction would wait for, such as compiling.

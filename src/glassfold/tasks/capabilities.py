@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
@@ -25,6 +25,7 @@ from glassfold.tasks.variation import Perturbation, Variation
 if TYPE_CHECKING:
     import pandas as pd
 
+    from glassfold.data.readers.toml import Entries
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import ShapeFunction
     from glassfold.tasks.spaces.space import Space
@@ -69,6 +70,20 @@ class Tabular(Capability):
         """Yield the rows to train on and the rows to score, for each fold of cross-validation."""
 
 
+class Annotations(NamedTuple):
+    """The options of `predict` that are for a table."""
+
+    reasons: int | None = None  # the most to give for each row
+    coverage: float | None = None  # the share of true values that the intervals should contain
+    wording: Entries | None = None
+    strict: bool = False
+
+    def given(self) -> list[str]:
+        """Return the names of the options that were given."""
+        pairs = self._asdict().items()
+        return [name for name, value in pairs if value is not self._field_defaults[name]]
+
+
 class GivesReasons(Capability):
     """A task that can add reason codes (the most influential columns) and prediction intervals."""
 
@@ -76,13 +91,9 @@ class GivesReasons(Capability):
 
     @abc.abstractmethod
     def predict_annotated(
-        self, net: Network, data: Data, reasons: int | None, coverage: float | None
+        self, net: Network, data: Data, asked: Annotations
     ) -> Iterator[Predictions]:
-        """Yield batches of predictions, with reason codes and prediction intervals if asked.
-
-        `reasons` is the most columns to name for each row, and `coverage` is the share of true
-        values that the intervals should contain.
-        """
+        """Yield batches of predictions, with reason codes and prediction intervals if asked."""
 
 
 class HasShapes(Capability):

@@ -115,6 +115,13 @@ def explained(target: Target, net: Network) -> Outputs:
     return Outputs((apply_threshold(target, net) >> graph(log_odds)).init(), meanings, target)
 
 
+def as_explained(changes: Floats) -> Floats:
+    """Convert changes in a network's outputs, on the last axis, to changes in those explained."""
+    if (count := changes.shape[-1]) == 1:
+        return changes
+    return (count * changes - changes.sum(-1, keepdims=True)) / (count - 1)
+
+
 def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
     if not isinstance(target, Classes):
         numbers = outputs[:, 0] + target.origin, ys + target.origin

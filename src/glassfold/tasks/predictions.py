@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from glassfold.drawing.fans import Fan, save_fans
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
+from glassfold.ndarrays import Bools
 
 _OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
 
@@ -20,7 +21,10 @@ _OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other det
 @final
 @dataclass(frozen=True, eq=False)
 class Predictions(Sequence[Any]):
-    """A label or a number for each row, in order. It reads as a list, and as a NumPy array."""
+    """A label or a number for each row, in order. It reads as a list, and as a NumPy array.
+
+    A row that `strict` left undecided has None.
+    """
 
     _values: list[Any]
     _details: Mapping[str, Any] = field(default_factory=dict)  # further keys of the JSON
@@ -47,7 +51,10 @@ class Predictions(Sequence[Any]):
             (['prediction', 'p(cat)', 'p(dog)', 'flags'], [58, 59])
         """
         is_wide = any(isinstance(value, list) for value in self._values[:1])
-        main = {} if is_wide else {"prediction": self._values}
+        values: Any = self._values
+        if None in values and any(isinstance(value, int) for value in values):
+            values = pd.array(values)  # or the label 1 would become 1.0
+        main = {} if is_wide else {"prediction": values}
         return pd.DataFrame({**self._before, **main, **self._after}, self._index)
 
     def to_dict(self) -> dict[str, Any]:
@@ -89,6 +96,21 @@ class Predictions(Sequence[Any]):
 
     def __repr__(self) -> str:
         return repr(self.to_frame())
+
+
+def withhold(predictions: Predictions, is_withheld: Bools) -> Predictions:
+    """Blank out these rows' predictions, with their probabilities or intervals."""
+
+    def blanked(values: list[Any]) -> list[Any]:
+        return [None if is_blank else v for v, is_blank in zip(values, is_withheld, strict=True)]
+
+    details, after = predictions._details.items(), predictions._after.items()
+    return replace(
+        predictions,
+        _values=blanked(predictions._values),
+        _details={key: each if key in _OF_ALL_ROWS else blanked(each) for key, each in details},
+        _after={name: np.where(is_withheld, np.nan, column) for name, column in after},
+    )
 
 
 def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predictions:

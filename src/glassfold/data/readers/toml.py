@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import glassfold.limits as limits
+from glassfold.data.conventions import assuming, conventions
 from glassfold.data.readers.sources import is_path, lines_of
 from glassfold.errors import GlassfoldError, unknown
-from glassfold.files import PathLike, source_name
+from glassfold.files import PathLike, read_unzipped, source_name
 
 # A file's path, or the list of dictionaries that it would hold.
 Entries = PathLike | Sequence[Mapping[str, Any]]
-_MOST_CHARACTERS = 1_000_000
+_MOST_BYTES = 1_000_000
 _KEY = re.compile(r"""\s*["']?([\w-]+)["']?\s*=""")
 
 
@@ -55,14 +55,13 @@ def _from_list(tables: object, kind: str) -> list[Entry]:
 
 def _from_file(path: PathLike, kind: str) -> list[Entry]:
     name = source_name(path)
-    lines, size = [], 0
-    for line in lines_of(path):
-        lines.append(line)
-        size += len(line)
-        limits.check_limit(name, size, _MOST_CHARACTERS, "characters")
-    document = _parse(lines, name)
-    for key in document.keys() - {kind}:
-        number = next((n for n, line in enumerate(lines, 1) if key in line.split("#")[0]), 1)
+    lines = _read_lines(path)
+    document = _parse(lines, name, kind)
+    for key in (key for key in document if key != kind):
+        written = rf"""\s*["']?{re.escape(key)}\b"""
+        patterns = rf"\s*\[+{written}", written  # as a heading, or else as a key
+        found = (n for p in patterns for n, line in enumerate(lines, 1) if re.match(p, line))
+        number = next(found, 1)
         raise GlassfoldError(
             f"{name}, line {number}: {key!r} is not part of any {kind}. "
             f"Start each {kind} with the line [[{kind}]]."
@@ -83,22 +82,43 @@ def _from_file(path: PathLike, kind: str) -> list[Entry]:
     return entries
 
 
-def _parse(lines: list[str], name: str) -> dict[str, Any]:
+def _read_lines(path: PathLike) -> list[str]:
+    """TOML is UTF-8, so a file that is valid as such is read so, whatever --encoding says."""
+    raw = read_unzipped(path, _MOST_BYTES)
+    is_utf8 = b"\0" not in raw and raw.decode(errors="replace").encode() == raw
+    with assuming(encoding="utf-8" if is_utf8 else conventions().encoding):
+        return list(lines_of(path))
+
+
+def _parse(lines: list[str], name: str, kind: str) -> dict[str, Any]:
     try:
         return tomllib.loads("".join(lines))
     except RecursionError:
         raise GlassfoldError(f"{name} has brackets that are nested too deeply.") from None
     except tomllib.TOMLDecodeError as error:
         found = re.search(r" \(at line (\d+), column \d+\)", str(error))
-        number = int(found[1]) if found else len(lines)
-        line = lines[min(number, len(lines)) - 1]
-        if re.search("[“”‘’„]", line):  # noqa: RUF001
-            advice = 'Use straight quotes ("), not curly ones.'
-        elif re.match(r"\s*\[[^\[]", line):
-            advice = "A table that is repeated needs double brackets, as in [[name]]."
-        elif "\xa0" in line:
-            advice = "The line has a no-break space. Type it again with plain spaces."
-        else:
-            advice = 'Write key = "text", key = 0.5 or key = ["one", "two"].'
+        number = min(int(found[1]), len(lines)) if found else len(lines)
         cause = str(error).split(" (at ")[0]
+        advice = _advice(cause, lines[number - 1], kind)
         raise GlassfoldError(f"{name}, line {number} is not TOML: {cause}. {advice}") from None
+    except ValueError:
+        raise GlassfoldError(f"{name} has a number with too many digits.") from None
+
+
+def _advice(cause: str, line: str, kind: str) -> str:
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    if re.search("[“”‘’„]", unquoted):  # noqa: RUF001
+        return 'Use straight quotes ("), not curly ones.'
+    if "\xa0" in unquoted:
+        return "The line has a no-break space. Type it again with plain spaces."
+    if re.match(r"\s*\[", line):
+        return f"Start each {kind} with the line [[{kind}]], in double brackets."
+    if "overwrite" in cause:
+        return f"A key is given twice. If a new {kind} begins here, put [[{kind}]] before it."
+    if "Unclosed array" in cause:
+        return "A comma or a closing bracket is missing, on this line or the one before."
+    if "\\" in line:
+        return "Write a backslash twice, or put the text in single quotes."
+    if re.search(r"=\s*-?\d+,\d", unquoted):
+        return "Write a number with a decimal point, as in 0.5."
+    return 'Write key = "text", key = 0.5 or key = ["one", "two"].'

@@ -37,6 +37,7 @@ from glassfold.review.validation.leakage import overlap_findings
 from glassfold.review.validation.profile import Profile, target_feature
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
 from glassfold.review.validation.rare_names import hide_rare_names
+from glassfold.review.validation.reason_trends import reason_findings
 from glassfold.review.validation.worked import WorkedExample, work_examples
 from glassfold.tasks.capabilities import (
     Forecasts,
@@ -221,6 +222,7 @@ def _run_checks(
     findings += standing.guarantee_findings(promised)
     findings += standing.baseline_findings(whole.unseen or whole, draws)
     findings += audit.findings(name) + standing.explanation_findings(checks)
+    findings += reason_findings(task, net, examples, read, features)
     findings += stored_proxy_findings(origin.proxies, findings)
     return Dossier(
         worst_first(findings),

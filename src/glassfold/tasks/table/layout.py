@@ -20,7 +20,7 @@ from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError, listed
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work, map_with_progress
 from glassfold.tasks.table.roles import Roles
 
@@ -115,6 +115,15 @@ class Layout:
                     next(places)[:] = values
                 tokens += [values.astype(np.int32) for values in its_tokens]
         return (*([numbers] if self.numeric else []), *tokens)
+
+    def cast(self, xs: Value, dtype: Float) -> Value:
+        """Return inputs, such as the stand-in rows, with the dtypes that `encode` gives."""
+        return tuple(part.astype(dtype if part.ndim == 2 else np.int32) for part in xs)
+
+    def mix(self, xs: Value, others: Value, is_taken: Bools) -> Value:
+        """Return the inputs `xs` with some cells, a mask of rows × columns, taken from `others`."""
+        parts = zip(self.owners, others, xs, strict=True)
+        return tuple(np.where(is_taken[:, owner], other, part) for owner, other, part in parts)
 
     @cached_property
     def numeric(self) -> list[int]:

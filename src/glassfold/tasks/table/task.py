@@ -8,7 +8,6 @@ wait for none of them.
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, final
@@ -17,23 +16,20 @@ import numpy as np
 
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.semantics.running import run_many
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up
-from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.tables import PART_CELLS, Table, read_parts, read_table
-from glassfold.data.schema.columns import CategoryColumn, Column
+from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.schema.columns import Column
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.shapes import ShapeFunction
-from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.tasks import outputs, rows
+from glassfold.tasks import rows
 from glassfold.tasks.calibration import apply_calibration, fit_calibration
-from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
+from glassfold.tasks.capabilities import Annotations, GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
 from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import FeatureValues
@@ -43,9 +39,9 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, positions_of
 from glassfold.tasks.table import onnx_inputs
-from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
 from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import Entries, Layout
+from glassfold.tasks.table.predicting import predict_table
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
 from glassfold.tasks.table.subject import table_subject
@@ -206,8 +202,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return self.roles.ids(rows.rows_of(examples, data))
 
     def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
-        parts = zip(self.layout.owners, others, xs, strict=True)
-        return tuple(np.where(is_taken[:, owner], other, part) for owner, other, part in parts)
+        return self.layout.mix(xs, others, is_taken)
 
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
         outcomes = super().outcomes(answers, examples)
@@ -221,46 +216,12 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return rows.cross_validation_rounds(self.roles.drop_zero_weights(read_table(data)), options)
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
-        return self.predict_annotated(net, data, None, None)
+        return self.predict_annotated(net, data, Annotations())
 
     def predict_annotated(
-        self, net: Network, data: Data, reasons: int | None, coverage: float | None
+        self, net: Network, data: Data, asked: Annotations
     ) -> Iterator[Predictions]:
-        most = None if reasons is None else whole_number("reasons", reasons)
-        if coverage is not None and self.intervals is None:
-            why = (
-                "was saved without intervals"
-                if isinstance(self.target, Quantity)
-                else "predicts classes"
-            )
-            raise GlassfoldError(
-                "The option coverage is for a quantity's prediction intervals, but this model "
-                f"{why}. Leave the option out."
-            )
-        if coverage is not None and not (isinstance(coverage, numbers.Real) and 0 < coverage < 1):
-            raise GlassfoldError(
-                "The coverage must be a share between 0 and 1, such as 0.9, but it is "
-                f"{coverage!r}."
-            )
-        longest, dtype = 0, precision_of(net)
-        # Shapley values are tabulated for each part, so they get larger parts.
-        for table in read_parts(data, 8 * PART_CELLS) if most else read_parts(data):
-            longest = max(longest, len(table))
-            cells = list(zip(self.layout.columns, self.layout.cells(table), strict=True))
-            xs = self.layout.encode_cells((values for _, values in cells), len(table), dtype)
-            ys = outputs.check_finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
-            predictions = outputs.predictions(self.target, ys.astype(dtype))
-            if self.intervals is not None:
-                predictions = with_intervals(
-                    predictions, self.intervals, xs, ys, self.target.origin, coverage
-                )
-            if most is not None:
-                named = {column.name: values for column, values in cells}
-                subject = table_subject(self, net, table, xs)
-                predictions = with_reasons(predictions, subject, self.target, ys, named, most)
-            flags = {column.name: _is_flagged(column, values) for column, values in cells}
-            predictions = with_flags(predictions, flags)
-            yield with_ids(predictions, self.roles.ids(table))
+        return predict_table(self, net, data, asked)
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
@@ -338,9 +299,3 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def background(self) -> Value:
         parts = zip(map(np.array, self.stand_ins), self.layout.dom, strict=True)
         return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
-
-
-def _is_flagged(column: Column, cells: Cells) -> Bools:
-    """Tell which cells are blank, unreadable, unknown or outside the model's domain."""
-    is_odd = column.unrecognised(cells)
-    return is_odd if isinstance(column, CategoryColumn) else is_odd | column.outside_domain(cells)
