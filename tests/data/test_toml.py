@@ -6,7 +6,7 @@ import glassfold as gf
 from glassfold.data.readers.toml import read_entries
 
 KEYS = ("text", "columns")
-CLEAN = '# For the reasons\n[[reason]]\ntext = "Año"\n\n[[reason]]\ncolumns = [\n  "a",\n]\ntext = "b"\n'
+CLEAN = '# Reasons\n[[reason]]\ntext = "Año"\n\n[[reason]]\ncolumns = [\n"a",\n]\ntext = "b"\n'
 
 
 def read(tmp_path, text, encoding="utf-8"):
@@ -57,7 +57,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, text, message):
 
 
 def test_a_list_of_dictionaries_is_blamed_by_position():
-    with pytest.raises(gf.GlassfoldError, match="Reason 2: .*Did you mean 'columns'"):
+    with pytest.raises(gf.GlassfoldError, match=r"Reason 2: .*Did you mean 'columns'"):
         read_entries([{"text": "a"}, {"column": "a"}], "reason", KEYS)
     with pytest.raises(gf.GlassfoldError, match="list of dictionaries"):
         read_entries(["text"], "reason", KEYS)

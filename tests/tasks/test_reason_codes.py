@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -37,8 +38,13 @@ def lender(dormant=0.0, **options):
     return trained(loans(dormant=dormant), "bad", net="forest", **options)
 
 
+def favouring(model, label):
+    target = replace(model._task.target, favourable=label)
+    return replace(model, _task=replace(model._task, target=target))
+
+
 def monotone():
-    return lender(favourable=0, increasing=("late", "later", "bill"), decreasing="income")
+    return favouring(lender(increasing=("late", "later", "bill"), decreasing="income"), 0)
 
 
 ROWS = loans(300, seed=1)
@@ -80,7 +86,12 @@ def test_moving_a_number_against_its_direction_can_weaken_the_reason():
     own = np.array(found["predictions"])[tried.index]
     helps = pd.Series(after[range(len(own)), own] < chances[tried.index, own])
     assert helps.groupby(tried["case"].to_numpy()).any().sum() >= 0.99 * len(moved) > 300
-    bills = {(r["direction"], r["value"] == "0") for row, decided in zip(found["reasons"], found["predictions"], strict=True) for r in row if decided and r["feature"] == "bill"}
+    bills = {
+        (r["direction"], r["value"] == "0")
+        for row, decided in zip(found["reasons"], found["predictions"], strict=True)
+        for r in row
+        if decided and r["feature"] == "bill"
+    }
     assert bills == {("low", True), ("high", False)}
 
 
@@ -144,7 +155,9 @@ def test_a_mistake_in_the_wording_is_named_with_its_line(tmp_path, lines, messag
 def test_wording_needs_reasons_and_a_class_that_it_is_for():
     with pytest.raises(gf.GlassfoldError, match="--reasons 4"):
         monotone().predict(ROWS, wording=WORDING)
-    named = trained(ROWS.replace({"bad": {0: "good", 1: "bad"}}), "bad", net="forest")
+    task = lender(5.0)._task
+    target = replace(task.target, labels=("bad", "good"))
+    named = replace(lender(5.0), _task=replace(task, target=target))
     with pytest.raises(gf.GlassfoldError, match='decision = "bad"'):
         named.predict(ROWS, reasons=1, wording=WORDING)
 
@@ -212,9 +225,9 @@ def against_the_trend(model, rows):
     return reason_findings(model._task, model.net, examples, rows, features)
 
 
-@pytest.mark.parametrize("options", [{}, {"favourable": 0}])
-def test_a_reason_against_the_trend_is_found_with_its_share(options):
-    model, rows = lender(5.0, **options), loans(seed=2, dormant=5.0)
+@pytest.mark.parametrize("favourable", [None, 0])
+def test_a_reason_against_the_trend_is_found_with_its_share(favourable):
+    model, rows = favouring(lender(5.0), favourable), loans(seed=2, dormant=5.0)
     (finding,) = against_the_trend(model, rows)
     share = np.mean(rows["bill"][np.array(model.predict(rows)) == 1] == 0)
     assert (finding.columns, finding.severity) == (["bill"], "medium")

@@ -45,7 +45,9 @@ def reason_findings(
     is_against = target.favourable is not None
     if (label := target.favourable if is_against else target.positive_class) is None:
         return []
-    refused = np.flatnonzero((decisions(target, task.answers(net, examples)) == label) != is_against)
+    refused = np.flatnonzero(
+        (decisions(target, task.answers(net, examples)) == label) != is_against
+    )
     if len(refused := refused[sample_positions(len(refused), _ROWS)]) < _FEWEST:
         return []
     citing = _rows_citing(task, net, rows_of(examples.at(refused), data))

@@ -45,9 +45,7 @@ def with_flags(predictions: Predictions, doubts: dict[str, Bools]) -> Prediction
     for name, where in doubts.items():
         for row in np.flatnonzero(where).tolist():
             flags[row].append(name)
-    return extended(
-        predictions, {"flags": flags}, {"flags": ["; ".join(names) for names in flags]}
-    )
+    return extended(predictions, {"flags": flags}, {"flags": ["; ".join(names) for names in flags]})
 
 
 def with_ids(predictions: Predictions, ids: dict[str, list[Any]]) -> Predictions:

@@ -28,7 +28,7 @@ class Cited(NamedTuple):
 
     rows: Ints
     columns: Ints
-    signs: Floats  # whether each raises or lowers its row's explained output
+    scores: Floats  # what each adds to its row's explained output
 
 
 class Prober(NamedTuple):
@@ -43,7 +43,10 @@ class Prober(NamedTuple):
 
     def directions(self, cited: Cited, cells: Sequence[Cells]) -> np.ndarray:
         """Return the direction of each cited cell."""
-        found, is_number = np.full(len(cited.rows), CATEGORY, object), np.zeros_like(cited.rows, bool)
+        found, is_number = (
+            np.full(len(cited.rows), CATEGORY, object),
+            np.zeros_like(cited.rows, bool),
+        )
         for place in np.unique(cited.columns).tolist():
             column, at = self.layout.columns[place], np.flatnonzero(cited.columns == place)
             is_missing = _are_missing(column, cells[place])[cited.rows[at]]
@@ -56,8 +59,8 @@ class Prober(NamedTuple):
     def _are_high(self, cited: Cited) -> Bools:
         """Tell which numbers are high, in that lower typical values would weaken the reason.
 
-        One value towards the median is tried first, and settles most. For the rest all are tried,
-        and the side wins that weakens the reason more.
+        One value towards the median is tried first, and settles the matter if it takes away half
+        the score. Otherwise all are tried, and the side wins that weakens the reason more.
         """
         entries = np.searchsorted(self.layout.numeric, cited.columns)
         donors = self._donors()[entries]
@@ -68,7 +71,8 @@ class Prober(NamedTuple):
         is_high = np.where(below == above, own[:, 0] > self._midpoints()[entries], below > above)
         unsure = np.flatnonzero((below > 0) & (above > 0))
         middle = np.where(is_high, below // 2, _TRIED - 1 - above // 2)[unsure]
-        unsure = unsure[self._weakening(_select(cited, unsure), donors[unsure, middle]) <= 0]
+        first = self._weakening(_select(cited, unsure), donors[unsure, middle])
+        unsure = unsure[first < np.abs(cited.scores[unsure]) / 2]
         each = self._weakening(_select(cited, unsure.repeat(_TRIED)), donors[unsure].ravel())
         lead = np.sum(each.reshape(-1, _TRIED) * np.sign(own - typical)[unsure], axis=1)
         is_high[unsure] = np.where(lead == 0, is_high[unsure], lead > 0)
@@ -101,11 +105,11 @@ class Prober(NamedTuple):
             mixed = self.layout.mix(xs, others, is_taken)
             changes.append(self.ys[cited.rows[at]] - np.asarray(run_many(self.net, mixed)))
         falls = as_explained(np.concatenate(changes)[:count])
-        return cited.signs * falls[np.arange(count), self.explained[cited.rows]]
+        return np.sign(cited.scores) * falls[np.arange(count), self.explained[cited.rows]]
 
 
 def _select(cited: Cited, at: Ints | Bools) -> Cited:
-    return Cited(cited.rows[at], cited.columns[at], cited.signs[at])
+    return Cited(cited.rows[at], cited.columns[at], cited.scores[at])
 
 
 def _are_missing(column: Column, cells: Cells) -> Bools:

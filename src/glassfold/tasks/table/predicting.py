@@ -55,7 +55,9 @@ def predict_table(
         is_withheld = np.zeros(len(table), bool)
         if not asked.strict:
             xs = layout.encode_cells(cells, len(table), dtype)
-        flags = {c.name: _is_flagged(c, each) for c, each in zip(layout.columns, cells, strict=True)}
+        flags = {
+            c.name: _is_flagged(c, each) for c, each in zip(layout.columns, cells, strict=True)
+        }
         if asked.strict:
             is_withheld = np.any([*flags.values()], axis=0)
             xs = _encode_unflagged(task, table, is_withheld, dtype)

@@ -63,7 +63,8 @@ class ReasonCodes:
         is_against = is_class and target.favourable is not None
         explained = np.full(len(ys), target.favourable) if is_against else decided
         sign = -1 if is_against else 1
-        scores = sign * score_columns(table_subject(task, self.net, table, xs), explained)
+        alone = score_columns(table_subject(task, self.net, table, xs), explained)
+        scores = sign * alone
         groups = self.wording.groups if self.wording else []
         for group in groups:
             _merge(scores, list(group))
@@ -76,7 +77,7 @@ class ReasonCodes:
 
         typical = task.layout.cast(task.background(), precision_of(self.net))
         prober = Prober(task.layout, self.net, typical, xs, ys, explained)
-        cited = Cited(rows, places, sign * np.sign(scores[rows, places]))
+        cited = Cited(rows, places, alone[rows, places])
         values = np.full(len(rows), "", object)
         for place in np.unique(places).tolist():
             at = places == place
@@ -100,10 +101,12 @@ class ReasonCodes:
 
 
 def _merge(scores: Floats, group: list[int]) -> None:
-    """Move a group's scores to the member that does most for their sum, which then speaks for it."""
+    """Move a group's scores to the member that does most for their sum, and so speaks for it."""
     total = scores[:, group].sum(1)
     strongest = np.argmax(scores[:, group] * np.sign(total)[:, None], axis=1)
-    scores[:, group] = np.where(strongest[:, None] == np.arange(len(group))[None], total[:, None], 0)
+    scores[:, group] = np.where(
+        strongest[:, None] == np.arange(len(group))[None], total[:, None], 0
+    )
 
 
 def _put_in_words(

@@ -29,7 +29,14 @@ from glassfold.drawing.shapes import ShapeFunction
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import rows
 from glassfold.tasks.calibration import apply_calibration, fit_calibration
-from glassfold.tasks.capabilities import Annotations, GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
+from glassfold.tasks.capabilities import (
+    Annotations,
+    GivesReasons,
+    HasDomain,
+    HasShapes,
+    Perturbable,
+    Tabular,
+)
 from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import FeatureValues

@@ -52,7 +52,7 @@ class Wording:
         return next((group for group in self.groups if place in group), (place,))
 
     def words_columns_for(self, decision: int, columns: int) -> bool:
-        """Tell whether any of the model's first `columns` features has a sentence for this class."""
+        """Tell whether any of the model's `columns` columns has a sentence for this class."""
         return any(s.group[0] < columns and s.decision in (None, decision) for s in self.sentences)
 
     def find(self, place: int, direction: str, decision: int) -> Sentence | None:
