@@ -79,9 +79,18 @@ def explain(
     to: Annotated[
         str | None, option("LABEL|LOW:HIGH", "That outcome; by default any other class.")
     ] = None,
+    margin: Annotated[
+        float | None, option("AMOUNT", "How far to clear it by; for classes, 0.1 in log-odds.")
+    ] = None,
     fixed: Annotated[Columns, option("COLUMN", "A counterfactual may not change it.")] = None,
     only_up: Annotated[Columns, option("COLUMN", "A counterfactual may only raise it.")] = None,
     only_down: Annotated[Columns, option("COLUMN", "A counterfactual may only lower it.")] = None,
+    max_changes: Annotated[
+        int | None, option("N", "A counterfactual may change at most N columns.")
+    ] = None,
+    count: Annotated[
+        int | None, option("N", "Find N counterfactuals that change different columns.")
+    ] = None,
     where: Where = None,
     timeout: Annotated[
         float | None, option("SECONDS", "For --sufficient or --counterfactual.")
@@ -103,6 +112,7 @@ def explain(
     options |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
     options |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
     options |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
+    options |= {"margin": margin, "max_changes": max_changes, "count": count}
     reasons = load_any_model(model).explain(data, check=check, **options, **method_options)
     print_result(reasons, as_json)
 

@@ -240,9 +240,12 @@ class Model:
         within: float | None = None,
         radius: float | None = None,
         to: object = None,
+        margin: float | None = None,
         fixed: Columns = None,
         only_up: Columns = None,
         only_down: Columns = None,
+        max_changes: int | None = None,
+        count: int | None = None,
         where: Columns = None,
         timeout: float | None = None,
         step: int | None = None,
@@ -275,7 +278,11 @@ class Model:
                 may move.
             radius: For a picture's sufficient reason: how far the other pixels may move.
             to: For a counterfactual: the class to reach, or a range such as "100:200" or a pair.
+            margin: How far past the threshold, or into the range, a counterfactual must get. By
+                default it is 0.1 in log-odds, or about 2% of a quantity's standard deviation.
             fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
+            max_changes: The most columns that a counterfactual may change.
+            count: How many counterfactuals to seek, each without a column that an earlier one needs.
             where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
             timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
                 for a picture. A counterfactual gets up to 10, and less if its bound is loose.
@@ -292,7 +299,7 @@ class Model:
             A sufficient reason has the names as `sufficient`, and `minimal` says whether it is
             proved that none can be dropped. A counterfactual has the row as `counterfactual`, or
             None, with its `prediction`, its `changes` and its `distance`; and `least_distance` is
-            a proved bound on how near any can be.
+            a proved bound on how near any can be. With `count`, the others are its `alternatives`.
 
         Example:
             >>> import pandas as pd
@@ -308,6 +315,7 @@ class Model:
         for_scores |= {"similar_to": similar_to, "check": check or None}
         for_proof: dict[str, Any] = {"within": within, "radius": radius, "to": to, "where": where}
         for_proof |= {"fixed": fixed, "only_up": only_up, "only_down": only_down}
+        for_proof |= {"margin": margin, "max_changes": max_changes, "count": count}
         for_proof |= {"timeout": timeout}
         with self._reading():
             if sufficient or counterfactual or _is_any_given(for_proof):

@@ -4,22 +4,27 @@ from dataclasses import dataclass, fields
 from typing import Any, final
 
 from glassfold.data.kinds import Data
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, whole_number
 from glassfold.limits import DefaultTimeout
-from glassfold.review.guarantees import counterfactual, sufficient
+from glassfold.review.guarantees import counterfactual_search, sufficient
 from glassfold.review.guarantees.claims import Columns
-from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
+from glassfold.review.guarantees.counterfactual import Counterfactual
+from glassfold.review.guarantees.counterfactual_search import Constraints, find_counterfactual
+from glassfold.review.guarantees.goals import goal_of
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.sufficient import SufficientReason
 from glassfold.tasks.capabilities import perturbation_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import conditions_of
-from glassfold.tasks.variation import Variation
+from glassfold.tasks.variation import Variation, amount
 from glassfold.verification.clock import Clock
 
 _OPTIONS = {
     "sufficient": ("within", "radius", "where", "timeout"),
-    "counterfactual": ("to", "fixed", "only_up", "only_down", "where", "timeout"),
+    "counterfactual": (
+        *("to", "margin", "fixed", "only_up", "only_down"),
+        *("max_changes", "count", "where", "timeout"),
+    ),
 }
 
 
@@ -33,9 +38,12 @@ class ProofOptions:
     within: float | None = None
     radius: float | None = None
     to: Any = None
+    margin: float | None = None
     fixed: Columns = None
     only_up: Columns = None
     only_down: Columns = None
+    max_changes: int | None = None
+    count: int | None = None
     where: Columns = None
     timeout: float | None = None
 
@@ -79,6 +87,10 @@ class ProofOptions:
         if self.sufficient:
             clock = self._clock(sufficient.SECONDS)
             return sufficient.sufficient_columns(model, space, conditions, self.within, clock, seed)
-        constraints = Constraints(*map(names_in, (self.fixed, self.only_up, self.only_down)))
-        given = self.to, constraints, conditions, self._clock(counterfactual.SECONDS)
-        return counterfactual.counterfactual(model, space, *given, seed)
+        most = None if self.max_changes is None else whole_number("max_changes", self.max_changes)
+        count = whole_number("count", 1 if self.count is None else self.count)
+        margin = None if self.margin is None else amount("margin", self.margin)
+        fixed, only_up, only_down = map(names_in, (self.fixed, self.only_up, self.only_down))
+        constraints = Constraints(fixed, only_up, only_down, conditions, most)
+        goal, clock = goal_of(model, space, self.to, margin), self._clock(counterfactual_search.SECONDS)
+        return find_counterfactual(model, space, goal, constraints, count, clock, seed)

@@ -9,7 +9,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.bounds.hull import Hull
-from glassfold.verification.guarantees.bounds.knapsack import Metric
+from glassfold.verification.guarantees.bounds.metric import Metric
 from glassfold.verification.guarantees.descent import along, descend
 from glassfold.verification.guarantees.problems import FEW_POINTS, SpecProblem
 from glassfold.verification.guarantees.simplify import round_digits
@@ -121,16 +121,16 @@ class MinNormAttack:
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """Run one round of the search for a nearer violation. The first round is greedy, and later
-        ones minimise `distance + λ · margin` by local search, for many weights λ. The distance is
+        """Run one round of the search for a nearer violation. Greedy rounds take turns with ones
+        that minimise `distance + λ · margin` by local search, for many weights λ. The distance is
         from the original input, and the margin is how far the output is from violating the
         claim."""
         self.rounds += 1
         if self.rounds == 1:
             self._greedy(self.start, clock)
             return
-        if self.frontier.is_stepwise and self.best is not None:
-            near = self.best if self.rounds % 3 == 0 else self.miss
+        if self.rounds % 2 == 0 or (self.frontier.is_stepwise and self.best is not None):
+            near = self.best if self.rounds % 3 == 0 and self.best is not None else self.miss
             self._greedy(self._shaken(near, random), clock)
             return
         hull = Hull(self.frontier, self.roots[roots])
@@ -154,8 +154,8 @@ class MinNormAttack:
             self._accept(self._shrink(point)[None])
 
     def _shaken(self, point: Floats, random: np.random.Generator) -> Floats:
-        """Undo some of a point's changes at random, and make one other small change. A forest has
-        no gradient to follow, so greedy search starts again from there."""
+        """Undo some of a point's changes at random, and make one other small change, for greedy
+        search to start again from."""
         is_kept = random.random(len(point)) < random.uniform(0.3, 1)
         point, other = np.where(is_kept, point, self.start[0]), random.choice([*self._grids])
         tried = self.domain.tied(along(point[None], other, self._grids[other]))

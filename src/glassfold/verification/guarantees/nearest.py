@@ -9,14 +9,16 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
-from glassfold.verification.domain import Domain
+from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees.bounds.budget import affordable_moves, nearest_in
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
-from glassfold.verification.guarantees.bounds.knapsack import DistanceBound, Metric, bound_distance
+from glassfold.verification.guarantees.bounds.knapsack import DistanceBound, bound_distance
 from glassfold.verification.guarantees.bounds.lower_bounds import LowerBounds
+from glassfold.verification.guarantees.bounds.metric import Metric
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
+from glassfold.verification.guarantees.listing import nearest_points
 from glassfold.verification.guarantees.min_norm import MinNormAttack
 from glassfold.verification.guarantees.problems import (
     Bound,
@@ -29,6 +31,7 @@ from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.specifications import Specification
 
 _BISECTIONS, _DUAL_STEPS = 5, 4
+_MOST_LISTED, _RUN_AT_ONCE = 2**15, 2**10
 _BRIEF_SECONDS = 0.9  # the default seconds to spend after the first step, if the bound is loose
 
 
@@ -70,7 +73,11 @@ class NearestProblem(DomainProblem):
     def ball(self, parts: Box, radii: Floats) -> Ball:
         hull = Hull(self.frontier, parts)
         distances = self.metric.of_slots(hull)
-        left = self.domain.narrow(hull.clipped(distances, radii - hull.lowest(distances).sum(1)))
+        least, origin = hull.lowest(distances), self.metric.origin[None]
+        left = hull.clipped(distances, radii - least.sum(1))
+        is_held = (self.metric.changes_left(least) <= 0)[:, None] & (least == 0)
+        is_held &= self.metric.scales[None] < np.inf
+        left = self.domain.narrow(Box(*np.where(is_held, origin, [left.lower, left.upper])))
         is_gone = (left.lower > left.upper).any(1, keepdims=True)  # as a tie may make it
         left = Box(*np.where(is_gone[None], [parts.lower, parts.upper], [left.lower, left.upper]))
         return Ball(self.frontier, left, self.metric.of_slots, radii)
@@ -91,7 +98,7 @@ class NearestProblem(DomainProblem):
             )
         duals = [d for margin in margins for d in self._duals(ball, bounds, *margin, enough)]
         for d in duals:
-            left = left.cut(ball.clipped(d.costs, np.nan_to_num(enough - d.least, nan=np.inf)))
+            left = left.cut(ball.clipped(d.costs, np.nan_to_num(enough - d.relaxed, nan=np.inf)))
         best = np.argmax([d.least for d in duals], axis=0)
         columns = zip(*((d.least, d.gains, d.cuts) for d in duals), strict=True)
         least, gains, cuts = (np.array(column)[best, rows] for column in columns)
@@ -147,7 +154,7 @@ class NearestProblem(DomainProblem):
                 break
             point = self.domain.tied(bound.points)
             margin = (self.frontier.outputs(point)[0] @ coefficients[0] + constant).item()
-            sides[margin < 0], before = (self.metric.at(point[0]), margin), lam
+            sides[margin < 0], before = (self.metric.each(point).sum(), margin), lam
             factors = (1 / 8, 1 / 1.5) if margin < 0 else (1.5, 8)
             lam = before * np.clip(duals[-1].price[0] / before, *factors)
             if len(sides) == 2:
@@ -157,14 +164,29 @@ class NearestProblem(DomainProblem):
                     break
         return duals
 
-    def clear_within(self, clock: Clock) -> float:
+    def try_nearest(self, clock: Clock) -> float:
+        """Run the network on the inputs nearest to the original, in order, until one violates the
+        specification or time is up. Return a distance within which none does. Each change is
+        charged, so the nearest inputs are few."""
+        given = self.domain, self.metric, self.attack.distance, _MOST_LISTED
+        points, distances, radius = nearest_points(*given)
+        for start in range(0, len(points), _RUN_AT_ONCE):
+            if start and clock.is_up:
+                return float(distances[start])
+            found = start + np.flatnonzero(self.claim.violates(points[start:][:_RUN_AT_ONCE]))
+            if len(found):
+                self.attack.offer(points[found])
+                return float(distances[found[0]])
+        return radius
+
+    def clear_within(self, cleared: float, clock: Clock) -> float:
         """Find by bisection a distance from the original input within which nothing violates the
-        specification. This gives a useful bound quickly, whereas branch and bound improves a loose
-        bound only when it has nearly finished."""
-        clauses, cleared = np.arange(len(self.needed)), 0.0
+        specification, beyond the one that is `cleared` already. This gives a useful bound quickly,
+        whereas branch and bound improves a loose bound only when it has nearly finished."""
+        clauses = np.arange(len(self.needed))
         most = radius = min(self.attack.distance, len(self.domain))
         with contextlib.suppress(OutOfTime):
-            for _ in range(_BISECTIONS * (most > 0)):
+            for _ in range(_BISECTIONS * (most > cleared)):
                 radius = (cleared * most) ** 0.5 if cleared else radius / 3
                 each = ((self.roots, clauses[[i]], np.array([radius]), clock) for i in clauses)
                 is_clear = all(self.bound(*args).least >= radius for args in each)
@@ -197,6 +219,13 @@ def _nearest_problem(
     return NearestProblem(claim, metric)
 
 
+def _set_apart(variable: Variable, origin: float) -> Variable:
+    """Give the origin an interval of its own, since the distance jumps on either side of it."""
+    below = variable.between(-np.inf, np.nextafter(origin, -np.inf))
+    above = variable.between(np.nextafter(origin, np.inf), np.inf)
+    return below.joined(variable.between(origin, origin), above)
+
+
 def find_nearest(
     domain: Domain,
     network: EncodedNet,
@@ -204,25 +233,34 @@ def find_nearest(
     metric: Metric,
     clock: Clock,
     seed: int,
+    patience: float = 1.0,
 ) -> tuple[Floats | None, float]:
     """Search for the input nearest to `metric.origin` that violates the specification. Return the
-    nearest found, or None, and a proved lower bound on the distance to every such input."""
+    nearest found, or None, and a proved lower bound on the distance to every such input. Give up if
+    none is found in the share `patience` of the time."""
+    domain = replace(domain, variables=tuple(map(_set_apart, domain.variables, metric.origin)))
     with on_all_cores():
-        frontier = Frontier(domain, network, metric.origin)
+        frontier, seeking = Frontier(domain, network, metric.origin), clock.share(patience)
         tree = search_tree(problem := _nearest_problem(frontier, specification, metric), seed)
         is_brief = not (clock.is_chosen or problem.is_tight)
         hull = Hull(frontier, domain.box)
-        least = float(hull.lowest(metric.of_slots(hull)).sum())
+        least = metric.at(hull.cheapest(metric.of_slots(hull))[0])
         with contextlib.suppress(OutOfTime):
             tree.step(True, clock)
-            while frontier.is_stepwise and problem.attack.best is None and tree.step(True, clock):
+            while frontier.is_stepwise and problem.attack.best is None and tree.step(True, seeking):
                 pass
-            if frontier.forests and least < problem.attack.distance < np.inf:
-                tree = search_tree(problem := _narrowed(problem), seed)
-            attack, briefly = problem.attack, clock.share(min(1, _BRIEF_SECONDS / clock.left))
             if not problem.is_tight:
-                least = max(least, problem.clear_within(briefly.share(0.5) if is_brief else clock))
-            while tree.step(True, briefly if is_brief and attack.best is not None else clock):
+                share = min(0.3, _BRIEF_SECONDS / clock.timeout) if is_brief else 0.3
+                least = max(least, problem.try_nearest(clock.share(share)))
+            if frontier.forests and least < problem.attack.aim < np.inf:
+                tree = search_tree(problem := _narrowed(problem), seed)
+            attack, briefly = problem.attack, clock.share(min(1, _BRIEF_SECONDS / clock.timeout))
+            if not problem.is_tight and least < attack.aim:
+                least = problem.clear_within(least, (briefly if is_brief else seeking).share(0.5))
+            finishing = briefly if is_brief else clock
+            while least < attack.aim and tree.step(
+                True, seeking if attack.best is None else finishing
+            ):
                 pass
         point = problem.attack.rounded_best()
     least = max(least, float(problem.proved.min()))

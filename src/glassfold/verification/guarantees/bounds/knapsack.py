@@ -6,39 +6,19 @@ distance and the margin's lower bound are sums over the variables, so each varia
 alone, at a breakpoint. The best λ solves a fractional multiple-choice knapsack problem.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 from glassfold.verification.domain import ABSENT
-from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
+from glassfold.verification.guarantees.bounds.hull import Ball, LowerBound
+from glassfold.verification.guarantees.bounds.metric import Metric
 
 _ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
-
-
-class Metric(NamedTuple):
-    """A weighted L1 distance from the point `origin`: the sum of each variable's change divided by
-    its scale. A change of category (a scale of 0), or to or from a missing value, counts as 1."""
-
-    origin: Floats
-    scales: Floats
-
-    def each(self, coordinates: Floats, variables: Ints | slice = slice(None)) -> Floats:
-        origin, scales = self.origin[None, variables], self.scales[None, variables]
-        is_number = (scales > 0) & (coordinates != ABSENT) & (origin != ABSENT)
-        changes = abs(coordinates - origin) / np.where(is_number, scales, 1)
-        return np.where(is_number, changes, changes > 0)
-
-    def __call__(self, points: Floats) -> Floats:
-        return self.each(points).sum(1)
-
-    def at(self, point: Floats) -> float:
-        return float(self(point[None])[0])
-
-    def of_slots(self, hull: Hull) -> Floats:
-        return self.each(hull.coordinates, hull.owners)
 
 
 class DistanceBound(NamedTuple):
@@ -47,6 +27,7 @@ class DistanceBound(NamedTuple):
     trying."""
 
     least: Floats
+    relaxed: Floats  # the bound if any number of variables could change, which `costs` add up to
     price: Floats
     costs: Floats  # of the slots: their distance, plus λ times their lower bound
     gains: Floats
@@ -54,7 +35,24 @@ class DistanceBound(NamedTuple):
     points: Floats
 
 
-def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
+def _savings(ball: Ball, costs: Floats) -> Floats:
+    """Return how much each variable that need not change can lower its `costs` by changing."""
+    is_optional = (ball.lowest(ball.distances) == 0)[:, ball.owners] & (ball.distances > 0)
+    return ball.lowest(np.where(is_optional, np.inf, costs)) - ball.lowest(costs)
+
+
+def _least_with_few_changes(ball: Ball, metric: Metric, costs: Floats) -> Floats:
+    """Return the least sum of `costs` over the points that change no more variables than they may.
+    Only those that save the most do change."""
+    savings = np.sort(_savings(ball, costs))[..., ::-1]
+    left = metric.changes_left(ball.lowest(ball.distances))
+    is_forgone = np.arange(savings.shape[-1])[None] >= left[:, None]
+    return ball.lowest(costs).sum(-1) + (savings * is_forgone).sum(-1)
+
+
+def _best_multiplier(
+    ball: Ball, costs: Floats, constant: Floats, least_sum: Callable[[Floats], Floats]
+) -> tuple[Floats, Floats, Box]:
     """Find the Lagrange multiplier λ that maximises the lower bound on the distance from the
     original input to one that violates the claim, by refining a grid. Return that bound, λ, and an
     interval around λ."""
@@ -62,13 +60,13 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
     prices = Box(1e-7 / spread, 1e7 / spread)
     for _ in range(_ZOOMS):
         grid = np.exp(prices.mapped(np.log)[None].between(_GRID[:, None]))
-        sums = ball.lowest(ball.distances[None] + grid[..., None] * costs[None]).sum(2)
+        sums = least_sum(ball.distances[None] + grid[..., None] * costs[None])
         best = (bounds := sums + grid * constant[None]).argmax(0)
         prices = Box(*(grid[np.clip(best + k, 0, len(grid) - 1), rows] for k in (-1, 1)))
     price = grid[best, rows]
     least = bounds[best, rows] - 1e-12 * (abs(sums[best, rows]) + abs(price * constant))
     least = np.fmax(least, ball.lowest(ball.distances).sum(1))
-    return np.where(constant + ball.lowest(costs).sum(1) > 0, np.inf, least), price, prices
+    return np.where(constant + least_sum(costs) > 0, np.inf, least), price, prices
 
 
 def bound_distance(
@@ -82,7 +80,12 @@ def bound_distance(
     between them at which `bound + constant` is `−clearance` is returned as a likely violation.
     """
     constant, distances = constant + bound.constant, ball.distances
-    least, price, prices = _best_multiplier(ball, bound.costs, constant)
+    given = ball, bound.costs, constant
+    relaxed, price, prices = _best_multiplier(*given, lambda costs: ball.lowest(costs).sum(-1))
+    least, costs = relaxed, distances + price[:, None] * bound.costs
+    if metric.most_changes < np.inf:
+        limited, *_ = _best_multiplier(*given, partial(_least_with_few_changes, ball, metric))
+        least = np.where(metric(ball.homes) < np.inf, np.fmax(least, limited), np.inf)
     ends = (distances + end[:, None] * bound.costs for end in (prices.lower, prices.upper))
     near, far = map(ball.chosen, ends)
 
@@ -103,10 +106,17 @@ def bound_distance(
     torn = np.diff(at_both(distances), axis=0)[0].clip(0) * np.minimum(share, 1 - share)
     overshoots = abs(metric.each(snapped) - metric.each(between))
     is_number = (metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
-    gains = price[:, None] * bound.gains + np.where(has_vertex | ~is_number, torn, overshoots)
+    # The chord shares out the charge for a change, so first settle whether the variable changes.
+    is_leaving = (ball.lowest(distances) == 0) & (metric.each(last) > 0)
+    cuts = np.where(is_leaving, np.nextafter(metric.origin[None], last), cuts)
+    gains = np.where(has_vertex | ~is_number | is_leaving, torn, overshoots)
+    gains += price[:, None] * bound.gains
     if bound.branching:
         forest_gains, forest_cuts, _ = bound.branching.by_variable(ball.parts)
         forest_gains *= price[:, None]
         cuts, gains = np.where(forest_gains > gains, forest_cuts, cuts), gains + forest_gains
-    costs = distances + price[:, None] * bound.costs
-    return DistanceBound(least, price, costs, gains, cuts, np.array([last, snapped, bound.points]))
+    if (is_over := is_leaving & (metric(last) == np.inf)[:, None]).any():
+        gains += is_over * (gains.max(1, keepdims=True) + 1 + _savings(ball, costs))
+        cuts = np.where(is_over, np.nextafter(metric.origin[None], last), cuts)
+    points = np.array([last, snapped, bound.points])
+    return DistanceBound(least, relaxed, price, costs, gains, cuts, points)
