@@ -39,8 +39,7 @@ class Case:
         self.train, self.test, self.target = rows(given.folder, table)
         self.model = model(given.folder, given.kept, table, net)
         self.inputs = self.train.drop(columns=self.target)
-        numeric = self.inputs.select_dtypes("number")
-        self.numeric, self.spans = list(numeric), numeric.max() - numeric.min()
+        self.numeric = list(self.inputs.select_dtypes("number"))
         self.is_quantity, self.some = table == "california", self.test.iloc[: given.rows]
 
     def measure(self, rows):
@@ -152,7 +151,7 @@ def by_dice(case):
     )
     free = [name for name in case.inputs if name not in FIXED[case.table]]
 
-    def distance(row, to):
+    def distance(row, to, spreads):
         goal = {"desired_range": [to[0], 1e9]} if to else {"desired_class": "opposite"}
         options = {
             "features_to_vary": free,
@@ -168,9 +167,10 @@ def by_dice(case):
         except dice_ml.explainer_interfaces.explainer_base.UserConfigValidationException:
             return np.nan
         rows = found.cf_examples_list[0].final_cfs_df
-        moves = (rows[case.numeric].astype(float) - row[case.numeric].iloc[0]).abs() / case.spans
+        moves = (rows[case.numeric].astype(float) - row[case.numeric].iloc[0]).abs()
+        numbers = (moves > 0) + moves / pd.Series(spreads)
         words = [name for name in case.inputs if name not in case.numeric]
-        return (moves.sum(axis=1) + (rows[words] != row[words].iloc[0]).sum(axis=1)).min()
+        return (numbers.sum(axis=1) + 2 * (rows[words] != row[words].iloc[0]).sum(axis=1)).min()
 
     return distance
 
@@ -189,7 +189,7 @@ def counterfactuals(case):
                 "share proved": ours.least_distance / ours.distance,
                 "changes": len(ours.changes),
             }
-        found.append(own | {"dice": peer(row, to)})
+        found.append(own | {"dice": peer(row, to, ours.spreads)})
     found = pd.DataFrame(found).astype(float)
     both = found.dropna(subset=["distance", "dice"])
     return {

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pytest
+from distances import term
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -292,10 +293,6 @@ def claim_counterfactual(case):
         said = case.predict(pd.DataFrame(found.counterfactual, dtype=object))
         case.expect(said >= goal - slack(said), "a counterfactual is none")
     region = values_in(found.region)
-    # A distance counts in the widths of the domain, without the row's own values.
-    spans = values_in(
-        [re.sub(r"(, or [-\d.]+)|(?<= is )([-\d.]+, or )+", "", x) for x in found.region]
-    )
     for _ in range(WINDOWS):  # each changes one column, and is measured by the cells that it does
         name = case.pick([name for name in region if name not in case.shape.series])
         (column, steps), values, rows = case.cells(name), region[name], case.rows.copy()
@@ -307,8 +304,8 @@ def claim_counterfactual(case):
             case.rows.loc[filled[0] if steps[1:] else steps[0], column],
             new,
         )
-        distance = float(new != old) if column == "event" else abs(new - old) / np.ptp(spans[name])
-        if case.predict(rows) >= goal + slack(goal):
+        distance = term(found.to_dict(), name, old, new)[0]
+        if case.predict(rows) >= goal + found.margin + slack(goal):
             case.expect(distance >= found.least_distance - 1e-6, "a counterfactual is nearer")
 
 

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from distances import distances
 from samples import notes, trained
+from scipy.special import logit
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import (
     GradientBoostingRegressor,
@@ -238,39 +240,53 @@ def test_a_sufficient_reason_is_sufficient_and_minimal(case, seed, target):
         assert not any(is_sufficient(at, kept - {name}) for name in kept)
 
 
-def distances(row):
-    age = np.where(
-        GRID.age.isna() | pd.isna(row.age),
-        GRID.age.isna() != pd.isna(row.age),
-        abs(GRID.age - row.age) / 4,
-    )
-    changed = (GRID.colour != row.colour) * 1 + (GRID.member != row.member)
-    return (abs(GRID.visits - row.visits) / 6 + age + changed).to_numpy()
+def reaching(model, target, position, to, margin):
+    """Which rows of the grid get the wanted prediction, with a margin to spare."""
+    said, measures = answers(model, GRID)
+    with np.errstate(divide="ignore"):
+        if isinstance(to, tuple):
+            scale = np.asarray if target == "amount" else logit
+            (low, high), scores = scale(to), scale(measures[:, int(target != "amount")])
+            return (low + margin <= scores) & (scores <= high - margin)
+        if not margin:
+            return said == to if to else said != said[position]
+        scores = np.log(measures / ([0.6, 0.4] if target == "two" else 1))
+    label = "abc".index(to or said[position])
+    leads = scores[:, label] - np.delete(scores, label, axis=1).max(1)
+    return leads >= margin if to else leads <= -margin
 
 
 @MODELS
 def test_a_counterfactual_is_the_nearest_that_brute_force_finds(case, seed, target):
-    model, said, measures = case
-    said, measures, random = said.ravel(), measures.ravel(), np.random.default_rng(seed)
+    (model, _, measures), random = case, np.random.default_rng(seed)
     for turn, position in enumerate(random.integers(len(GRID), size=8)):
-        row, options = GRID.iloc[position], {}
-        reaches = said != said[position]
+        row, is_allowed = GRID.iloc[position], np.ones(len(GRID), bool)
+        options, to, margin = {"max_changes": [None, 1, 2][turn % 3]}, None, 0.1
         if target == "amount" or turn == 1:
-            ends = np.sort(random.uniform(measures.min(), measures.max(), 2))
-            options["to"], reaches = tuple(ends), (ends[0] <= measures) & (measures <= ends[1])
+            to = tuple(np.sort(random.uniform(measures.min(), measures.max(), 2)))
+            margin = options["margin"] = np.ptp(to) / 10
         elif turn % 4 == 3:
-            options["to"], reaches = "b", said == "b"
+            to = "b"
         if turn % 2 == 0:
             options |= {"fixed": "colour", "only_up": ["visits"], "where": "age!=missing"}
-            reaches &= (GRID.colour == row.colour) & (GRID.visits >= row.visits) & GRID.age.notna()
-        found = model.explain(GRID, row=position + 1, counterfactual=True, timeout=120, **options)
-        least = distances(row)[reaches].min(initial=np.inf)
+            is_allowed = (GRID.colour == row.colour) & (GRID.visits >= row.visits) & GRID.age.notna()
+        found = model.explain(
+            GRID, row=position + 1, counterfactual=True, to=to, timeout=120, **options
+        )
+        gaps, changes = distances(found, row, GRID)
+        is_allowed &= changes <= (options["max_changes"] or 4)
+        reaches, clears = (is_allowed & reaching(model, target, position, to, m) for m in (0, margin))
+        clears &= GRID.age.notna() | pd.isna(row.age)
+        if clears.any() and not reaches[position]:
+            reaches = clears
+        assert found.margin == (margin if reaches is clears else 0)
+        least = gaps[reaches].min(initial=np.inf)
         assert found.least_distance == pytest.approx(least), (position, options)
         assert found.impossible == (found.counterfactual is None) == np.isinf(least)
         if found.counterfactual is not None:
             cells = [own.index(found.counterfactual[name]) for name, own in VALUES.items()]
             assert reaches[at := np.ravel_multi_index(cells, SHAPE)]
-            assert found.distance == pytest.approx(least) == distances(row)[at]
+            assert found.distance == pytest.approx(least) == gaps[at]
 
 
 @functools.cache
@@ -296,10 +312,14 @@ def test_on_a_continuum_no_point_of_a_fine_grid_passes_a_proved_bound(net, seed)
     for at in np.random.default_rng(seed).integers(len(grid), size=4):
         goal = float(np.quantile(ys, 0.98))
         found = model.explain(grid.iloc[[at]], row=1, counterfactual=True, to=(goal, None))
-        gaps = (abs(grid - grid.iloc[at]) / np.ptp(ends, axis=1)).sum(axis=1)
-        assert found.least_distance <= gaps[ys.ravel() >= goal].min()
-        assert found.distance <= 1.02 * gaps[ys.ravel() >= goal].min()
-        assert measure(model, [found.counterfactual]) >= goal
+        row, values = grid.iloc[at], []
+        for name, (low, high) in zip(grid, ends, strict=True):
+            counts = np.arange(np.ceil(low / (step := found.steps[name])), high / step)
+            values.append([row[name], *(counts * step).round(9)])
+        tried = pd.DataFrame(itertools.product(*values), columns=list(grid))
+        least = distances(found, row, tried)[0][measure(model, tried) >= goal + found.margin].min()
+        assert found.least_distance == pytest.approx(least) == found.distance
+        assert measure(model, [found.counterfactual]) >= goal + found.margin > goal
 
 
 @MODELS
@@ -353,7 +373,7 @@ def test_near_its_rows_a_forest_with_blanks_decides_every_one():
     assert [row["verdict"] for row in found.rows] == [verdict(len({*each}) == 1) for each in said]
 
 
-def test_a_forest_s_counterfactual_keeps_to_the_domain_and_may_be_a_blank():
+def test_a_forest_s_counterfactual_keeps_to_the_domain():
     random, count = np.random.default_rng(0), 500
     values = {"a": [*range(11), np.nan], "b": range(21), "c": range(15), "when": [16e17, 17e17]}
     rows = pd.DataFrame({name: random.choice(each, count) for name, each in values.items()})
@@ -367,9 +387,9 @@ def test_a_forest_s_counterfactual_keeps_to_the_domain_and_may_be_a_blank():
         row = pd.DataFrame([{"a": a, "b": 7, "c": c, "when": 16e17}])
         with notes():
             found = model.explain(
-                row, row=1, counterfactual=True, where=["b!=7", "a!=-15"], fixed="when"
+                row, row=1, counterfactual=True, where=["b!=7", "a!=-15"], fixed="when", margin=0
             )
-        moves = (abs(grid.a - a) / 10).fillna(1) + abs(grid.b - 7) / 20 + abs(grid.c - c) / 14
-        least = moves[source.predict(grid) != source.predict(row)].min()
+        reaches = (source.predict(grid) != source.predict(row)) & grid.a.notna()
+        least = distances(found, row.iloc[0], grid)[0][reaches].min()
         assert found.counterfactual["b"] != 7
         assert found.least_distance == pytest.approx(least) == found.distance

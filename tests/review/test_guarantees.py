@@ -208,6 +208,10 @@ def test_a_claim_that_does_not_fit_is_refused(options, message):
         ({"sufficient": True, "radius": 1}, "for pictures"),
         ({"sufficient": True, "where": "age=missing"}, "Row 2 does not meet"),
         ({"counterfactual": True, "only_up": "colour"}, "no up and down"),
+        ({"count": 2}, "goes with counterfactual"),
+        ({"counterfactual": True, "count": 0}, "count must be a whole number"),
+        ({"counterfactual": True, "max_changes": 1.5}, "max_changes must be a whole number"),
+        ({"counterfactual": True, "margin": -1}, "margin must be a finite number"),
     ],
 )
 def test_a_question_about_a_row_that_does_not_fit_is_refused(options, message):
@@ -307,6 +311,10 @@ def test_the_commands_give_their_keys_files_and_statuses(run):
     found = json.loads(run(*one, "--counterfactual", "--to", "0.4:0.6", "--where", "age>=30")[1])
     assert 0.4 <= chances(churn(increasing="spend"), [found["counterfactual"]])[0] <= 0.6
     assert found["least_distance"] <= found["distance"]
+    options = "--counterfactual", "--max-changes", 1, "--count", 2, "--margin", 0.3
+    found = json.loads(run(*one, *options)[1])
+    assert (len(found["changes"]), found["margin"]) == (1, 0.3)
+    assert len(found["alternatives"]) <= 1
 
 
 def test_a_forecast_takes_the_claims():
