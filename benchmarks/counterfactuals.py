@@ -21,7 +21,7 @@ import glassfold as gf
 # By table: the decision that is a refusal, and the columns that a person cannot change.
 TABLES = {
     "taiwan": (1, ["SEX", "AGE", "MARRIAGE"]),
-    "german": (1, ["age", "personal_status"]),
+    "german": (2, ["age", "personal_status"]),
     "adult": ("<=50K", ["0", "8", "9"]),
     "california": (None, ["longitude", "latitude"]),
 }

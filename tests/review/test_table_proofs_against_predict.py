@@ -14,6 +14,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from distances import term
 from odd_tables import BLANK, Cell, Table, model_of, with_other_weights, write
 
 from glassfold.cli import main
@@ -287,6 +288,7 @@ def counterfactual(case, _):
     (prediction,) = case.predict([row])[0]
     goal = [] if case.table.is_classes else [f"--to={prediction + 0.5}:"]
     words = ["--row", 1, "--counterfactual", "--fixed", case.table.names[fixed], *goal]
+    words += ["--margin", 0]
     if (found := case.ask("explain", case.as_file([row], "data.csv"), *words)) is None:
         return None
 
@@ -294,12 +296,28 @@ def counterfactual(case, _):
         return predictions >= prediction + 0.5 if goal else predictions != prediction
 
     def distance(column, old, new):
-        """The docs give a number's change over its range, and 1 for any other."""
-        if column.kind in ("flag", "word") or old.value is None or new.value is None:
-            return float(old.value != new.value)
-        return abs(new.value - old.value) / np.ptp([c.value for c in column.cells if c != BLANK])
+        if old.value is None or new.value is None:
+            return 2.0 * (old.value != new.value)
+        values = [old.value, new.value]
+        if column.kind == "date":
+            values = [(day - np.datetime64(0, "D")) / np.timedelta64(1, "D") for day in values]
+        elif column.kind == "flag":
+            values = [["no", "yes"][value] for value in values]
+        return term(found, column.name, *values)[0]
 
-    tried = case.sample([[row[i]] if i == fixed else cells for i, cells in enumerate(case.domain)])
+    def practical(column, cells):
+        """The cells that the bound is about: round numbers, and no blanks or unnamed words."""
+        cells = [c for c in cells if c.value is not None]
+        if column.kind == "word":
+            return [c for c in cells if column.cells.count(c) >= 10]
+        if column.kind != "number" or not (step := found["steps"].get(column.name)):
+            return cells
+        values = [c.value for c in cells]
+        rounded = (f"{round(value / step) * step:.12g}" for value in values)
+        return [Cell(x, float(x)) for x in rounded if min(values) <= float(x) <= max(values)]
+
+    allowed = case.domain if found["impossible"] else map(practical, case.table.columns, case.domain)
+    tried = case.sample([[row[i]] + cells * (i != fixed) for i, cells in enumerate(allowed)])
     is_kept = case.random.random((SAMPLES, 4)) < 0.5
     tried = [
         [old if keeps else new for old, new, keeps in zip(row, other, kept, strict=True)]
