@@ -269,13 +269,17 @@ def test_a_counterfactual_is_the_nearest_that_brute_force_finds(case, seed, targ
             to = "b"
         if turn % 2 == 0:
             options |= {"fixed": "colour", "only_up": ["visits"], "where": "age!=missing"}
-            is_allowed = (GRID.colour == row.colour) & (GRID.visits >= row.visits) & GRID.age.notna()
+            is_allowed = (
+                (GRID.colour == row.colour) & (GRID.visits >= row.visits) & GRID.age.notna()
+            )
         found = model.explain(
             GRID, row=position + 1, counterfactual=True, to=to, timeout=120, **options
         )
         gaps, changes = distances(found, row, GRID)
         is_allowed &= changes <= (options["max_changes"] or 4)
-        reaches, clears = (is_allowed & reaching(model, target, position, to, m) for m in (0, margin))
+        reaches, clears = (
+            is_allowed & reaching(model, target, position, to, m) for m in (0, margin)
+        )
         clears &= GRID.age.notna() | pd.isna(row.age)
         if clears.any() and not reaches[position]:
             reaches = clears

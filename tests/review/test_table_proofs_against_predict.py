@@ -316,7 +316,9 @@ def counterfactual(case, _):
         rounded = (f"{round(value / step) * step:.12g}" for value in values)
         return [Cell(x, float(x)) for x in rounded if min(values) <= float(x) <= max(values)]
 
-    allowed = case.domain if found["impossible"] else map(practical, case.table.columns, case.domain)
+    allowed = (
+        case.domain if found["impossible"] else map(practical, case.table.columns, case.domain)
+    )
     tried = case.sample([[row[i]] + cells * (i != fixed) for i, cells in enumerate(allowed)])
     is_kept = case.random.random((SAMPLES, 4)) < 0.5
     tried = [

@@ -165,5 +165,7 @@ def test_a_reading_that_fills_a_short_window_counts_once_in_the_least_distance()
     model = shop_model()
     rows = pd.concat([SHOPS[119:120], PLANS[:1]]).assign(shop="new")
     goal = model.predict(rows.assign(sold=rows.sold + 100))[0]
-    found = model.explain(rows, row=2, counterfactual=True, to=(goal, None), fixed="promo", margin=0)
+    found = model.explain(
+        rows, row=2, counterfactual=True, to=(goal, None), fixed="promo", margin=0
+    )
     assert 0 < found.least_distance <= 1 + 100 / found.spreads["sold"]

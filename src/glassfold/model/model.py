@@ -282,7 +282,7 @@ class Model:
                 default it is 0.1 in log-odds, or about 2% of a quantity's standard deviation.
             fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
             max_changes: The most columns that a counterfactual may change.
-            count: How many counterfactuals to seek, each without a column that an earlier one needs.
+            count: How many counterfactuals to seek. They change different columns.
             where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
             timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
                 for a picture. A counterfactual gets up to 10, and less if its bound is loose.

@@ -26,7 +26,9 @@ from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.guarantees.steps import Steps
 
 SECONDS = 10.0
-_PATIENCE = 0.6  # the share of the time after which any change will do, if no practical one is found
+_PATIENCE = (
+    0.6  # the share of the time after which any change will do, if no practical one is found
+)
 
 
 class Constraints(NamedTuple):

@@ -92,5 +92,8 @@ class ProofOptions:
         margin = None if self.margin is None else amount("margin", self.margin)
         fixed, only_up, only_down = map(names_in, (self.fixed, self.only_up, self.only_down))
         constraints = Constraints(fixed, only_up, only_down, conditions, most)
-        goal, clock = goal_of(model, space, self.to, margin), self._clock(counterfactual_search.SECONDS)
+        goal, clock = (
+            goal_of(model, space, self.to, margin),
+            self._clock(counterfactual_search.SECONDS),
+        )
         return find_counterfactual(model, space, goal, constraints, count, clock, seed)

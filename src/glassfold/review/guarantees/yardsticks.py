@@ -30,7 +30,10 @@ class Yardsticks(NamedTuple):
 
 def yardsticks(model: ProofModel, space: Space, goal: Goal) -> Yardsticks:
     typical = model.space(None, None)
-    spreads, steps, directions = np.full(len(space.fields), np.inf), *np.zeros((2, len(space.fields)))
+    spreads, steps, directions = (
+        np.full(len(space.fields), np.inf),
+        *np.zeros((2, len(space.fields))),
+    )
     for places in space.columns.values():
         spreads[places] = _spread(space.fields[places[0]], typical.rows[:, places])
     # The series of a forecast may differ in size, and its lags may well pull different ways.
