@@ -16,8 +16,8 @@ from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.descent import along
 
 _STEPS_IN_A_SPREAD = 10  # at least
-_ROWS_SWEPT, _VALUES_SWEPT = 32, 8
-_CLEAR_TREND = 1 / 3  # the mean correlation between a column's rank and the prediction
+_ROWS_SWEPT, _VALUES_SWEPT = 64, 8
+_CLEAR_TREND = 0.2  # the mean correlation between a column's rank and the prediction
 
 
 class Yardsticks(NamedTuple):
