@@ -22,7 +22,7 @@ from glassfold.tasks.features import MISSING
 from glassfold.tasks.outputs import decisions, shortest_decimals
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.table.annotations import extended
-from glassfold.tasks.table.directions import CATEGORY, Cited, Prober
+from glassfold.tasks.table.directions import CATEGORY, Prober
 from glassfold.tasks.table.reason_scores import score_columns
 from glassfold.tasks.table.subject import Explainable, table_subject
 from glassfold.tasks.table.wording import Wording
@@ -76,17 +76,19 @@ class ReasonCodes:
         places = order[rows, ranks]
 
         typical = task.layout.cast(task.background(), precision_of(self.net))
-        prober = Prober(task.layout, self.net, typical, xs, ys, explained)
-        cited = Cited(rows, places, alone[rows, places])
-        values = np.full(len(rows), "", object)
+        prober = Prober(task.layout, self.net, typical, xs, explained)
+        values, directions = np.full((2, len(rows)), "", object)
         for place in np.unique(places).tolist():
             at = places == place
             values[at] = cells[place].at(rows[at]).each(lambda text: str(text) or MISSING)
+            directions[at] = prober.directions(
+                place, cells[place], rows[at], alone[rows[at], place]
+            )
         fields = {
             "feature": np.array(names, object)[places].tolist(),
             "value": values.tolist(),
             "score": shortest_decimals(scores[rows, places]) if len(rows) else [],
-            "direction": prober.directions(cited, cells).tolist(),
+            "direction": directions.tolist(),
         }
         if self.wording:
             fields |= _put_in_words(self.wording, names, fields, places, decided[rows])
