@@ -1,6 +1,8 @@
 """Finds reasons that run against their column's overall trend, which a customer cannot be sent.
 
-A model in which debt raises the risk may still refuse someone for having none.
+A model in which debt raises the risk may still refuse someone for having none. A column's trend is
+the way that its partial dependence goes over the greater part of its range. A correlation would not
+do, since a steep turn among many small values can outweigh all the rest.
 """
 
 from collections import defaultdict
@@ -11,7 +13,7 @@ from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import silence
 from glassfold.data.schema.targets import Classes
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 from glassfold.review.validation.evidence import (
     Finding,
     binomial_p_value,
@@ -30,6 +32,8 @@ from glassfold.tasks.table.directions import HIGH, LOW
 _ROWS, _REASONS = 1000, 4  # a notice of refusal usually has up to four
 _WEIGHTY = 0.1  # of the scores of a row's reasons; a lesser reason only fills up the list
 _TOLERATED, _COMMON, _FEWEST = 0.02, 0.1, 5  # two shares of the refusals, and a count of them
+_POINTS, _ROWS_OF_A_CURVE = 25, 80
+_LEAST_RISE, _LEAST_SHARE = 0.1, 0.25  # of a trend: in log-odds, and of the fall before it
 
 
 def reason_findings(
@@ -59,23 +63,29 @@ def reason_findings(
         if name not in numeric or not is_often:
             continue
         feature = features[place := numeric[name]]
-        rise = _trend(task, net, examples, features, place)[label]
-        if not rise or (direction == HIGH) == ((rise > 0) != is_against):
+        points, curves = _dependence(task, net, examples, features, place)
+        risks, step = curves[:, label] * (-1 if is_against else 1), 1 if direction == LOW else -1
+        if (turn := _start_of_rise(points[::step], risks[::step])) is None:
             continue
         typical = feature.spelt(np.sort(feature.values[refused[rows]])[len(rows) // 2])
+        is_rising = (direction == LOW) == (is_against != (target.positive_class in (None, label)))
         message = (
-            f"{percent(share)} of the rows that {'do not get' if is_against else 'get'} {outcome} "
-            f"have as a main reason that {name} is {direction}, typically {typical}. Yet overall, "
-            f"a {direction}er {name} makes {outcome} {'more' if is_against else 'less'} likely. "
-            "If such a reason cannot be sent, train with "
-            f"--{'increasing' if _raises_positive(target, label, rise) else 'decreasing'} {name}."
+            f"{percent(share)} of the rows {'not ' * is_against}predicted {outcome} have as a main "
+            f"reason that {name} is {direction}, typically {typical}. Yet over most of its range, "
+            f"from {feature.spelt(turn)} {'up' if direction == LOW else 'down'}, a {direction}er "
+            f"{name} makes {outcome} {'more' if is_against else 'less'} likely. If such a reason "
+            f"cannot be sent, train with --{'increasing' if is_rising else 'decreasing'} {name}."
         )
         findings.append(Finding("reason", [name], message, "medium" if share >= _COMMON else "low"))
     return findings
 
 
-def _raises_positive(target: Classes, label: int, rise: float) -> bool:
-    return (rise > 0) == (target.positive_class in (None, label))
+def _start_of_rise(points: Floats, risks: Floats) -> float | None:
+    """Return the point of least risk, if the risk clearly rises from there over most of the way."""
+    least = int(np.argmin(risks))
+    fall, rise = risks[: least + 1].max() - risks[least], risks[-1] - risks[least]
+    is_most = abs(points[-1] - points[least]) > abs(points[least] - points[0])
+    return points[least] if is_most and rise >= max(_LEAST_RISE, _LEAST_SHARE * fall) else None
 
 
 def _rows_citing(task: GivesReasons, net: Network, table: Data) -> dict[tuple[str, str], list[int]]:
@@ -91,16 +101,16 @@ def _rows_citing(task: GivesReasons, net: Network, table: Data) -> dict[tuple[st
     return citing
 
 
-def _trend(
+def _dependence(
     task: Tabular, net: Network, examples: Examples, features: list[FeatureValues], place: int
-) -> Floats:
-    """Return how far each class's log-odds rise, on average, when a row has the higher of its own
-    value and another row's in place of the lower."""
-    rows: Ints = np.resize(sample_positions(len(examples.keys), _ROWS), _ROWS)
-    donors = np.random.default_rng(0).choice(rows, _ROWS)
+) -> tuple[Floats, Floats]:
+    """Return a number's quantiles, and each class's mean log-odds with the number set to each."""
+    values = features[place].values
+    ordered = np.argsort(values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
+    donors = ordered[((np.arange(_POINTS) + 0.5) / _POINTS * len(ordered)).astype(int)]
+    rows = sample_positions(len(values), _ROWS_OF_A_CURVE)
+    each, others = np.tile(rows, _POINTS), take_rows(examples.xs, donors.repeat(len(rows)))
     is_taken = (np.arange(len(features)) == place)[None]
-    xs = take_rows(examples.xs, rows)
-    mixed = task.mix_columns(xs, take_rows(examples.xs, donors), is_taken)
-    after, before = (task.answers(net, Examples(each, None, rows)) for each in (mixed, xs))
-    signs = np.nan_to_num(np.sign(features[place].values[donors] - features[place].values[rows]))
-    return np.mean(signs[:, None] * as_explained(after - before), axis=0)
+    mixed = task.mix_columns(take_rows(examples.xs, each), others, is_taken)
+    log_odds = as_explained(task.answers(net, Examples(mixed, None, each)))
+    return values[donors], log_odds.reshape(_POINTS, len(rows), -1).mean(axis=1)
