@@ -11,6 +11,7 @@ from glassfold.cli.cleaning import clean
 from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import print_output
+from glassfold.cli.repairing import repair
 from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
 from glassfold.cli.using import export, predict, show
 from glassfold.errors import GlassfoldError
@@ -18,7 +19,7 @@ from glassfold.errors import GlassfoldError
 _REVIEWING = evaluate, explain, verify, report, drift, compare
 _COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
-    for command in (demo, train, import_, predict, *_REVIEWING, show, export, clean)
+    for command in (demo, train, import_, repair, predict, *_REVIEWING, show, export, clean)
 }
 
 

@@ -31,12 +31,14 @@ Radius = Annotated[float | None, option(*RADIUS)]
 Within = Annotated[
     str | None, option("AMOUNT|N%", "Claim that a numeric prediction moves by at most this.")
 ]
+Claims = Annotated[Path | None, option("FILE.toml", "A file of claims to prove.")]
 Step = Annotated[int | None, option("N", "For a forecast: how many steps ahead; 1 by default.")]
 _TYPES = {
     "N": int,
     "AMOUNT": float,
     "P": float,
     "DATA": Path,
+    "FILE.toml": Path,
     VARY[0]: list[str],
     COLUMNS: list[str],
 }

@@ -91,6 +91,7 @@ def train(
         model.save(out)
     print_status(f"Saved the model to {out}.")
     if as_json:
-        print_json({**model.evaluation.to_dict(), "notes": model.notes})
+        claims = {"claims": model.claims} if model.claims else {}
+        print_json({**model.evaluation.to_dict(), "notes": model.notes} | claims)
     else:
-        print_output(str(model.evaluation))
+        print_output("\n\n".join(filter(None, [str(model.evaluation), model._describe_claims()])))

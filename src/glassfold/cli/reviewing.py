@@ -126,6 +126,7 @@ def verify(
             metavar="[DATA]", help="The rows, or a .vnnlib property; by default the whole domain."
         ),
     ] = None,
+    claims: flags.Claims = None,
     increasing: Annotated[
         Columns, option("COLUMN", "Claim that the prediction never falls as it rises.")
     ] = None,
@@ -174,7 +175,7 @@ def verify(
     options: Any = {"row": row, "vary": vary or None, "radius": radius, "within": within}
     options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
     options |= {"range": range_, "always": always, "agrees_with": agrees_with}
-    options |= {"where": where, "output": output, "step": step}
+    options |= {"where": where, "output": output, "step": step, "claims": claims}
     raise typer.Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
 
 

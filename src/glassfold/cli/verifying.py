@@ -64,9 +64,8 @@ def run_verify(
     timeout = TIMEOUT if timeout is None else timeout
     competition.check_options(data, options.values(), results)
     for path in filter(None, (out, results)):
-        check_writable(
-            path, [model, data, options.get("agrees_with"), *(options.get("vary") or ())]
-        )
+        files = options.get("agrees_with"), options.get("claims"), *(options.get("vary") or ())
+        check_writable(path, [model, data, *files])
     if out and results and out.resolve() == results.resolve():
         raise GlassfoldError("--out and --results name the same file. Give them a file each.")
     result: Any

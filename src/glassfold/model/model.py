@@ -32,7 +32,7 @@ from glassfold.limits import TIMEOUT
 from glassfold.model.old_notes import upgrade_note
 from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
-from glassfold.review.origin import Origin, fingerprint
+from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
 from glassfold.tasks.capabilities import (
@@ -43,6 +43,7 @@ from glassfold.tasks.capabilities import (
     RanksTranslations,
 )
 from glassfold.tasks.options import Names, Vary, names_in
+from glassfold.tasks.policy import NO_POLICY, Policy, Reference
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.records import from_json, to_json
@@ -95,12 +96,26 @@ class Model:
     _origin: Origin
     _trained_for: Variation | None
     _note_fields: tuple[tuple[Any, ...], ...] = ()  # of the `Note` behind each of the `notes`
+    _policy: Policy = NO_POLICY
     # The file that it was loaded from, with that file's `_stamp`. A changed copy has none.
     _file: tuple[Path, object] | None = field(default=None, init=False)
 
     @property
     def task(self) -> str:
         return self._task.name
+
+    @property
+    def claims(self) -> list[dict[str, Any]]:
+        """The claims that it was made to keep, each with its keys as in a claims file.
+
+        Each also has what was measured then, on so many `rows`: how many it `acts_on`, the
+        `changed_decisions`, and the `cost` by which the `metric` got worse. Of an order that was
+        trained in, the counts are None and the cost `is_estimate`.
+        """
+        return self._policy.listed()
+
+    def _describe_claims(self) -> str:
+        return self._policy.describe() and f"Every claim is proved.\n{self._policy.describe()}"
 
     def predict(
         self,
@@ -390,6 +405,7 @@ class Model:
         where: Columns = None,
         output: object = None,
         step: int | None = None,
+        claims: Entries | None = None,
     ) -> Proofs | Guarantee:
         """Prove a claim about the model, or find a counterexample.
 
@@ -424,6 +440,8 @@ class Model:
             where: Conditions such as "age>=60" or "region=north,east", which narrow the region.
             output: The class whose probability is meant, in place of the positive one.
             step: For a forecast, how many steps ahead each row is forecast, as in `explain`.
+            claims: A claims file, or its claims as a list of dicts. `guarantees` then has a result
+                for each, with its `name`.
 
         Returns:
             A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
@@ -449,18 +467,57 @@ class Model:
         options: dict[str, Any] = {"row": row, "vary": vary, "radius": radius, "within": within}
         options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
         options |= {"range": range, "always": always, "agrees_with": agrees_with, "where": where}
-        options |= {"output": output, "step": step}
+        options |= {"output": output, "step": step, "claims": claims}
         return self._verify(data, timeout=timeout, seed=seed, results=results, **options)
 
     def _verify(self, data: Data | None, **options: Any) -> Proofs | Guarantee:
         """Run `verify`, also accepting the command line's option `out`."""
         from glassfold.review.verifying import VerifyOptions, verify_model
 
-        def load(other: Model | PathLike) -> ModelParts:
-            return _as_model(other, "agrees_with")._parts
+        with self._reading():
+            return verify_model(self._parts, data, VerifyOptions(**options), load_reference)
+
+    def repair(
+        self,
+        data: Data,
+        *,
+        claims: Entries | None = None,
+        threshold: float | None = None,
+        costs: Sequence[float] | str | None = None,
+    ) -> Model:
+        """Make a table model keep some claims, or change its threshold, with no retraining.
+
+        It changes as few of the decisions on `data` as it can, and `compare` lists them. The claims
+        that the model keeps already still hold, but for any that a new one of its name replaces.
+
+        Args:
+            data: A file or a DataFrame like the training data, with its targets.
+            claims: A claims file, or its claims as a list of dicts.
+            threshold: The probability above which the positive class is predicted.
+            costs: What a false positive and a false negative cost, which sets the threshold.
+
+        Returns:
+            A new Model, of which every claim is proved. Its `evaluation` is on `data`, and its
+            `claims` say what each cost there.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", net="forest")
+            >>> rule = {"name": "No cat is that heavy", "always": "dog", "where": "kg>=7"}
+            >>> repaired = model.repair(data, claims=[rule])
+            >>> repaired.verify().verdict, repaired.claims[0]["changed_decisions"]
+            ('proved', 2)
+        """
+        from glassfold.model.keeping_claims import repair
 
         with self._reading():
-            return verify_model(self._parts, data, VerifyOptions(**options), load)
+            parts = repair(self._parts, data, claims, threshold, costs, load_reference)
+            evaluation = evaluate_model(parts, data, [])
+        done = Note(f"It was repaired on {name_of(data)}, and its test scores are from there.")
+        new = replace(self, net=parts.net, evaluation=evaluation, _task=parts.task)
+        new = replace(new, _origin=parts.origin, _policy=parts.policy)
+        return new._with_notes([*(n for n in self._notes if n.text != done.text), done])
 
     def report(
         self,
@@ -725,7 +782,8 @@ class Model:
 
     @property
     def _parts(self) -> ModelParts:
-        return ModelParts(self._task, self.net, self._baselines, self._origin, self._trained_for)
+        learnt = self._task, self.net, self._baselines, self._origin
+        return ModelParts(*learnt, self._trained_for, self._policy)
 
     @property
     def _is_bare(self) -> bool:
@@ -847,7 +905,9 @@ class Model:
             "origin": asdict(self._origin),
             "trained_for": to_json(self._trained_for),
         }
-        model_file.write(path, Contents({MAIN: self.net, **baselines}, description))
+        description |= {"policy": self._policy.to_json()} if self._policy.claims else {}
+        networks = {MAIN: self.net, **baselines, **self._policy.networks}
+        model_file.write(path, Contents(networks, description))
 
     @staticmethod
     def load(path: PathLike) -> Model:
@@ -887,6 +947,12 @@ def _as_model(given: Model | PathLike, argument: str) -> Model:
     return given if isinstance(given, Model) else Model.load(given)
 
 
+def load_reference(other: Model | PathLike) -> Reference:
+    """Open the model that a claim `agrees_with`."""
+    model = _as_model(other, "agrees_with")
+    return Reference(model._task, model.net, tuple(model._origin.columns))
+
+
 def _is_any_given(options: Mapping[str, object]) -> bool:
     return any(value is not None for value in options.values())
 
@@ -917,6 +983,7 @@ def load_model_or_network(path: PathLike) -> Model | Network:
         origin = Origin.from_json(origin)
         kinds = tuple(zip(notes, described.get("note_kinds", ()), strict=False))
         model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for, kinds)
+        model = replace(model, _policy=Policy.from_json(described.get("policy"), contents.networks))
         object.__setattr__(model, "_file", (Path(path).absolute(), _stamp(Path(path))))
         return model
 

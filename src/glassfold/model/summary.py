@@ -16,7 +16,7 @@ from glassfold.tasks.capabilities import shapes_of
 def summarise(
     model: ModelParts, evaluation: Evaluation, notes: Sequence[str], depth: int | None
 ) -> str:
-    task, net, _, origin, trained_for = model
+    task, net, _, origin, trained_for, policy = model
     shapes, has_trees = shapes_of(task, net), bool(forests_in(net))
     # Deep enough to show the forests, and not the lookups that make their features.
     usual = 1 + (len(net) == 1) if has_trees else task.default_depth
@@ -29,6 +29,7 @@ def summarise(
         "Trained to be provable when": "\n".join(
             model.perturbation(None).description if trained_for else []
         ),
+        "Claims that it keeps": policy.describe(),
         "Kept from the training data": "\n".join(describe_kept(task, origin, has_trees)),
         "Imported from": origin.imported,
         "Test": repr(evaluation),

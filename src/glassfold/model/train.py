@@ -21,7 +21,7 @@ from glassfold.data.readers.tables import Table, read_table
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.checkpoint_folder import CheckpointFolder
-from glassfold.model.model import Model
+from glassfold.model.model import Model, load_reference
 from glassfold.progress import showing_progress
 from glassfold.review.evaluation import all_answers
 from glassfold.review.scores import evaluate, summarise_folds
@@ -29,6 +29,7 @@ from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular, perturbation_of
 from glassfold.tasks.options import Options
+from glassfold.tasks.policy import NO_POLICY, Policy
 from glassfold.tasks.protocol import Examples, Learnt, Setup, Task, Trainable
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.variation import Variation
@@ -108,7 +109,7 @@ def _train(options: Options) -> Model:
         if isinstance(given, Table):
             layout = list(given.names), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
-            setup = task_class.set_up(given, options)
+            setup, learn = _prepare(task_class, given, options, variation)
             rounds = _cross_validation_rounds(setup.task, given, options)
             scores = [
                 _score_round(task_class, replace(options, data=rows, test=held), variation)
@@ -116,15 +117,30 @@ def _train(options: Options) -> Model:
             ]
             provenance = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
-        fitted, trained, history = _learn(setup, options, variation)
+        (fitted, trained, history), measure_claims = learn()
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
-        origin = provenance.of_network(fitted, trained, setup)
+        origin, policy = provenance.of_network(fitted, trained, setup), measure_claims()
     evaluation = evaluate(
         fitted, answers, setup.test, provenance.is_seen, (trained, setup.baselines)
     )
     evaluation = replace(evaluation, cross_validation=summarise_folds(scores) if scores else None)
     model = Model(trained, evaluation, history, [], fitted, setup.baselines, origin, variation)
-    return model._with_notes(notes)
+    return replace(model, _policy=policy)._with_notes(notes)
+
+
+def _prepare(
+    task: type[Trainable], data: Data, options: Options, variation: Variation | None
+) -> tuple[Setup, Callable[[], tuple[Learnt, Callable[[], Policy]]]]:
+    """Read the data and check any claims. Return the setup, and the function that trains on it."""
+    if options.claims is None:
+        setup = task.set_up(data, options)
+        return setup, lambda: (_learn(setup, options, variation), lambda: NO_POLICY)
+    from glassfold.model.keeping_claims import Training  # it brings in the verifier
+    from glassfold.review.policy.claims import read_claims
+
+    training = Training.of(data, options, read_claims(options.claims, load_reference))
+    plainly = functools.partial(_learn, training.setup, options, variation)
+    return training.setup, functools.partial(training.learn, plainly)
 
 
 def _cross_validation_rounds(task: Task, data: Data, options: Options) -> list[tuple[Data, Data]]:
@@ -139,8 +155,8 @@ def _score_round(
     """Train afresh for one round of cross-validation, and score the network and each baseline."""
     options = replace(options, checkpoint=None, resume=False)
     with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # shown already
-        setup = task.set_up(options.data, options)
-        fitted, net, _ = _learn(setup, options, variation)
+        setup, learn = _prepare(task, options.data, options, variation)
+        (fitted, net, _), _ = learn()
     answers, test = all_answers(fitted, net, setup.baselines, setup.test), setup.test
     return {name: fitted.score(ys, test.ys, weights=test.weights) for name, ys in answers.items()}
 

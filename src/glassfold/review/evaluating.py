@@ -11,7 +11,7 @@ from glassfold.review.seen import find_seen, note_chance_repeats
 
 
 def evaluate_model(model: ModelParts, data: Data, training_data: Sequence[Data]) -> Evaluation:
-    task, net, baselines, origin, _ = model
+    task, net, baselines, origin, *_ = model
     examples = task.examples(data)
     answers = all_answers(task, net, baselines, examples)
     seen = find_seen(origin, task, examples, data, training_data)

@@ -9,6 +9,7 @@ from glassfold.data.notes import warn
 from glassfold.errors import GlassfoldError, counted
 from glassfold.review.origin import Origin
 from glassfold.tasks.capabilities import Forecasts, Perturbable, perturbation_of
+from glassfold.tasks.policy import NO_POLICY, Policy
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
@@ -20,6 +21,7 @@ class ModelParts(NamedTuple):
     baselines: Mapping[str, Network]
     origin: Origin
     trained_for: Variation | None  # the variation over which it was trained to be provable
+    policy: Policy = NO_POLICY
 
     def subject(self, data: Data) -> Subject:
         return self.task.subject(self.net, data)

@@ -1,6 +1,5 @@
 """Implements `Model.verify`: chooses the kind of proof that its options ask for, and runs it."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
@@ -9,21 +8,26 @@ import numpy as np
 
 from glassfold.core.batches.padding import example
 from glassfold.data.kinds import Data
+from glassfold.data.readers.sources import is_path
+from glassfold.data.readers.toml import Entries
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.limits import TIMEOUT, DefaultTimeout
 from glassfold.review.competition import check_options, is_property, prove_file
-from glassfold.review.guarantees.claims import Claims, Columns, prove_claims
+from glassfold.review.guarantees.claims import Claims, Columns, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.substitutions import prove_substitutions
 from glassfold.review.origin import name_of
 from glassfold.review.parts import ModelParts
+from glassfold.review.policy.claims import NamedClaim, claims_of, prepare_named, read_claims
 from glassfold.review.proof_files import OF_ROWS, ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import merge_proofs, prove_rows
-from glassfold.tasks.capabilities import SwapsWords
+from glassfold.tasks.capabilities import Forecasts, SwapsWords, trained_claims_of
 from glassfold.tasks.options import Vary
+from glassfold.tasks.policy import Reference
+from glassfold.tasks.protocol import Task
 from glassfold.tasks.variation import Variation
 from glassfold.verification.clock import Clock, progress_clock
 from glassfold.verification.inputs import batch_of
@@ -50,12 +54,13 @@ class VerifyOptions:
     where: Columns = None
     output: object = None
     step: int | None = None
+    claims: Entries | None = None
     # Where the command will write a counterexample. A wrong ending is refused before the proof.
     out: PathLike | None = None
 
     @property
-    def claims(self) -> Claims:
-        """The claims that these options ask to prove.
+    def of_flags(self) -> Claims:
+        """The claims that these options state, apart from a claims file.
 
         `agrees_with` is left out, since the other model must be loaded first.
         """
@@ -66,7 +71,7 @@ class VerifyOptions:
 
 
 def verify_model(
-    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], ModelParts]
+    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], Reference]
 ) -> Proofs | Guarantee:
     """Prove claims, or the property in a VNN-LIB file, or that rows keep their predictions.
 
@@ -74,7 +79,7 @@ def verify_model(
     """
     names_more = options.agrees_with is not None or options.where or options.output is not None
     swaps_words = options.vary and isinstance(model.task, SwapsWords)
-    if data is None or options.claims or names_more or swaps_words:
+    if data is None or options.of_flags or options.claims is not None or names_more or swaps_words:
         check_options(data, [True], options.results)
         return _verify_claims(model, data, options, load)
     for_rows = options.row, options.vary or None, options.radius, options.within, options.step
@@ -89,13 +94,17 @@ def verify_model(
 
 def as_proof_model(model: ModelParts) -> ProofModel:
     """Return the model as a `ProofModel`, for proofs about columns. A bare network is refused."""
-    if model.task.target is None:
+    _check_has_columns(model.task)
+    return ProofModel(model.task, model.net, model.origin.columns, model.origin.proxies)
+
+
+def _check_has_columns(task: Task) -> None:
+    if task.target is None:
         raise GlassfoldError(
             "This is a bare network, with no columns and no domain (the range of each "
             "input), so this command cannot prove claims about it. In Python, use gf.verify with "
             "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class or gf.refines."
         )
-    return ProofModel(model.task, model.net, model.origin.columns, model.origin.proxies)
 
 
 def _each_step(
@@ -113,32 +122,67 @@ def _each_step(
 
 
 def _verify_claims(
-    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], ModelParts]
+    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], Reference]
 ) -> Guarantee:
     if options.out is not None:
         ending_of(options.out, OF_ROWS)
-    by_step = []
+    named, by_step = _named_claims(model, options, load), []
     for step, at_step, seconds in _each_step(model, data, options):
-        judged, claims = as_proof_model(at_step), options.claims
+        judged, claims = as_proof_model(at_step), options.of_flags
         if (source := options.agrees_with) is not None:
-            other = as_proof_model(load(source).at_step(step))
-            other = (
-                replace(other, name=name_of(source))
-                if isinstance(source, str | os.PathLike)
-                else other
-            )
-            claims = replace(claims, agrees_with=other)
-        by_step.append(_prove_claims(judged, claims, data, options, seconds))
+            name = name_of(source) if is_path(source) else "the other model"
+            claims = replace(claims, agrees_with=_other_at(step, load(source), name))
+        of_step = [_claim_at(step, claim) for claim in named]
+        by_step.append(_prove_claims(judged, claims, of_step, data, options, seconds))
     return combine_guarantees(by_step)
 
 
+def _named_claims(
+    model: ModelParts, options: VerifyOptions, load: Callable[[Any], Reference]
+) -> list[NamedClaim]:
+    """Return the claims of the file, or if nothing is claimed, those that the model remembers."""
+    flags = options.of_flags
+    has_flags = flags or any(
+        x is not None for x in (options.agrees_with, flags.within, flags.output)
+    )
+    if options.claims is None:
+        return [] if has_flags or flags.where else claims_of(model.policy)
+    if has_flags or flags.where:
+        raise GlassfoldError(
+            "--claims goes with no other claim, and no --where, --within or --output. Put them in "
+            "the claims file, or prove them in a separate command."
+        )
+    return read_claims(options.claims, load)
+
+
+def _reference_at(step: int, other: Reference) -> Reference:
+    if not isinstance(other.task, Forecasts):
+        return other
+    return Reference(*other.task.at_step(other.net, step, False), other.trained_on)
+
+
+def _other_at(step: int, other: Reference, name: str) -> ProofModel:
+    _check_has_columns(other.task)
+    return ProofModel(*_reference_at(step, other), name=name)
+
+
+def _claim_at(step: int, claim: NamedClaim) -> NamedClaim:
+    return replace(claim, reference=claim.reference and _reference_at(step, claim.reference))
+
+
 def _prove_claims(
-    model: ProofModel, claims: Claims, data: Data | None, options: VerifyOptions, seconds: float
+    model: ProofModel,
+    claims: Claims,
+    named: list[NamedClaim],
+    data: Data | None,
+    options: VerifyOptions,
+    seconds: float,
 ) -> Guarantee:
     row, vary, seed = options.row, options.vary, whole_number("seed", options.seed, least=0)
     only_varies = not (claims or claims.where) and claims.output is None and options.radius is None
     with progress_clock(seconds) as clock:
-        if isinstance(model.task, SwapsWords) and vary and data is not None and only_varies:
+        swaps_words = isinstance(model.task, SwapsWords) and vary and not named
+        if swaps_words and data is not None and only_varies:
             return prove_substitutions(model, data, row, vary, claims.within, clock, seed)
         if vary or options.radius is not None:
             raise GlassfoldError(
@@ -147,7 +191,17 @@ def _prove_claims(
                 "prediction holds when its inputs change. Prove any other claim in a separate "
                 "command."
             )
-        return prove_claims(model, claims, data, row, clock, seed)
+        proofs = prepare_named(model, named, data, row, seed) if named else []
+        if not claims and options.claims is None:
+            trained: Any = {
+                kind: [name for name in names if not any(c.states(kind, name) for c in named)]
+                for kind, names in trained_claims_of(model.task).items()
+            }
+            claims = replace(claims, **trained)
+        if claims or not named:
+            proofs += prepare_claims(model, claims, data, row, seed)
+        clock.restart()
+        return combine_guarantees(prove_in_turn(proofs, clock))
 
 
 def _verify_near_rows(model: ModelParts, data: Data, options: VerifyOptions) -> Proofs:

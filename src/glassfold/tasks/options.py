@@ -92,6 +92,9 @@ class Options:
     pairs: int | None = option(
         "N", "The most pairs of columns in an additive network; 0 for none.", "table"
     )
+    claims: PathLike | Sequence[Mapping[str, Any]] | None = option(
+        "FILE.toml", "Claims that the model is made to keep, each with a proof.", "table"
+    )
     split_by: str | None = option(
         "COLUMN", "Rows that share its value are not split between training and test.", "table"
     )

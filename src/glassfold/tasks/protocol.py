@@ -80,7 +80,8 @@ class Setup:
     candidates: Mapping[str, Network]  # each is trained, and validation chooses one
     recipe: Recipe
     baselines: Mapping[str, Network] = field(default_factory=dict)
-    learn: Callable[[], Learnt] | None = None  # if given, it trains in place of the recipe
+    # If given, it trains in place of the recipe. A table's may be given other roles for its columns.
+    learn: Callable[..., Learnt] | None = None
 
 
 @dataclass(frozen=True)

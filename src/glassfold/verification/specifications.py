@@ -200,7 +200,7 @@ def log_odds_room(tilt: float, rise: Any) -> Any:
 
     The pairs (z, z') that give a greater rise form a convex set, so the limit is at its tangent.
     """
-    rise = np.clip(rise, 1e-11, 1 - 1e-11)
+    rise = np.minimum(rise, 1 - 1e-11)
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilt - 1, 1 - tilt * (1 - 2 * rise), -tilt * rise * (1 - rise)
     root = np.sqrt(b * b - 4 * a * c)

@@ -8,13 +8,12 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.data.kinds import Data
-from glassfold.errors import GlassfoldError, listed
-from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
+from glassfold.errors import GlassfoldError, in_prose, listed
+from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range, range_in_words
 from glassfold.review.guarantees.regions import ClaimRegion, Group, region_of
 from glassfold.review.guarantees.results import EVERY_RUN, summarise
 from glassfold.review.origin import name_of
-from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import ColumnCondition, conditions_of
 from glassfold.tasks.spaces.space import Space
@@ -22,12 +21,19 @@ from glassfold.tasks.variation import amount
 from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import jobs, pairs
+from glassfold.verification.guarantees.cases import lattice
 from glassfold.verification.guarantees.jobs import ProofJob
-from glassfold.verification.result import UNKNOWN, Result
+from glassfold.verification.result import PROVED, UNKNOWN, Result
 
 Columns = str | Sequence[str] | None
 Proof = Callable[[Clock], Guarantee]
+FEW_POINTS = 4096  # of a domain, which can be tried one by one
 _EXACT = "Proved for exact arithmetic: rounding can still swap two nearly equal predictions."
+
+_SAME_STEPS = (
+    "This proof allows for floating-point rounding. It takes a part that two runs share to give the "
+    "same numbers in both."
+)
 
 
 @final
@@ -45,6 +51,9 @@ class Claims:
     within: Any = None
     where: Columns = None
     output: Any = None
+    # Whether it is a claim of a file. Its ignored columns then vary together, and its result has a
+    # verdict but need have no bounds.
+    is_named: bool = False
 
     def __bool__(self) -> bool:
         columns = self.increasing, self.decreasing, self.ignores
@@ -52,11 +61,10 @@ class Claims:
         return any(map(names_in, columns)) or any(claim is not None for claim in others)
 
 
-def prove_claims(
-    model: ProofModel, claims: Claims, data: Data | None, row: int | None, clock: Clock, seed: int
-) -> Guarantee:
-    """Prove or refute the claims, sharing the time limit among them. If none is given, check those
-    that the model was trained to satisfy, such as monotone columns."""
+def prepare_claims(
+    model: ProofModel, claims: Claims, data: Data | None, row: int | None, seed: int
+) -> list[Proof]:
+    """Check the claims against the model, and return a proof to run for each."""
     if claims.within is not None and not (names_in(claims.ignores) or claims.agrees_with):
         raise GlassfoldError(
             "`within` goes only with the claims `ignores` and `agrees_with`, where it says how far "
@@ -75,10 +83,10 @@ def prove_claims(
             "--row was given without data. To prove a claim about one row, give the data that "
             "holds it."
         )
-    if not claims and not (claims := replace(claims, **trained_claims_of(model.task))):
+    if not claims:
         raise GlassfoldError(
             "No claim was given to prove. Give --increasing, --decreasing, --ignores, --range, "
-            "--always or --agrees-with. Or give DATA with --vary or --radius, to prove that its "
+            "--always, --agrees-with or --claims. Or give DATA with --vary or --radius, to prove that its "
             "predictions hold when the inputs change."
         )
     source, proofs = None if data is None else name_of(data), list[Proof]()
@@ -93,11 +101,12 @@ def prove_claims(
     if (other := claims.agrees_with) is not None:
         _check_comparable(model, other, data)
         proofs.append(prover(other).agreement(other))
-    results = list[Guarantee]()
-    clock.restart()
-    for done, prove in enumerate(proofs):
-        results.append(prove(clock.share(1 / (len(proofs) - done))))
-    return combine_guarantees(results)
+    return proofs
+
+
+def prove_in_turn(proofs: Sequence[Proof], clock: Clock) -> list[Guarantee]:
+    """Run the proofs, each with an equal share of the time that is left."""
+    return [prove(clock.share(1 / (len(proofs) - done))) for done, prove in enumerate(proofs)]
 
 
 def _check_comparable(model: ProofModel, other: ProofModel, data: Data | None) -> None:
@@ -132,14 +141,18 @@ class _ClaimProver:
     def proofs(self) -> Iterator[Proof]:
         claims, model = self.claims, self.model
         for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
-            for column in map(self.space.free_column, names_in(columns)):
+            names = [*map(self.space.free_column, names_in(columns))]
+            inputs = [*dict.fromkeys(name for name in names if name not in self.space.unread)]
+            is_joint = claims.is_named and not sign
+            for column in names:
                 if column in self.space.unread:
                     yield partial(self._prove_unread, column, sign)
                 elif sign:
                     label = model.label(claims.output)
                     yield partial(self._prove_order, self._in_order(column), column, sign, label)
-                else:
-                    yield partial(self._prove_ignored, self._region(column), column, self._within)
+                elif not is_joint or column == inputs[0]:
+                    free = inputs if is_joint else [column]
+                    yield partial(self._prove_ignored, self._region(free), free, self._within)
         if claims.range is not None:
             ends = parse_range(claims.range)
             model.to_scores(*ends)
@@ -157,7 +170,7 @@ class _ClaimProver:
             return None if self.model.classes else 0.0
         return amount("within", self.claims.within)
 
-    def _region(self, free: str | None = None, is_ordered: bool = False) -> ClaimRegion:
+    def _region(self, free: Sequence[str] = (), is_ordered: bool = False) -> ClaimRegion:
         return region_of(self.space, self.conditions, free, self.source, is_ordered)
 
     def _in_order(self, column: str) -> ClaimRegion:
@@ -169,7 +182,7 @@ class _ClaimProver:
                 "--increasing and --decreasing must name a column with ordered values, but "
                 f"{column!r} is {why}, so it has no order."
             )
-        return self._region(column, is_ordered=True)
+        return self._region([column], is_ordered=True)
 
     def _answer(
         self,
@@ -196,6 +209,24 @@ class _ClaimProver:
                 share = min(1, 4 / (len(groups) - done)) if done else 0.75
                 answer.copy_in(group.positions, of_group(group, clock.share(share)))
         return answer
+
+    def _by_cases(
+        self,
+        region: ClaimRegion,
+        clock: Clock,
+        prove: Callable[[ProofJob], bool],
+        decides: bool = False,
+    ) -> Result | None:
+        """Try a proof by cases, if the network has steps that keep claims. Return None if that
+        fails, which says nothing against the claim."""
+        if not getattr(self.model.task, "steps", ()):
+            return None
+        model, encoder = self.model, region.space.encoders[0]
+        network = model.encoded_net(encoder, True) if decides else model.encoded_logits(encoder)
+        share = clock.share(0.4)
+        if not all(prove(ProofJob(g.region, network, share, self.seed)) for g in region.groups):
+            return None
+        return Result(np.full(region.size, PROVED, object), np.ones(region.size))
 
     def _claim(self, column: str, sign: int) -> str:
         if sign:
@@ -235,7 +266,8 @@ class _ClaimProver:
     ) -> Guarantee:
         model, places = self.model, region.space.columns[column]
         prove = partial(pairs.prove_monotone, variables=places, scores=sign * model.scores(label))
-        answer = self._answer(region, clock, prove)
+        by_cases = partial(lattice.never_falls, variables=places, label=label or 0, sign=sign)
+        answer = self._by_cases(region, clock, by_cases) or self._answer(region, clock, prove)
         result = summarise([self.model], self._claim(column, sign), region, answer, _EXACT, label)
         if result.verdict != UNKNOWN or answer.greatest_difference is None:
             return result
@@ -249,14 +281,20 @@ class _ClaimProver:
         return replace(result, proved_difference=most, found_difference=0.0, _measure=measure)
 
     def _prove_ignored(
-        self, region: ClaimRegion, column: str, within: float | None, clock: Clock
+        self, region: ClaimRegion, columns: list[str], within: float | None, clock: Clock
     ) -> Guarantee:
+        places = [place for column in columns for place in region.space.columns[column]]
+
         def ask(within: float | None, clock: Clock) -> Result:
-            places, tolerance = region.space.columns[column], self.model.tolerance(within)
+            tolerance = self.model.tolerance(within)
             prove = partial(pairs.prove_ignored, variables=places, tolerance=tolerance)
             return self._answer(region, clock, prove, within is None)
 
-        return self._prove_close(self._claim(column, 0), region, ask, within, clock)
+        claim = self._claim("changing " * (len(columns) > 1) + in_prose(columns), 0)
+        by_cases = partial(lattice.hardly_moves, variables=places, amount=within or 0)
+        if answer := self._by_cases(region, clock, by_cases):
+            return summarise([self.model], claim, region, answer, _SAME_STEPS)
+        return self._prove_close(claim, region, ask, within, clock)
 
     def _prove_agreement(
         self, region: ClaimRegion, other: ProofModel, within: float | None, clock: Clock
@@ -272,6 +310,15 @@ class _ClaimProver:
         claim = f"{other.name} makes the same decision"
         if within is not None:
             claim = f"{self._compared} is within {within:g} of that of {other.name}"
+
+        def by_cases(job: ProofJob) -> bool:
+            if not within or job.domain.counts(job.domain.box)[0] <= FEW_POINTS:
+                return False
+            theirs = other.from_origin_of(self.model).encoded_logits(region.space.encoders[1])
+            return lattice.stays_near(job, theirs, within)
+
+        if answer := self._by_cases(region, clock, by_cases):
+            return summarise([self.model, other], claim, region, answer, _SAME_STEPS)
         return self._prove_close(claim, region, ask, within, clock, other)
 
     def _prove_close(
@@ -290,12 +337,13 @@ class _ClaimProver:
         """
         is_one = region.size == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
-        if is_one and within is None:
+        if is_one and within is None and not self.claims.is_named:
             sized = ask(np.inf, clock.share(1, is_chosen=False))
         result = summarise([self.model, *others], claim, region, answer, EVERY_RUN)
         if result.breach is not None:
             result = replace(result, breach=None if within is None else result.breach - within)
-        if not is_one or sized.greatest_difference is None:
+        is_sized = is_one and (within is not None or sized is not answer)
+        if not is_sized or sized.greatest_difference is None:
             return result
         seen, most = np.clip(
             sized.greatest_difference, 0, 1 if self.model.classes else np.inf
@@ -308,8 +356,13 @@ class _ClaimProver:
         self, region: ClaimRegion, low: float, high: float, label: int | None, clock: Clock
     ) -> Guarantee:
         model = self.model
-        spec = specifications.score_between(model.scores(label), *model.to_scores(low, high))
-        answer = self._answer(region, clock, partial(jobs.prove_holds, specification=spec))
+        ends = model.to_scores(low, high)
+        spec = specifications.score_between(model.scores(label), *ends)
+        prove = partial(jobs.prove_holds, specification=spec)
+        scores = model.to_log_odds(ends) if model.target.outputs > 2 else ends
+        by_cases = partial(lattice.stays_in_range, label=label or 0, low=scores[0], high=scores[1])
+        answer = self._by_cases(region, clock, by_cases) if np.isfinite(ends).any() else None
+        answer = answer or self._answer(region, clock, prove)
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
         result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
         if result.counterexample is not None:
@@ -327,10 +380,11 @@ class _ClaimProver:
         target: Any = self.model.target
         specification = specifications.always(label, target.outputs)
         prove = partial(jobs.prove_holds, specification=specification)
-        answer = self._answer(region, clock.share(0.9), prove, decides=True)
+        by_cases = self._by_cases(region, clock, partial(lattice.always_chooses, label=label), True)
+        answer = by_cases or self._answer(region, clock.share(0.9), prove, decides=True)
         claim = f"the decision is always {target.labels[label]!r}"
         result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
-        if region.size > 1:
+        if region.size > 1 or by_cases or self.claims.is_named:
             return result
         sized = self._prove_range(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))
         return replace(result, found_range=sized.found_range, proved_range=sized.proved_range)

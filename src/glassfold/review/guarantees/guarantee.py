@@ -65,6 +65,7 @@ class Guarantee:
     found_range: list[float] | None = None
     proved_difference: float | None = None  # the greatest, between two runs
     found_difference: float | None = None
+    name: str | None = None  # in a claims file
     _details: dict[str, Any] = field(default_factory=dict)
     _measure: str = ""  # what the ranges, the differences and the violation measure
     _answers: list[tuple[str, list[Any]]] = field(default_factory=list)  # for the counterexample
@@ -109,7 +110,7 @@ class Guarantee:
             "proved_share",
             "counterexample",
         ]
-        keys += ["counterexample_pair", "breach"]
+        keys = ["name"] * (self.name is not None) + keys + ["counterexample_pair", "breach"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         keys += ["proved_difference", "found_difference"] * (self.proved_difference is not None)
         public = {key: getattr(self, key) for key in keys} | self._details | {"rows": self.rows}
@@ -120,7 +121,8 @@ class Guarantee:
     def __repr__(self) -> str:
         if self._all:
             return "\n\n\n".join(map(repr, self._all))
-        lines = [f"Claim: {self.claim}.", f"Region: {self.region[0]}."]
+        lines = [f"Name: {self.name}"] * (self.name is not None)
+        lines += [f"Claim: {self.claim}.", f"Region: {self.region[0]}."]
         lines += [f"  {line}" for line in self._columns]
         parts = ["\n".join(lines), "\n".join(filter(None, [self._outcome(), self._extent]))]
         if self.counterexample is not None:
@@ -205,4 +207,4 @@ def combine_guarantees(results: list[Guarantee]) -> Guarantee:
     each = tuple(one for g in results for one in g.guarantees)
     verdict = overall([g.verdict for g in each])
     first = next(g for g in each if g.verdict == verdict)
-    return replace(first, _all=each) if len(each) > 1 else first
+    return replace(first, _all=each) if len(each) > 1 or first.name else first

@@ -47,7 +47,7 @@ class ProofModel:
     # For each protected column, the inputs that stand in for it, each with its strength.
     proxies: Mapping[str, Sequence[tuple[str, float]]] = field(default_factory=dict)
     name: str = "the other model"
-    _graphs: dict[bool, GraphCache] = field(default_factory=dict)
+    _graphs: dict[str, GraphCache] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:
@@ -72,10 +72,23 @@ class ProofModel:
         return replace(space, unread=[name for name in self.trained_on if name not in read])
 
     def encoded_net(self, encoder: Encoder, decides: bool = False) -> EncodedNet:
-        if decides not in self._graphs:
-            net = outputs.apply_threshold(self.target, self.net) if decides else self._measuring
-            self._graphs[decides] = GraphCache(check_boundable(net), precision_of(net))
-        graphs = self._graphs[decides]
+        """Return the network whose greatest output is the decision, or else the one whose outputs
+        `scores` measures."""
+        if decides and self.classes and self.classes.threshold is not None:
+            return self._encoded(
+                "decision", outputs.apply_threshold(self.target, self.net), encoder
+            )
+        if decides or self.target.outputs <= 2:
+            return self.encoded_logits(encoder)
+        return self._encoded("probabilities", self._measuring, encoder)
+
+    def encoded_logits(self, encoder: Encoder) -> EncodedNet:
+        return self._encoded("logits", self.net, encoder)
+
+    def _encoded(self, kind: str, net: Network, encoder: Encoder) -> EncodedNet:
+        if kind not in self._graphs:
+            self._graphs[kind] = GraphCache(check_boundable(net), precision_of(net))
+        graphs = self._graphs[kind]
         graph, run = (
             graphs.at(encoder.frame, Clock(math.inf)).graph,
             runner(graphs.net, encoder.frame),
@@ -155,6 +168,11 @@ class ProofModel:
         ends = np.clip([_as_printed(low, -1), _as_printed(high, 1)], 0, 1)
         ends = scipy.special.logit(ends) if self.has_odds else ends
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
+
+    def to_log_odds(self, chances: tuple[float, float]) -> tuple[float, float]:
+        """Convert a range of one class's probability, whose ends may be infinite, rounding inward."""
+        low, high = scipy.special.logit(np.clip(chances, 0, 1)).tolist()
+        return low + 1e-9, high - 1e-9
 
     def predict(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
         """Return the model's prediction at each point, and the numbers behind it: the probability

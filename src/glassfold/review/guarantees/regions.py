@@ -46,28 +46,28 @@ def whole_region(space: Space) -> Region:
 def region_of(
     space: Space,
     conditions: Sequence[ColumnCondition],
-    free: str | None,
+    free: Sequence[str],
     source: str | None,
     is_ordered: bool = False,
 ) -> ClaimRegion:
     """Return the inputs on which a claim is to be proved, with their description in words.
 
     With no data, these are all the inputs in the model's domain that meet the `conditions`. With
-    data, they are the rows that meet the conditions, with only the column named `free` allowed to
+    data, they are the rows that meet the conditions, with only the `free` columns allowed to
     vary. If the claim `is_ordered` (monotonicity), values with no order, such as a blank, are left
     out of that column.
     """
-    places = space.columns.get(free or "", [])
+    places = [place for column in free for place in space.columns[column]]
     if is_ordered:
         space = space.changed(places, lambda _, field: field.present)
     where = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
     if not len(space.numbers):
         space = narrowed(space, conditions)
-        named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
+        named = dict.fromkeys([*(c.column for c in conditions), *free])
         each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
         heading = f"{WHOLE}{where}" + f", in {space.scope}" * bool(space.scope)
         return ClaimRegion.whole(space, [heading, *each], len(named))
-    space = narrowed(space, [each for each in conditions if each.column == free])
+    space = narrowed(space, [each for each in conditions if each.column in free])
     for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
@@ -77,9 +77,11 @@ def region_of(
             )
     numbers = space.numbers
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
-    words = [f"{which} of {source}{where}" + (f", with {free} free" if free else ", as it is")]
+    words = [
+        f"{which} of {source}{where}" + (f", with {in_prose(free)} free" if free else ", as it is")
+    ]
     words[0] += f", in {space.scope}" * bool(space.scope)
-    words += space.described([free] if free else [])
+    words += space.described(free)
     extras = _values_outside(space, places, is_ordered)
     if outside := int(np.isfinite(extras).any(1).sum()):
         words[1] += f"; or the row's own value, which is outside that in {counted(outside, 'row')}"

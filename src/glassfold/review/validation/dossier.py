@@ -18,7 +18,7 @@ from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
-from glassfold.review.guarantees.claims import Claims, prove_claims
+from glassfold.review.guarantees.claims import Claims, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.origin import Origin, fingerprint, name_of
@@ -304,4 +304,4 @@ def _prove_trained_claims(model: ProofModel) -> list[Guarantee]:
     """Verify afresh each guarantee that the model was trained to meet, such as monotonicity."""
     if not (claims := Claims(**trained_claims_of(model.task))):
         return []
-    return prove_claims(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees
+    return prove_in_turn(prepare_claims(model, claims, None, None, 0), Clock(GUARANTEE_SECONDS))

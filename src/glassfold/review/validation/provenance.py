@@ -166,6 +166,8 @@ def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
         if option.name not in _OF_THE_RUN
     }
     files = {name: given.pop(name) for name in ("test", "validation") if name in given}
+    if "claims" in given:  # the model keeps them whole
+        given["claims"] = name_of(given["claims"])
     words = {name: _flag_words(name, value) for name, value in given.items()}
     return {
         "options": words

@@ -144,22 +144,8 @@ def with_decision(target: Target, options: Options) -> Target:
                 "quantity (a number to predict). Leave the option out."
             )
         return target
-    costs = None if options.costs is None else _costs(options.costs)
-    if costs and options.threshold is not None:
-        raise GlassfoldError(
-            "The costs set the threshold, so give only one of --costs and --threshold."
-        )
-    threshold = costs[0] / sum(costs) if costs else options.threshold
-    if threshold is not None and not 0 < _number(threshold) < 1:
-        raise GlassfoldError(
-            f"The threshold must be a probability between 0 and 1, but it is {threshold!r}."
-        )
-    if threshold is not None and target.outputs > 2:
-        raise GlassfoldError(
-            f"--threshold and --costs need a target with two classes, but {target.name!r} has "
-            f"{target.outputs}. Leave them out."
-        )
-    if options.positive is None and (threshold or options.increasing or options.decreasing):
+    target = with_threshold(target, options.threshold, options.costs)
+    if options.positive is None and (target.threshold or options.increasing or options.decreasing):
         if target.outputs > 2:
             raise GlassfoldError(
                 f"{target.name!r} has more than two classes, so --increasing and --decreasing "
@@ -171,10 +157,29 @@ def with_decision(target: Target, options: Options) -> Target:
         None if label is None else target.named(label)
         for label in (options.positive, options.favourable)
     )
-    threshold = None if threshold is None else float(threshold)
-    return replace(
-        target, positive=positive, threshold=threshold, costs=costs, favourable=favourable
-    )
+    return replace(target, positive=positive, favourable=favourable)
+
+
+def with_threshold(
+    target: Classes, threshold: float | None, given_costs: Sequence[float] | str | None
+) -> Classes:
+    """Return the target with this threshold, or with the one at which mistakes cost least."""
+    costs = None if given_costs is None else _costs(given_costs)
+    if costs and threshold is not None:
+        raise GlassfoldError(
+            "The costs set the threshold, so give only one of --costs and --threshold."
+        )
+    threshold = costs[0] / sum(costs) if costs else threshold
+    if threshold is not None and not 0 < _number(threshold) < 1:
+        raise GlassfoldError(
+            f"The threshold must be a probability between 0 and 1, but it is {threshold!r}."
+        )
+    if threshold is not None and target.outputs > 2:
+        raise GlassfoldError(
+            f"--threshold and --costs need a target with two classes, but {target.name!r} has "
+            f"{target.outputs}. Leave them out."
+        )
+    return replace(target, threshold=None if threshold is None else float(threshold), costs=costs)
 
 
 def _costs(given: Sequence[float] | str) -> tuple[float, float]:

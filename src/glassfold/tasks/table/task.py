@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from glassfold.tasks.spaces.space import Space
+    from glassfold.tasks.table.steps import Step
     from glassfold.tasks.table.trees.forests import TableTrees
 
 
@@ -81,14 +82,16 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     average: Fixed | None = None  # the mean embedding, if the network has embeddings
     terms: Terms | None = None  # if the network is additive
     is_exact: bool = False  # whether examples are float64, since imported cuts need every digit
+    steps: tuple[Step, ...] = ()  # that follow the base network, to make it keep some claims
 
     @functools.cached_property
     def layout(self) -> Layout:
         return Layout(self.columns)
 
     @classmethod
-    def set_up(cls, data: Data, options: Options) -> Setup:
-        from glassfold.tasks.table import learning, setting_up
+    def set_up(cls, data: Data, options: Options, others: Sequence[Layout] = ()) -> Setup:
+        """The inputs of the `others`, whose models it is to agree with, follow from its own."""
+        from glassfold.tasks.table import learning, recoding, setting_up
 
         table, bagged = read_table(data), learning.bagged_name(options)
         roles = Roles.of(table, rows.target_column(table, options), options)
@@ -105,12 +108,15 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         unused_rows = validation_rows.rows(np.arange(0)) if learns_from_all else validation_rows
         most_levels = learning.MOST_EMBEDDED if bagged else MOST_LEVELS
         layout = Layout.of(learnt, unused_rows, target.name, roles, most_levels).covering(table)
+        layout = recoding.read_like(layout, others).covering(table) if others else layout
         task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
         head = None if bagged else setting_up.choose_head(target, options)
         # One note from the layout covers the rare categories of all the columns.
         with adding_up(expected=[("unseen", name, learnt.source) for name in layout.names]):
             train = task._examples(learnt)
-        test = task._examples(roles.drop_zero_weights(test_rows))
+        # Claims may need a network in float64, which must be tested on every digit.
+        exact = replace(task, is_exact=options.claims is not None)
+        test = exact._examples(roles.drop_zero_weights(test_rows))
         if learns_from_all:
             is_held, validation = np.isin(train.keys, validation_rows.index), train.at(np.arange(0))
             fitted, chosen_by = (train.at(np.flatnonzero(mask)) for mask in (~is_held, is_held))
@@ -148,13 +154,16 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         rivals = setting_up.fit_baselines(self.target, layout, fitted, chosen_by, train, trees)
         return replace(self, stand_ins=layout.stand_ins(train.xs)), rivals
 
-    def _train_bagged(self, trees: TableTrees, options: Options) -> Learnt:
+    def _train_bagged(
+        self, trees: TableTrees, options: Options, roles: Roles | None = None
+    ) -> Learnt:
         from glassfold.tasks.table import learning
 
-        ensemble = learning.train_bagged(trees, self.roles, options)
+        ensemble = learning.train_bagged(trees, roles := roles or self.roles, options)
         terms = None if ensemble.pairs is None else Terms.of(ensemble.knots, ensemble.pairs)
         average = None if ensemble.average is None else Fixed(ensemble.average)
-        task, (guesses, held) = replace(self, average=average, terms=terms), ensemble.held_out
+        task = replace(self, average=average, terms=terms, roles=roles)
+        guesses, held = ensemble.held_out
         task = task.with_intervals(guesses, trees.rows.at(held), ensemble.ambiguity)
         return Learnt(task, ensemble.net, ensemble.history)
 
@@ -187,6 +196,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def _encode(self, table: Table) -> Value:
         return self.layout.encode(table, DOUBLE if self.is_exact else SINGLE)
+
+    def example_identity(self, examples: Examples) -> Value:
+        xs = tuple(x.astype(SINGLE) if x.dtype.kind == "f" else x for x in examples.xs)
+        return xs, examples.ys
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         cells = self.layout.cells(rows.rows_of(examples, data))

@@ -104,7 +104,10 @@ class Forms:
         return max(self.net.places[number][0] for number in atom), len(atom)
 
     def _split(self, form: Form, atom: Atom) -> Split:
-        operands, coefficient = atom if atom[1:] else self.net.contenders[atom[0]], dict(form.terms)[atom]
+        operands, coefficient = (
+            atom if atom[1:] else self.net.contenders[atom[0]],
+            dict(form.terms)[atom],
+        )
         cases = [form.replacing(atom, Form.of(number)) for number in operands]
         return Split(cases, coefficient > 0, abs(coefficient) * math.log(len(atom)))
 
@@ -157,7 +160,8 @@ class Forms:
         weights = np.array([[coefficient for _, coefficient in form.terms]])
         part = builder.graph(builder.dense(np.array(read), weights, np.array([form.constant])))
         return network._replace(
-            graph=part, run=lambda x: part.predict(network.encode(x).astype(part.dtype)).astype(float)
+            graph=part,
+            run=lambda x: part.predict(network.encode(x).astype(part.dtype)).astype(float),
         )
 
 

@@ -15,7 +15,6 @@ import numpy as np
 import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.flat_graph.boxes import Box
-from glassfold.flat_graph.operations import MaxOp
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification import specifications
 from glassfold.verification.clock import OutOfTime
@@ -30,10 +29,6 @@ from glassfold.verification.result import PROVED
 
 P = ParamSpec("P")
 _TINY = 1e-30  # a number below this may be flushed to zero, which an exact step does not allow for
-
-
-def has_cases(network: EncodedNet) -> bool:
-    return any(isinstance(node, MaxOp) for node in network.graph.nodes)
 
 
 class _MayOverflow(Exception):
@@ -102,7 +97,8 @@ class _Comparison:
         if downs and not downs.is_greatest and not downs.is_smooth:
             return all(decided(u, case) for case in downs.cases)
         if ups and downs and ups.is_smooth and ups[1:] == downs[1:] and not self.are_odds:
-            return all(map(decided, ups.cases, downs.cases))
+            if len(ups.cases) == len(downs.cases) and all(map(decided, ups.cases, downs.cases)):
+                return True
         ways = list[Callable[[], bool]]()
         if ups:
             test, more = (all, ups.excess) if ups.is_greatest else (any, 0.0)
@@ -136,7 +132,9 @@ class _Comparison:
         (first, second), domain = self.sides, self.sides[0].net.domain
         if first.is_tabulated(u) and second.is_tabulated(v):
             return False
-        above, below = (f._replace(constant=f.constant + way * f.error) for f, way in ((u, 1), (v, -1)))
+        above, below = (
+            f._replace(constant=f.constant + way * f.error) for f, way in ((u, 1), (v, -1))
+        )
         if not first.is_tabulated(u) and not second.is_tabulated(v):
             both = product_net(second.network_of(below), first.network_of(above))
             claim = specifications.within(np.ones((1, 1)), self.amount, True, self.are_odds)
@@ -158,7 +156,9 @@ class _Comparison:
             return levels + self.amount
         return scipy.special.logit(np.minimum(scipy.special.expit(levels) + self.amount, 1)) - 1e-9
 
-    def _is_proved(self, network: EncodedNet, claim: specifications.Specification, boxes: Box) -> bool:
+    def _is_proved(
+        self, network: EncodedNet, claim: specifications.Specification, boxes: Box
+    ) -> bool:
         region = Region.of_variables(self.sides[0].net.domain, boxes, boxes.lower[:0])
         job = ProofJob(region, network, self.job.clock.share(0.7, False), self.job.seed, True)
         return prove_holds(job, claim).verdict == PROVED
@@ -186,7 +186,9 @@ def stays_in_range(job: ProofJob, label: int, low: float, high: float) -> bool:
     """Prove that a class's log-odds, or the only output, are always from `low` to `high`."""
     (forms,) = _forms(job, job.domain, job.network)
     score = forms.log_odds(label)
-    return _is_at_most(job, forms, score, high) and _is_at_most(job, forms, Form().plus(-1, score), -low)
+    return _is_at_most(job, forms, score, high) and _is_at_most(
+        job, forms, Form().plus(-1, score), -low
+    )
 
 
 @_or_false
@@ -209,11 +211,20 @@ def never_falls(job: ProofJob, variables: Sequence[int], label: int, sign: int) 
         form, split = forms.simplified(form)
         if split:
             return all(rises(Form(case.terms)) for case in split.cases)
+        if len(form.terms) == 1 and form != (
+            plain := Form().plus(np.sign(form.terms[0][1]), Form.of(*form.terms[0][0]))
+        ):
+            return rises(plain)
         if not forms.is_tabulated(form):
             part = job._replace(network=forms.network_of(form), is_part=True)
             return prove_monotone(part, variables, np.ones(1)).verdict == PROVED
         tables = [(forms.net.tables[number], c) for (number,), c in form.terms]
-        axes = ((c * t.values, [*t.starts].index(i)) for t, c in tables for i in variables if i in t.starts)
+        axes = (
+            (c * t.values, [*t.starts].index(i))
+            for t, c in tables
+            for i in variables
+            if i in t.starts
+        )
         return all((np.diff(values, axis=axis) >= 0).all() for values, axis in axes)
 
     return rises(Form().plus(sign, forms.log_odds(label)))

@@ -84,7 +84,9 @@ class NumberedNet:
         ends = [variable.ends for variable in domain.variables]
         rows = np.arange(max(map(len, ends)))
         self._ends = np.column_stack([each.take(rows, mode="clip") for each in ends])
-        spans = (np.append(v.starts, v.stops)[np.tile(v.starts < v.stops, 2)] for v in domain.variables)
+        spans = (
+            np.append(v.starts, v.stops)[np.tile(v.starts < v.stops, 2)] for v in domain.variables
+        )
         self._is_on_span = np.column_stack([*map(np.isin, self._ends.T, spans)])
         with np.errstate(all="ignore"):
             for i, node in enumerate(self.graph.nodes):
@@ -114,7 +116,12 @@ class NumberedNet:
     def _visit(self, i: int, node: Operation) -> tuple[Ints, Box]:
         if exact := self._as_exact(i, node):
             self._exact[i], values = exact, exact.at_ends.astype(float)
-            keys = zip(exact.owners.tolist(), exact.copied.tolist(), map(bytes, values.T.copy() + 0.0), strict=True)
+            keys = zip(
+                exact.owners.tolist(),
+                exact.copied.tolist(),
+                map(bytes, values.T.copy() + 0.0),
+                strict=True,
+            )
             box = Box(values.min(0)[None], values.max(0)[None])
             return self._numbered(keys), self.graph.rounding.checked(box)
         xs, boxes = ([each[s] for s in node.sources] for each in (self.numbers, self.boxes))
@@ -124,8 +131,16 @@ class NumberedNet:
         if isinstance(node, MaxOp):
             return self._number_maxima(node, xs[0], boxes[0]), box
         if isinstance(node, ForestOp) and (tables := self._tabulate(node)):
-            keys = (tuple(map(np.ndarray.tobytes, [np.array([*t.starts]), *t.starts.values(), t.values])) for t in tables)
-            numbers, ends = self._numbered(keys), ([end(t.values) for t in tables] for end in (np.min, np.max))
+            keys = (
+                tuple(
+                    map(np.ndarray.tobytes, [np.array([*t.starts]), *t.starts.values(), t.values])
+                )
+                for t in tables
+            )
+            numbers, ends = (
+                self._numbered(keys),
+                ([end(t.values) for t in tables] for end in (np.min, np.max)),
+            )
             self.tables.update(zip(numbers.tolist(), tables, strict=True))
             return numbers, Box(*(np.array([end]) for end in ends))
         if (is_scaled := exact_scalings(node)).any():
@@ -148,7 +163,9 @@ class NumberedNet:
             owners, _, copied = (node.evaluate(each) for each in zip(*xs, strict=True))
             return _OfOneVariable(owners, at_ends, copied)  # type: ignore[arg-type]
         if isinstance(node, LookupOp):
-            return _OfOneVariable(xs[0].owners.repeat(node.size // len(node.entries)), at_ends, none)
+            return _OfOneVariable(
+                xs[0].owners.repeat(node.size // len(node.entries)), at_ends, none
+            )
         if not is_sum(node):
             return _OfOneVariable(none + NO_OWNER, at_ends, none)
         owners = np.maximum(*(x.owners for x in xs))
@@ -183,7 +200,9 @@ class NumberedNet:
         starts = {i: each for i, each in enumerate(grid.starts) if len(each) > 1}
         if math.prod(shape := [*map(len, starts.values())]) > MOST_CELLS:
             return []
-        cells = dict(zip(starts, np.indices(shape).reshape(len(shape), math.prod(shape)), strict=True))
+        cells = dict(
+            zip(starts, np.indices(shape).reshape(len(shape), math.prod(shape)), strict=True)
+        )
         xs = np.zeros((math.prod(shape), node.inputs))
         for reading, features in zip(readings, grid.features(grid.starts), strict=True):
             xs[:, reading.feature] = features[cells.get(reading.variable, 0)]
@@ -195,7 +214,11 @@ class NumberedNet:
         kind: list[Hashable] = [type(node), self.graph.dtype]
         if isinstance(node, AffineOp):
             weights = node.maps.exact
-            kind += [type(weights), node.terms, *(getattr(weights, f.name) for f in fields(weights)[1:])]
+            kind += [
+                type(weights),
+                node.terms,
+                *(getattr(weights, f.name) for f in fields(weights)[1:]),
+            ]
             if isinstance(weights, Diagonal | IdentityMap):
                 xs = [*xs, np.broadcast_to(weights.weight, node.size), node.bias]  # type: ignore[list-item]
                 return self._number_entrywise(kind, xs)
@@ -221,5 +244,9 @@ class NumberedNet:
 
 def _without_idle_variables(table: Table) -> Table:
     is_read = [bool(np.ptp(table.values, axis=i).any()) for i in range(table.values.ndim)]
-    starts = {i: each for (i, each), read in zip(table.starts.items(), is_read, strict=True) if read}
-    return Table(starts, np.asarray(table.values[tuple(slice(None) if read else 0 for read in is_read)]))
+    starts = {
+        i: each for (i, each), read in zip(table.starts.items(), is_read, strict=True) if read
+    }
+    return Table(
+        starts, np.asarray(table.values[tuple(slice(None) if read else 0 for read in is_read)])
+    )
