@@ -53,14 +53,19 @@ class Columns(Picture):
 
     columns: list[Feature]
     is_signed: bool = True
+    claims: int = 0  # how many of the last columns are a model's claims, which are always shown
 
     def features(self) -> list[Feature]:
         return self.columns
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
-        order = np.argsort(-np.abs(scores), kind="stable")
-        bars = [(*self.columns[i], scores[i]) for i in order[:MOST_BARS]]
-        if len(rest := order[MOST_BARS:]) and self.is_signed:
+        order, count = np.argsort(-np.abs(scores), kind="stable"), len(self.columns) - self.claims
+        is_shown = (np.arange(len(order)) < MOST_BARS) | (order >= count)
+        bars = [
+            ("Claim: " * int(i >= count) + self.columns[i].name, self.columns[i].value, scores[i])
+            for i in order[is_shown]
+        ]
+        if len(rest := order[~is_shown]) and self.is_signed:
             bars.append((f"the other {len(rest):,} together", None, scores[rest].sum()))
         shares = strengths([score for *_, score in bars])
         return macro(

@@ -1,7 +1,8 @@
 """Explains a model's rows by attribution, with the scores summed into the user's features."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, final
@@ -30,6 +31,7 @@ from glassfold.tasks.subject import Subject, take_rows
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
 _MANY_LEAVES = 100_000
+_ADJUSTED_AT_ONCE = 2048
 
 
 class _Row(NamedTuple):
@@ -38,6 +40,7 @@ class _Row(NamedTuple):
     errors: Scores | None
     output_index: int
     sums: dict[str, Any]  # output, baseline_output, absorbed and residual
+    deciding: int = -1  # the place in `scores` of the rule that decides the row, if one does
 
 
 @final
@@ -62,6 +65,12 @@ class Explainer:
         return rows // 10 if stages(net) or leaf_count(net) > _MANY_LEAVES else rows
 
     @cached_property
+    def base(self) -> "Explainer | None":
+        """The explainer of the network before the steps that keep its claims, if it has any."""
+        stepped = self.subject.stepped
+        return replace(self, subject=stepped.base, progress=False) if stepped else None
+
+    @cached_property
     def parts(self) -> "tuple[Explainer, Explainer] | None":
         """The explainers of a blend's network and of its trees, whose scores are added."""
         if self.subject.blend is None:
@@ -82,6 +91,8 @@ class Explainer:
 
     def interactions(self, positions: Ints) -> dict[tuple[int, ...], Floats]:
         """Return the rows' Shapley interaction values in the model's trees, by pair of features."""
+        if self.base:
+            return self.base.interactions(positions)
         if self.parts:
             return self.parts[1].interactions(positions)
         trees = self.trees and TreeShapley.of(self._problem(positions, None))
@@ -95,9 +106,13 @@ class Explainer:
         outputs = list(range(1 + len(picture.parts))) if picture.parts else None
         rows = self._rows(np.full(1 + len(picture.parts), position), outputs)
         row, *parts = sorted(rows, key=lambda part: part.output_index)
+        columns, details = len(picture.features()), dict[str, Any]()
+        if self.base:
+            details["decided_by"] = self._steps[row.deciding - columns] if row.deciding >= 0 else None
+            picture, row = self._with_acting_steps(picture, row)
         scores = _gathered(picture, row.scores)
         by_part = [_gathered(picture, p.scores) for p in parts]
-        details = picture.details(scores)
+        details |= picture.details(scores)
         if parts:
             details["tokens"] = [
                 {"token": token, **part.sums, "scores": _entries(picture, part)}
@@ -110,7 +125,7 @@ class Explainer:
             self._meaning(row.output_index),
             baseline=self._baseline(),
             how=self._how(),
-            scores=_entries(picture, row),
+            scores=_marked(_entries(picture, row), columns),
             _details=details | ({"ids": ids} if (ids := self.subject.ids(position)) else {}),
             _draw=partial(picture.html, scores, by_part),
             **row.sums,
@@ -142,7 +157,17 @@ class Explainer:
             means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
         else:
             means = totals / len(positions)
-        features = picture.features()
+        columns = len(picture.features())
+        if self.base:
+            picture, mean = self._with_acting_steps(picture, _Row(0, means, None, 0, {}))
+            means = mean.scores
+        entries = _marked(
+            [
+                {"feature": feature.name, "score": float(mean)}
+                for feature, mean in zip(picture.features(), means, strict=True)
+            ],
+            columns,
+        )
         figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
         figures["residual"] = max(sums["residual"], key=abs, default=None)
         meanings = self.subject.outputs.meanings
@@ -157,15 +182,14 @@ class Explainer:
             self._meaning(min(indices)) if is_one else each,
             baseline=self._baseline(),
             how=self._how(),
-            scores=[
-                {"feature": features[i].name, "score": float(means[i])}
-                for i in np.argsort(-means, kind="stable")
-            ],
+            scores=[entries[i] for i in np.argsort(-means, kind="stable")],
             _draw=partial(picture.html, means),
             **figures,
         )
 
     def checked(self, positions: np.ndarray) -> Checks:
+        if self.base:
+            return self.base.checked(positions)
         if self.parts:
             return replace(self.parts[0].checked(positions), part="network")
         explainer = self._whole if self.subject.is_additive else self  # with weights to scramble
@@ -177,6 +201,21 @@ class Explainer:
 
     def inside(self, position: int) -> Inside:
         return Inside(self._whole._problem(np.array([position]), None), DeepLift(), None)
+
+    @property
+    def _steps(self) -> Sequence[str]:
+        return self.subject.stepped.names if self.subject.stepped else ()
+
+    def _with_acting_steps(self, picture: Picture, row: _Row) -> tuple[Picture, _Row]:
+        """Add to a table's picture each step that has a score, and drop the others' scores."""
+        assert isinstance(picture, Columns)
+        count = len(picture.columns)
+        places = np.arange(len(row.scores))
+        kept = places[(places < count) | (row.scores != 0) | (places == row.deciding)]
+        steps = [Feature(self._steps[i - count]) for i in kept[count:]]
+        errors = None if row.errors is None else np.pad(row.errors, (0, len(steps)))
+        picture = replace(picture, columns=picture.columns + steps, claims=len(steps))
+        return picture, row._replace(scores=row.scores[kept], errors=errors)
 
     @property
     def _whole(self) -> "Explainer":
@@ -198,6 +237,8 @@ class Explainer:
         return meanings[index] if meanings else f"output {index}"
 
     def _name(self) -> str:
+        if self.base:
+            return self.base._name()
         if self.parts and self.method != "gradient":
             return "+".join(dict.fromkeys(part._name() for part in self.parts))
         if self.trees:
@@ -205,6 +246,11 @@ class Explainer:
         return self.method
 
     def _how(self) -> str | None:
+        if self.base:
+            steps = "A claim's score is what it adds to the output, after the columns."
+            if self.method == "gradient":
+                steps = "These scores leave out what the model's claims do to the output."
+            return " ".join(filter(None, [self.base._how(), steps]))
         if not self.parts or self.method == "occlusion":
             return self.trees.describe() if self.trees else None
         if self.method == "gradient":
@@ -212,6 +258,8 @@ class Explainer:
         return f"Each score is the network's plus the trees'. {self.parts[1]._how()}"
 
     def _baseline(self) -> str | None:
+        if self.base:
+            return self.base._baseline()
         if self.parts and method_for(self.method).uses_baseline:
             network, trees = (part._baseline() for part in self.parts)
             return network if network == trees else f"{network}; and for the trees, {trees}"
@@ -264,21 +312,42 @@ class Explainer:
 
     def _rows(self, positions: np.ndarray, outputs: list[int] | None = None) -> Iterator[_Row]:
         with progress_bar(self.progress) as show:
-            rows = (self._blended if self.parts else self._in_parts)(positions, outputs)
+            rows = self._stepped(positions) if self.base else self._plain(positions, outputs)
             for done, row in enumerate(rows, 1):
                 if done % BATCH_SIZE == 0 or done == len(positions):
                     show(done, len(positions), f"{done:,} of {len(positions):,} rows")
                 yield row
 
+    def _plain(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:
+        return (self._blended if self.parts else self._in_parts)(positions, outputs)
+
+    def _chosen(self, positions: Ints) -> list[int] | None:
+        """Return the output that the whole network chooses for each row, unless one was named."""
+        if self._output() is not None:
+            return None
+        ys = self.subject.outputs.net.batch(self.subject.inputs(positions)[0])
+        return [*np.argmax(ys, axis=1).tolist()]
+
+    def _stepped(self, positions: Ints) -> Iterator[_Row]:
+        """Explain the base network, and add what each step after it does to the output."""
+        assert self.base and self.subject.stepped
+        rows = self.base._plain(positions, self._chosen(positions))
+        while some := list(itertools.islice(rows, _ADJUSTED_AT_ONCE)):
+            at, scores, _, outputs, *_ = zip(*some, strict=True)
+            adjusted = self.subject.stepped.adjust(*map(np.array, (at, outputs, scores)))
+            for row, own, change, deciding in zip(some, *adjusted, strict=True):
+                if self.method == "gradient":  # a slope is in other units than a step's change
+                    own = np.pad(row.scores, (0, len(self._steps)))
+                sums = row.sums | {"output": row.sums["output"] + float(change)}
+                yield row._replace(scores=own, sums=sums, deciding=int(deciding))
+
     def _in_parts(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:
         for at in self.subject.in_parts(np.arange(len(positions))):
             yield from self._scored(positions[at], outputs and [outputs[i] for i in at])
 
-    def _blended(self, positions: Ints, _: object) -> Iterator[_Row]:
+    def _blended(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:
         """Explain the output that the whole blend chooses in each part, and add up the parts."""
-        outputs, net = None, self.subject.outputs.net
-        if self._output() is None:
-            outputs = np.argmax(net.batch(self.subject.inputs(positions)[0]), axis=1).tolist()
+        outputs = outputs or self._chosen(positions)
         each = (part._in_parts(positions, outputs) for part in self.parts or ())
         for network, trees in zip(*each, strict=True):
             more = trees.sums | {"absorbed": trees.sums["baseline_output"]}
@@ -310,6 +379,11 @@ def _as_used(feature: Feature, substitute: str) -> Feature:
     if not substitute:
         return feature
     return Feature(feature.name, f"{str(feature.value)[:24]} (taken as {substitute})")
+
+
+def _marked(entries: list[dict[str, Any]], columns: int) -> list[dict[str, Any]]:
+    """Mark the entries that follow the columns as claims, since a column may have the same name."""
+    return entries[:columns] + [entry | {"is_claim": True} for entry in entries[columns:]]
 
 
 def _gathered(picture: Picture, by_group: Scores) -> Scores:

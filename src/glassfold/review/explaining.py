@@ -65,6 +65,9 @@ def _with_background(explainer: Explainer, reference: Subject, name: str) -> Sub
             "This model takes no --baseline, since its explanations always compare the input with "
             f"{subject.baseline}. Leave that option out."
         )
+    if explainer.base and subject.stepped:
+        base = _with_background(explainer.base, reference, name)
+        return replace(subject, stepped=subject.stepped._replace(base=base))
     if explainer.parts:
         network, trees = (_with_background(part, reference, name) for part in explainer.parts)
         return replace(subject, blend=(network, trees))

@@ -46,7 +46,8 @@ class Reasons:
         return {**public, **self._details, "checks": self.checks and self.checks.to_dict()}
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame(self.scores)
+        frame = pd.DataFrame(self.scores)
+        return frame.assign(is_claim=frame["is_claim"].notna()) if "is_claim" in frame else frame
 
     def _heading(self) -> list[str]:
         if self.row is None:
@@ -54,6 +55,8 @@ class Reasons:
         else:
             name = f"Row {self.row}{format_ids(self._details.get('ids', {}))}"
             lines = [f"{name}: {self.explained} is {figure(self.output, 4)}."]
+            if rule := self._details.get("decided_by"):
+                lines.append(f"The claim {rule!r} decides this row.")
         if self.baseline is not None and self.baseline_output is not None:
             at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
             lines.append(f"Baseline: {self.baseline}.{at}")
@@ -67,7 +70,9 @@ class Reasons:
         return [*lines, f"{method} shares out {whole}. Residual: {self.residual:.2g}.", *how]
 
     def __repr__(self) -> str:
+        rule = self._details.get("decided_by")
         ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))
+        ranked.sort(key=lambda entry: not (entry.get("is_claim") and entry["feature"] == rule))
         columns = ("feature", "value", "score", "standard_error")
         keys = [key for key in columns if any(key in e for e in ranked)]
         titles = {"score": "mean |score|"} if self.row is None else {"standard_error": "±"}
@@ -82,6 +87,8 @@ class Reasons:
 
     def _cell(self, entry: dict[str, Any], key: str) -> str:
         value = entry.get(key, "")
+        if key == "feature" and entry.get("is_claim"):
+            value = f"Claim: {value}"
         if isinstance(value, str):
             return value if len(value) <= 48 else value[:47] + "…"
         largest = max((abs(entry["score"]) for entry in self.scores), default=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from glassfold.core.values import Value
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, counted, whole_number
-from glassfold.ndarrays import Ints
+from glassfold.ndarrays import Floats, Ints
 
 _EMBEDDED_AT_ONCE = 2048
 
@@ -31,6 +31,22 @@ class Outputs:
     @property
     def is_embedding(self) -> bool:
         return self.meanings == ()
+
+
+class Adjusted(NamedTuple):
+    """Rows' scores, once the steps that keep a model's claims are allowed for."""
+
+    scores: Floats  # rows × features, which the steps follow
+    change: Floats  # what the steps together add to each row's output
+    deciding: Ints  # the place in `scores` of the rule that decides each row, or −1
+
+
+class Stepped(NamedTuple):
+    """A network that is a base and then some named steps, each of which adjusts its output."""
+
+    base: "Subject"
+    names: Sequence[str]
+    adjust: Callable[[Ints, Ints, Floats], Adjusted]  # of positions, outputs and the base's scores
 
 
 @final
@@ -57,6 +73,7 @@ class Subject:
     # the training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None
     blend: "tuple[Subject, Subject] | None" = None  # a network and trees, whose outputs add up
+    stepped: Stepped | None = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
     own_baselines: Callable[[Ints], Value] | None = None  # by position, if each has its own

@@ -200,7 +200,7 @@ def _run_checks(
         None if is_tiny else _check_explanations(explainer, positions),
     )
     begin("tracing each input's effect")
-    main = [one["feature"] for one in overall.scores]
+    main = [one["feature"] for one in overall.scores if "is_claim" not in one]
     traced = (
         partial_dependence(shown, net, examples, features, main)
         if isinstance(shown, Tabular)

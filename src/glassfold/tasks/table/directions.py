@@ -4,6 +4,7 @@ A number's side of the median would not do. It would call a middling income high
 only ever wants more. So the model is asked, by putting typical values in the cell.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class Prober(NamedTuple):
     typical: Value  # the stand-in rows
     xs: Value
     explained: Ints  # the output that each row's reasons explain
+    regional: Sequence[str] = ()  # columns whose effect a claim changes in some rows only
 
     def directions(self, place: int, cells: Cells, rows: Ints, scores: Floats) -> np.ndarray:
         """Return the direction of one column in these rows, where it has these scores."""
@@ -67,7 +69,8 @@ class Prober(NamedTuple):
         falls = at_own[np.arange(len(rows)), outputs, None] - curves.T[outputs]
         weakening = np.sign(scores)[:, None] * falls
         by_curve = _lower_side_wins(weakening, sides, is_high)
-        is_unsure = is_between & (by_curve != is_high) & (weakening.mean(1) < np.abs(scores) / 2)
+        is_unsure = (by_curve != is_high) & (weakening.mean(1) < np.abs(scores) / 2)
+        is_unsure = is_between & (is_unsure | (column.name in self.regional))
         is_high = np.where(is_between, by_curve, is_high)
         if len(at := np.flatnonzero(is_unsure)):
             weakening = np.sign(scores[at])[:, None] * self._falls(place, rows[at], donors)

@@ -22,8 +22,9 @@ from glassfold.tasks.features import MISSING
 from glassfold.tasks.outputs import decisions, shortest_decimals
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.table.annotations import extended
-from glassfold.tasks.table.directions import CATEGORY, Prober
-from glassfold.tasks.table.reason_scores import score_columns
+from glassfold.tasks.table.directions import CATEGORY, RULE, Prober
+from glassfold.tasks.table.reason_scores import score_reasons
+from glassfold.tasks.table.step_scores import before_rules, rules_of
 from glassfold.tasks.table.subject import Explainable, table_subject
 from glassfold.tasks.table.wording import Wording
 
@@ -34,7 +35,8 @@ class ReasonCodes:
     """Gives each row the `most` columns, or groups of them, with the largest scores.
 
     For a quantity, scores of either sign count. For a class, only those count that support the
-    decision, or that speak against the favourable class if one was named.
+    decision, or that speak against the favourable class if one was named. A rule that decides
+    the row comes first, whatever its score.
     """
 
     task: Explainable
@@ -45,7 +47,8 @@ class ReasonCodes:
     @staticmethod
     def of(task: Explainable, net: Network, most: int, source: Entries | None) -> "ReasonCodes":
         most, columns = whole_number("reasons", most), task.layout.columns
-        wording = None if source is None else Wording.read(source, task.target, columns, ())
+        rules = rules_of(task.steps)
+        wording = None if source is None else Wording.read(source, task.target, columns, rules)
         return ReasonCodes(task, net, most, wording)
 
     def add_to(
@@ -57,33 +60,29 @@ class ReasonCodes:
         ys: Floats,
         is_withheld: Bools,
     ) -> Predictions:
-        task, target, names = self.task, self.task.target, self.task.layout.names
-        is_class = isinstance(target, Classes)
+        task, target = self.task, self.task.target
+        names, is_class = [*task.layout.names, *rules_of(task.steps)], isinstance(target, Classes)
         decided = decisions(target, ys) if is_class else np.zeros(len(ys), int)
         is_against = is_class and target.favourable is not None
         explained = np.full(len(ys), target.favourable) if is_against else decided
-        sign = -1 if is_against else 1
-        alone = score_columns(table_subject(task, self.net, table, xs), explained)
-        scores = sign * alone
+        alone, _, deciding = score_reasons(table_subject(task, self.net, table, xs), explained)
+        scores = (-1 if is_against else 1) * alone[:, : len(names)]
+        is_deciding = deciding[:, None] == np.arange(len(names))[None]
         groups = self.wording.groups if self.wording else []
-        for group in groups:
-            _merge(scores, list(group))
-        strengths = scores if is_class else np.abs(scores)
-        strengths = np.where((is_withheld | ~self._is_worded(decided))[:, None], 0, strengths)
+        for group in map(list, groups):
+            scores[:, group] = _merged(scores[:, group], is_deciding[:, group])
+        strengths = (scores if is_class else np.abs(scores)) * self._is_worded(decided)[:, None]
+        strengths = np.where(is_withheld[:, None], 0, np.where(is_deciding, np.inf, strengths))
         slots = min(self.most, len(names) - sum(len(group) - 1 for group in groups))
         order = np.argsort(-strengths, axis=1, kind="stable")[:, :slots]
         rows, ranks = np.nonzero(np.take_along_axis(strengths, order, axis=1) > 0)
-        places = order[rows, ranks]
+        places, prober = order[rows, ranks], self._prober(xs, explained)
 
-        typical = task.layout.cast(task.background(), precision_of(self.net))
-        prober = Prober(task.layout, self.net, typical, xs, explained)
-        values, directions = np.full((2, len(rows)), "", object)
-        for place in np.unique(places).tolist():
-            at = places == place
-            values[at] = cells[place].at(rows[at]).each(lambda text: str(text) or MISSING)
-            directions[at] = prober.directions(
-                place, cells[place], rows[at], alone[rows[at], place]
-            )
+        values, directions = np.full(len(rows), "", object), np.full(len(rows), RULE, object)
+        for place in np.unique(places[places < len(cells)]).tolist():
+            citing = rows[at := places == place]
+            values[at] = cells[place].at(citing).each(lambda text: str(text) or MISSING)
+            directions[at] = prober.directions(place, cells[place], citing, alone[citing, place])
         fields = {
             "feature": np.array(names, object)[places].tolist(),
             "value": values.tolist(),
@@ -94,6 +93,13 @@ class ReasonCodes:
             fields |= _put_in_words(self.wording, names, fields, places, decided[rows])
         return _with_reasons(predictions, fields, rows, ranks, slots)
 
+    def _prober(self, xs: Value, explained: Ints) -> Prober:
+        """A floor or a cap makes the output flat, so directions are found without them."""
+        layout, steps = self.task.layout, self.task.steps
+        typical = layout.cast(self.task.background(), precision_of(self.net))
+        regional = [name for step in steps for name in step.columns]
+        return Prober(layout, before_rules(self.net, steps), typical, xs, explained, regional)
+
     def _is_worded(self, decided: Ints) -> Bools:
         """Tell which rows have a decision that the wording, if there is one, gives reasons for."""
         if not (wording := self.wording):
@@ -102,13 +108,11 @@ class ReasonCodes:
         return np.isin(decided, [c for c in classes if wording.words_columns_for(c, count)])
 
 
-def _merge(scores: Floats, group: list[int]) -> None:
-    """Move a group's scores to the member that does most for their sum, and so speaks for it."""
-    total = scores[:, group].sum(1)
-    strongest = np.argmax(scores[:, group] * np.sign(total)[:, None], axis=1)
-    scores[:, group] = np.where(
-        strongest[:, None] == np.arange(len(group))[None], total[:, None], 0
-    )
+def _merged(scores: Floats, is_deciding: Bools) -> Floats:
+    """Give all of a group's score to the rule that decides, or else to its strongest member."""
+    total = scores.sum(1, keepdims=True)
+    strongest = np.argmax(np.where(is_deciding, np.inf, scores * np.sign(total)), axis=1)
+    return np.where(strongest[:, None] == np.arange(scores.shape[1])[None], total, 0)
 
 
 def _put_in_words(
@@ -125,6 +129,7 @@ def _put_in_words(
         if sentence is None:
             unworded[name, direction] += 1
         plain = f"{name} is {value if direction == CATEGORY else direction}"
+        plain = name if direction == RULE else plain
         words["code"].append(sentence.code if sentence else "")
         words["text"].append(sentence.text if sentence else plain)
         words["group"].append([names[member] for member in group_of(place)])
@@ -135,7 +140,7 @@ def _put_in_words(
             unworded.total(),
             lambda count: (
                 f"The wording has no sentence for {counted(count, 'reason')}, such as {cases}. "
-                "Each is given by its column's name, with no code."
+                "Each is given by its name, with no code."
             ),
         )
     return words

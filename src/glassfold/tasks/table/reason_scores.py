@@ -9,7 +9,15 @@ from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import score_batches, usual_method
 from glassfold.core.batches.entries import flat
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.subject import Subject
+from glassfold.tasks.subject import Adjusted, Subject
+
+
+def score_reasons(subject: Subject, outputs: Ints) -> Adjusted:
+    """Return the scores of the columns, and after them those of any steps that keep claims."""
+    if (stepped := subject.stepped) is None:
+        count = len(outputs)
+        return Adjusted(score_columns(subject, outputs), np.zeros(count), np.full(count, -1))
+    return stepped.adjust(np.arange(len(outputs)), outputs, score_columns(stepped.base, outputs))
 
 
 def score_columns(subject: Subject, outputs: Ints) -> Floats:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from glassfold.core.combinators import Named
+from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
 from glassfold.data.notes import silence
@@ -17,9 +18,11 @@ from glassfold.drawing.pictures import Columns, Feature
 from glassfold.ndarrays import Floats
 from glassfold.tasks import outputs
 from glassfold.tasks.features import MISSING
-from glassfold.tasks.subject import Subject, take_rows
+from glassfold.tasks.subject import Stepped, Subject, take_rows
 from glassfold.tasks.table.layout import STAND_INS, Layout
 from glassfold.tasks.table.roles import Roles
+from glassfold.tasks.table.step_scores import StepScores
+from glassfold.tasks.table.steps import Step, base_of
 
 if TYPE_CHECKING:
     from glassfold.tasks.spaces.space import Space
@@ -38,6 +41,8 @@ class Explainable(Protocol):
     def average(self) -> Fixed | None: ...
     @property
     def terms(self) -> object: ...
+    @property
+    def steps(self) -> tuple[Step, ...]: ...
     def background(self) -> Value: ...
     def input_space(self, data: Table, row: None) -> "Space": ...
 
@@ -76,6 +81,17 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
         ids=lambda row: {name: values[row] for name, values in ids.items()},
         written=written,
     )
+    if not task.steps:
+        return _with_parts(subject, task, net, xs)
+    base = base_of(net, task.steps)
+    plain = _with_parts(replace(subject, outputs=outputs.explained(task.target, base)), task, base, xs)
+    typical = layout.cast(task.background(), precision_of(net))
+    steps = StepScores(net, task.steps, task.target, layout, typical, xs)
+    return replace(subject, stepped=Stepped(plain, steps.names, steps.adjust))
+
+
+def _with_parts(subject: Subject, task: Explainable, net: Network, xs: Value) -> Subject:
+    """Add the views of `net` that make it quick to explain: its embeddings, and a blend's parts."""
     if task.average is None:
         return subject
     named = {part.name: part.body for part in net.parts.values() if isinstance(part, Named)}
