@@ -46,6 +46,7 @@ def test_the_encoding_of_the_data_does_not_garble_a_file_in_utf8(tmp_path, saved
         ("[[reason]]\ntext = late", "line 2 .*Write key"),
         ("[[reason]]\ntext = " + "9" * 5000, "too many digits"),
         ("[[reason]]\ntext = " + "[" * 5000, "too deeply"),
+        (f"```toml\n{CLEAN}```", "line 1 .*backticks"),
         ("# nothing yet", "has no reason"),
         ("reason = 3", "has no reason"),
     ],

@@ -140,7 +140,7 @@ def test_each_direction_gets_its_sentence_and_only_refusals_get_any():
         ('columns = ["late"]', "line 5: .*same cases .*line 1"),
         ('columns = ["bill"]\ncode = "A"', "line 8: The code 'A' is already used"),
         ('columns = ["bill"]\ncode = 1.5', "line 8: The code must be"),
-        ('claims = ["No debts"]', "line 7: This model has no claim 'No debts'"),
+        ('claims = ["No debts"]', "line 7: There is no deciding claim 'No debts'"),
         ("columns = []", "line 5: This reason is about nothing"),
         ('columns = "bill"\n[[reason]]\ncolumns = "age"', "line 8: This reason has no sentence"),
     ],

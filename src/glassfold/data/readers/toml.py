@@ -111,6 +111,8 @@ def _advice(cause: str, line: str, kind: str) -> str:
         return 'Use straight quotes ("), not curly ones.'
     if "\xa0" in unquoted:
         return "The line has a no-break space. Type it again with plain spaces."
+    if line.lstrip().startswith("```"):
+        return "Remove the lines of backticks, which come from a page of Markdown."
     if re.match(r"\s*\[", line):
         return f"Start each {kind} with the line [[{kind}]], in double brackets."
     if "overwrite" in cause:

@@ -71,7 +71,7 @@ def _read_sentence(
     entry: Entry, target: Target, columns: Sequence[Column], claims: Sequence[str]
 ) -> Sentence:
     inputs = _places(entry, "columns", "input column", [column.name for column in columns])
-    rules = _places(entry, "claims", "claim", claims)
+    rules = _places(entry, "claims", "deciding claim", claims)
     with entry.blamed():
         if not inputs and not rules:
             raise GlassfoldError(
@@ -109,7 +109,7 @@ def _places(entry: Entry, key: str, what: str, known: Sequence[str]) -> list[int
     with entry.blamed(key):
         for name in map(str, given if isinstance(given, list | tuple) else [given]):
             if not known:
-                raise GlassfoldError(f"This model has no {what} {name!r}, nor any other.")
+                raise GlassfoldError(f"There is no {what} {name!r}: this model has none.")
             if (place := places.get(name, places.get(name_key(name)))) is None:
                 raise unknown(what, name, known)
             found.add(place)
@@ -121,7 +121,7 @@ def _direction(entry: Entry, possible: Sequence[str]) -> str | None:
         return None
     with entry.blamed("direction"):
         every: Mapping[str, str] = {word: word for word in (HIGH, LOW, CATEGORY, BLANK, RULE)}
-        if (direction := choose("direction", str(given).strip().lower(), every)) not in possible:
+        if (direction := choose("direction", name_key(given).rstrip("."), every)) not in possible:
             raise GlassfoldError(
                 f"This reason can never have the direction {direction!r}. Choose from "
                 f"{listed(dict.fromkeys(possible))}."
