@@ -1,18 +1,36 @@
+import gc
 import os
 from collections import Counter
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 
 import glassfold as gf
+from glassfold.cli.cache import use_cache
 
 SHARED = Path(__file__).resolve().parents[1] / "shared"
 
-jax.config.update("jax_numpy_rank_promotion", "raise")
+# Most tests run small programs once, so compiling is nearly all of their time. `make test` spares
+# them the compiler's optimisations, but never the laws, which must see what users see. The workers,
+# and the processes that they start, also share each program through the commands' own cache.
 os.environ["GLASSFOLD_CACHE"] = "off"
+if IS_UNOPTIMISED := "GLASSFOLD_UNOPTIMISED" in os.environ:
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ["GLASSFOLD_CACHE"] = str(Path(__file__).with_name(".test_cache"))
+    use_cache()
+
+import jax  # noqa: E402  # it reads those variables
+
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # so that a test can give a command another cache
+if IS_UNOPTIMISED and jax.__version_info__ < (
+    0,
+    11,
+):  # there, the older generator takes half as long
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(50_000)  # as the commands do, since tracing makes so many objects
 
 settings.register_profile(
     "laws",
@@ -24,13 +42,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("laws")
-
-# Most tests run small programs once, so compiling is nearly all of their time. `make test` spares
-# them the compiler's optimisations, but never the laws, which must see what users see.
-if "GLASSFOLD_UNOPTIMISED" in os.environ:
-    jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version_info__ < (0, 11):  # there, the older code generator takes half as long
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.hookimpl(tryfirst=True)

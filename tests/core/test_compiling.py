@@ -20,7 +20,7 @@ def table_model(seed):
     frame = pd.DataFrame(random.normal(seed, 1 + seed, (80, 2)), columns=["a", "b"])
     frame["colour"] = random.choice(["red", "green", "blue"], 80)
     with notes():
-        return gf.train(frame.assign(y=frame.a - frame.b), "y", epochs=2), frame
+        return gf.train(frame.assign(y=frame.a - frame.b), "y", net="ensemble", epochs=2), frame
 
 
 def test_two_table_models_of_one_shape_share_their_programs(caplog, monkeypatch):

@@ -834,7 +834,8 @@ class Model:
         Example:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"pet": ["cat", "dog"] * 30, "kg": [4, 20] * 30})
-            >>> table = gf.train(data, "kg", kind="regression", pairs=0).tabulate()
+            >>> data["kg"] += np.linspace(-0.3, 0.3, 60)
+            >>> table = gf.train(data, target="kg", pairs=0).tabulate()
             >>> table.loc[table.row.isin(["intercept", "category"]), "points"].round().tolist()
             [12.0, -8.0, 8.0]
         """
