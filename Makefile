@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+# The workers fill the cores already, and threads that wait by spinning would slow them.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+# With this, each process that a test starts would compile its Python again.
+unexport PYTHONDONTWRITEBYTECODE
 # It runs apart from the other laws, since it has a number of terms of its own.
 SOUNDNESS := tests/verification/test_soundness.py
 # These train whole models, start processes or run peers.
@@ -28,8 +31,7 @@ test-slow: $(VENV)/.test
 	$(PYTEST) $(SOUNDNESS) --maxschedchunk 1
 
 # The wheel in fresh environments: the README's commands, and the newest and oldest dependencies.
-test-install: | $(BIN)/pip
-	$(BIN)/pip install -q uv
+test-install: $(BIN)/uv
 	.ci/install $(BIN)/uv
 
 # The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
@@ -58,6 +60,9 @@ peers: $(VENV)/.product
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glassfold needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install -q uv
 
 $(VENV)/.product: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .

@@ -37,7 +37,7 @@ def data_and_options(task):
     match task:
         case "table":
             table = customers().rename(columns={"spend": TAG})
-            return table.replace({"left": TAG, "stayed": MATH}), {"target": "churn"}
+            return table.replace({"left": TAG, "stayed": MATH}), {"target": "churn", "epochs": 30}
         case "forecast":
             table = sales(120).rename(columns={"sales": MATH, "pressure": TAG})
             return table, {"target": MATH, "time": "date", "net": "rnn", "epochs": 5}
