@@ -20,6 +20,11 @@ def _key(text):
     return re.sub(r"^(\d+)\.0$", r"\1", " ".join(str(text).casefold().split()))
 
 
+def _day(text):
+    since = datetime.datetime.fromisoformat(text) - datetime.datetime(1899, 12, 30)
+    return since / datetime.timedelta(1)
+
+
 class Sheet:
     def __init__(self, path):
         with path.open(encoding="utf-8", newline="") as file:
@@ -27,8 +32,11 @@ class Sheet:
         self.points = [name for name in self.rows[0] if name.startswith("points")]
         self.heading = {row["row"]: row for row in self.rows if not row["shape"]}
         self.shapes, self.pairs = defaultdict(list), defaultdict(dict)
+        self.claims = defaultdict(list)
         for row in self.rows:
-            if row["row"] == "pair":
+            if row["reads"] == "claim":
+                self.claims[row["shape"]].append(row)
+            elif row["row"] == "pair":
                 at = int(row["first position"]), int(row["second position"])
                 self.pairs[row["first shape"], row["second shape"]][at] = self._points(row)
             elif row["shape"]:
@@ -44,9 +52,8 @@ class Sheet:
             return special["blank"], 0
         if reads in ("date", "month", "weekday", "hour"):
             when = datetime.datetime.fromisoformat(cell)
-            day = (when - datetime.datetime(1899, 12, 30)) / datetime.timedelta(1)
             parts = {"month": when.month, "weekday": when.isoweekday(), "hour": when.hour}
-            cell = parts.get(reads, day)
+            cell = parts.get(reads, _day(cell))
         if "below" in special:
             passed = [r for r in rows if r["row"] == "from" and float(r["from"]) <= float(cell)]
             row = [special["below"], *passed][-1]
@@ -66,7 +73,23 @@ class Sheet:
             p, q = (positions[number] for number in pair)
             for i, j in itertools.product(*({math.floor(x), math.ceil(x)} for x in (p, q))):
                 total += grid.get((i, j), 0) * (1 - abs(p - i)) * (1 - abs(q - j))
+        for rows in self.claims.values():
+            listed = {row["column"] for row in rows if row["column"]}
+            if listed == {
+                row["column"] for row in rows if row["column"] and self._fits(row, cells)
+            }:
+                ends = {row["row"]: float(row["points"]) for row in rows if not row["column"]}
+                total = total.clip(ends.get("floor"), ends.get("cap"))
         return total
+
+    def _fits(self, condition, cells):
+        name = condition["column"]
+        own = next(rows for rows in self.shapes.values() if rows[0]["column"] == name)
+        row, _ = self._look_up(own, cells[name])
+        if condition["row"] != "range" or row["row"] == "blank":
+            return (row["row"], row["category"]) == (condition["row"], condition["category"])
+        x = _day(cells[name]) if row["reads"] == "date" else float(cells[name])
+        return float(condition["from"] or "-inf") <= x < float(condition["until"] or "inf")
 
     def predict(self, table):
         """A frame with the columns that `predict` gives, and the labels as text."""

@@ -49,19 +49,20 @@ def awkward():
     return pd.concat([rows, *(rows[:8].assign(**{k: x}) for k, x in odd)], ignore_index=True)
 
 
+def training_rows(kind):
+    data = applicants(1200)
+    data.loc[7, "home"] = "cave"
+    if kind == "two classes":
+        return data.assign(score=np.where(data.score > data.score.median(), "-good", "bad"))
+    classes = pd.qcut(data.score, 3, ["+a", "b", "c"]).astype(str)
+    return data.assign(score=data.score + 1e6 if kind == "quantity" else classes)
+
+
 @functools.cache
 def model_of(kind):
-    data, options = applicants(1200), {"pairs": 0}
-    data.loc[7, "home"] = "cave"
-    if kind == "quantity":
-        data["score"] += 1e6
-    elif kind == "two classes":
-        data["score"] = np.where(data.score > data.score.median(), "-good", "bad")
-        options = {"pairs": 4, "increasing": "income", "positive": "-good", "costs": (1, 3)}
-    else:
-        data["score"] = pd.qcut(data.score, 3, ["+a", "b", "c"]).astype(str)
-        options = {"net": "additive"}
-    return trained(data, "score", epochs=8, **options)
+    two = {"pairs": 4, "increasing": "income", "positive": "-good", "costs": (1, 3)}
+    options = {"quantity": {"pairs": 0}, "two classes": two}.get(kind, {"net": "additive"})
+    return trained(training_rows(kind), "score", epochs=8, **options)
 
 
 def assert_sheet_predicts(model, rows, folder, within):
@@ -83,6 +84,53 @@ def test_so_does_that_of_a_stored_model(release, tmp_path):
     stored = RELEASED / release / "options" / "table-additive.gf"
     rows = pd.read_csv(stored.with_suffix(".csv"))
     assert_sheet_predicts(gf.Model.load(stored), rows, tmp_path, 1e-5)
+
+
+LIMITS = {
+    "two classes": [
+        {"name": "=poor", "always": "bad", "where": ["income<2.3", "home=own"]},
+        {"name": "old", "range": "0.3:0.6", "where": ["age>60", "income>=2.3"]},
+        {"name": "blind", "ignores": "meter"},
+    ],
+    "quantity": [
+        {"name": "all", "range": ":1000009"},
+        {"name": "late", "range": "1000004:", "where": "seen>=2022-06-01T07:00:00"},
+        {"name": "low", "range": "1000003:", "where": ["meter<=1000000040.25", "home!=own"]},
+    ],
+}
+
+
+@functools.cache
+def repaired(kind):
+    return model_of(kind).repair(training_rows(kind), claims=LIMITS[kind])
+
+
+@pytest.mark.parametrize("kind", LIMITS)
+def test_the_table_has_the_floors_and_caps_of_claims(kind, tmp_path):
+    edges = [("income", 2.3), ("income", 2.29), ("age", 60), ("age", 61), ("meter", 1e9 + 40.25)]
+    edges += [
+        ("meter", 1e9 + 40.5),
+        ("seen", "2022-06-01T07:00:00"),
+        ("seen", "2022-06-01T06:59:00"),
+    ]
+    rows = pd.concat([awkward(), *(awkward()[:30].assign(**{k: x}) for k, x in edges)])
+    assert_sheet_predicts(repaired(kind), rows, tmp_path, 1e-5)
+    acting = set(repaired(kind).tabulate().query("row in ('floor', 'cap')").note)
+    assert acting == {claim["name"] for claim in LIMITS[kind]} - {"blind"}
+
+
+def test_the_shapes_of_a_model_with_claims_are_drawn_and_said_not_to_be_all():
+    before, after = model_of("quantity"), repaired("quantity")
+    said = "\nClaims then act on the sum: 'all', 'late', 'low'."
+    assert after.draw().text == before.draw().text + said and said.strip() in after.show()
+    assert "Before the claims act" in after.draw().svg
+
+
+def test_a_claim_that_no_table_can_hold_is_named():
+    claims = [{"name": "Age hardly matters", "ignores": "age", "within": 0.5}]
+    model = model_of("quantity").repair(training_rows("quantity"), claims=claims)
+    with pytest.raises(gf.GlassfoldError, match="since the claim 'Age hardly matters' changes"):
+        model.tabulate()
 
 
 def pairs_in(model):

@@ -9,7 +9,7 @@ import numpy as np
 
 from glassfold.drawing.figures import plot_style, svg_of
 from glassfold.drawing.markup import AGAINST, FOR, MODEL, figure, printable
-from glassfold.errors import aligned
+from glassfold.errors import aligned, listed
 from glassfold.ndarrays import Floats, Ints
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class ShapeFunction:
     axes: tuple[ShapeAxis, ...]  # one, or two for a pair
     values: Floats  # what is added at each point
     meaning: str  # what they are added to
+    claims: tuple[str, ...] = ()  # the names of any that may then change the sum
 
     @property
     def name(self) -> str:
@@ -82,7 +83,10 @@ def as_text(shapes: list[ShapeFunction]) -> str:
             )
         ends = (figure(end, signed=True) for end in (values.min(), values.max()))
         rows.append([_shorten(shape.name, 40), sketch, *ends])
-    return f"What each adds to {shapes[0].meaning}:\n{aligned(rows, left=2)}"
+    text = f"What each adds to {shapes[0].meaning}:\n{aligned(rows, left=2)}"
+    if claims := shapes[0].claims:
+        text += "\n" + printable(f"Claims then act on the sum: {listed(claims)}.")
+    return text
 
 
 def as_svg(shapes: list[ShapeFunction]) -> str:
@@ -106,7 +110,8 @@ def as_svg(shapes: list[ShapeFunction]) -> str:
         some = f" These are the {len(drawn)} widest of {len(shapes):,}." * (
             len(drawn) < len(shapes)
         )
-        title = printable(f"What each column, and each pair, adds to {drawn[0].meaning}.{some}")
+        what = "Before the claims act: what" if drawn[0].claims else "What"
+        title = printable(f"{what} each column, and each pair, adds to {drawn[0].meaning}.{some}")
         page.suptitle(textwrap.fill(title, 34 * across, max_lines=2), y=1 - 0.1 / height, size=11)
         for place, shape in enumerate(drawn):
             draw_shape(page.add_subplot(grid[divmod(place, across)]), shape, limits)

@@ -76,6 +76,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             notes=shown([note for note in notes if note.text not in from_training]),
             diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
             shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
+            shapes_are_limited=any(shape.claims for shape in shapes),
             evaluation=evaluation,
             scores=_scores(evaluation, dossier.intervals),
             tested=tested,

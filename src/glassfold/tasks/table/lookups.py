@@ -1,13 +1,13 @@
 """Works out the lookup tables that an additive model amounts to, by running it in float64."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.core.precision import DOUBLE, SINGLE
+from glassfold.core.precision import DOUBLE, SINGLE, Float
 from glassfold.core.primitives.families import Affine, Primitive
 from glassfold.core.primitives.forest import Forest, forests_in
 from glassfold.core.primitives.weighted import precision_of
@@ -15,6 +15,7 @@ from glassfold.core.recursion import nodes
 from glassfold.core.semantics.direct import DirectRunner
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.term import Network
+from glassfold.core.values import Value
 from glassfold.data.notes import silence
 from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
@@ -28,6 +29,7 @@ from glassfold.tasks.table.shapes import Terms, token_parts
 _LARGEST_CUT = 1e30  # as for a cell; a forest's other cuts only set blanks apart
 _NOISE = 1e-12  # of float64 sums, relative to their size
 _DAY_ZERO = 25_569  # 1 January 1970, as a spreadsheet counts days
+_INSTANT = 1e-9  # of a day: far below a second, and above the rounding of a date
 _SPREADSHEET = Context(prec=15, Emin=-286)  # the numbers that a spreadsheet can hold
 
 
@@ -95,7 +97,7 @@ def additive_lookups(
     """Tabulate an additive network, from its mean embedding. `scores` is the matrix that takes
     its outputs to those that are wanted."""
     numbers = (
-        _pieces(column, np.array(knots), np.array(knots), 0.0, _shortest_in_float32)
+        _pieces(column, np.array(knots), np.array(knots), 0.0, SINGLE)
         for column, knots in zip(_numeric(layout), terms.knots, strict=True)
     )
     inputs, head = _with_tokens_and_blanks([*numbers], layout, net), _in_float64(net[1:])
@@ -132,39 +134,41 @@ def _numeric(layout: Layout) -> Iterator[NumberColumn | DateColumn]:
     return (column for column in layout.columns if not isinstance(column, CategoryColumn))
 
 
-def _steps(column: NumberColumn | DateColumn, feature: int, net: Network) -> _Input:
-    """Return the pieces of a number that a linear model reads, and perhaps cuts into bins."""
+def cuts_in(net: Network, feature: int) -> Floats:
+    """Return the numbers just past which any of a network's trees changes, in order."""
     edges = (forest.trees.edges.get(feature, []) for forest in forests_in(net))
     cuts = np.unique(np.concatenate([[], *edges]))
-    cuts = cuts[np.abs(cuts) <= _LARGEST_CUT]
-    if not len(cuts):
-        middle = np.array(
-            [column.median - column.origin if isinstance(column, NumberColumn) else 0]
-        )
-        return _pieces(column, middle, middle, 1 + abs(column.median), float)
-    return _pieces(column, np.nextafter(cuts, np.inf), cuts, 1 + np.abs(cuts).max(), _past_a_cut)
+    return cuts[np.abs(cuts) <= _LARGEST_CUT]
+
+
+def _steps(column: NumberColumn | DateColumn, feature: int, net: Network) -> _Input:
+    """Return the pieces of a number that a linear model reads, and perhaps cuts into bins."""
+    if len(cuts := cuts_in(net, feature)):
+        return _pieces(column, np.nextafter(cuts, np.inf), cuts, 1 + np.abs(cuts).max(), DOUBLE)
+    middle = np.array([column.median - column.origin if isinstance(column, NumberColumn) else 0])
+    return _pieces(column, middle, middle, 1 + abs(column.median), DOUBLE)
 
 
 def _pieces(
-    column: NumberColumn | DateColumn,
-    starts: Floats,
-    ends: Floats,
-    reach: float,
-    written: Callable[[float], float],
+    column: NumberColumn | DateColumn, starts: Floats, ends: Floats, reach: float, dtype: Float
 ) -> _Input:
     """Return a number whose pieces go up to each of `ends`, and on from each of `starts`.
 
     The outer two are measured over the distance `reach`, so if that is 0 they are flat.
     """
     values = np.r_[ends[0], starts, ends[0] - reach, ends[1:], ends[-1] + reach]
-    is_date = isinstance(column, DateColumn)
-    zero = column.median + _DAY_ZERO if isinstance(column, DateColumn) else column.origin
-    shown = np.array([*map(written, [starts[0], *starts])]) + zero
-    return _Input(column, "date" if is_date else "number", values, shown)
+    shown = np.array([written_start(column, start, dtype) for start in [starts[0], *starts]])
+    return _Input(column, "date" if isinstance(column, DateColumn) else "number", values, shown)
 
 
-def _shortest_in_float32(number: float) -> float:
-    return float(str(SINGLE.type(number)))
+def written_start(column: NumberColumn | DateColumn, start: float, dtype: Float) -> float:
+    """Return the cell from which a network of this precision reads `start` or more."""
+    number = float(str(SINGLE.type(start))) if dtype == SINGLE else _past_a_cut(start)
+    if isinstance(column, NumberColumn):
+        return number + column.origin
+    if column.has_hours:  # a time has no short decimal, so this takes the least that rounds up
+        number = (float(start) + float(np.nextafter(dtype.type(start), -np.inf))) / 2 - _INSTANT
+    return number + column.median + _DAY_ZERO
 
 
 def _past_a_cut(start: float) -> float:
@@ -178,12 +182,16 @@ def _past_a_cut(start: float) -> float:
     return above if float(rounded) < start < above else float(start)
 
 
+def blank_row(layout: Layout, dtype: Float) -> Value:
+    """Return a batch of one encoded row, whose cells are all blank."""
+    with silence():
+        return layout.encode_cells((Cells.of(n, [""], "a row") for n in layout.names), 1, dtype)
+
+
 def _with_tokens_and_blanks(numbers: list[_Input], layout: Layout, net: Network) -> list[_Input]:
     parts = [(column, part) for column in layout.columns for part in token_parts(column)]
     tokens = [_Input(*part, np.arange(n)) for part, n in zip(parts, layout.sizes, strict=True)]
-    with silence():
-        cells = (Cells.of(name, [""], "a blank row") for name in layout.names)
-        blanks = Entries.of(layout.encode_cells(cells, 1, precision_of(net)))
+    blanks = Entries.of(blank_row(layout, precision_of(net)))
     pairs = zip([*numbers, *tokens], [*blanks.numbers[0], *blanks.tokens[0]], strict=True)
     return [each._replace(values=np.append(each.values, blank)) for each, blank in pairs]
 

@@ -1,7 +1,7 @@
 """Lays an additive model out as one table, from which its predictions can be worked out."""
 
 import calendar
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from glassfold.data.schema.targets import Classes, Target
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats
 from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.limits import Limit, limits_of, only_limits
 from glassfold.tasks.table.lookups import (
     Lookup,
     Lookups,
@@ -21,6 +22,7 @@ from glassfold.tasks.table.lookups import (
     linear_lookups,
 )
 from glassfold.tasks.table.shapes import Terms
+from glassfold.tasks.table.steps import MOST_LOG_ODDS, Step, base_of
 
 Row: TypeAlias = dict[str, Any]
 
@@ -38,6 +40,13 @@ _RULES_OF_PAIRS = (
     "Add the points of the pair's rows within 1 of both positions. Weigh each by (1 - its distance "
     "from the first position) * (1 - its distance from the second).",
 )
+_RULES_OF_CLAIMS = (
+    "The shapes that read 'claim' are not added. Apply them to the sum afterwards, in order: raise "
+    "it to a 'floor', or lower it to a 'cap'.",
+    "A claim applies only if, for every column that it lists, one of its rows fits the cell. A "
+    "'range' fits a number that is at least 'from' and below 'until', and 'other' fits a category "
+    "that has no row in the column's own shape.",
+)
 _LINKS = {
     "identity": "The sum is the prediction, in the target's own units.",
     "logistic": "The probability of the class in the row 'threshold' is 1 / (1 + exp(-sum)). The "
@@ -52,12 +61,20 @@ _MATCHING = {
 }
 _OF_PAIRS = "first shape", "first position", "second shape", "second position"
 _DIGITS = 12
+_FAR = 2.0**29  # times a quantity's size: where a claim does not apply, its limit is further off
 
 
 def spreadsheet(
-    net: Network, target: Target, layout: Layout, terms: Terms | None, average: Floats | None
+    whole: Network,
+    steps: Sequence[Step],
+    target: Target,
+    layout: Layout,
+    terms: Terms | None,
+    average: Floats | None,
 ) -> pd.DataFrame:
-    """Return the table. `terms` and `average` are those of an additive network, if it is one."""
+    """Return the table. `terms` and `average` are those of the network before the `steps`, if
+    that is an additive one."""
+    net, limits = base_of(whole, steps), [*_limits(whole, steps, target, layout)]
     scores, labels = np.eye(target.outputs), [""]
     if isinstance(target, Classes) and target.outputs == 2:
         scores = 2 * scores[:, [target.positive_class or 0]] - 1
@@ -74,11 +91,53 @@ def spreadsheet(
             "linear model or a scorecard. To draw this one, give --out FILE.svg."
         )
     points, slopes = ([f"{kind}{label}" for label in labels] for kind in ("points", "slope"))
-    rows = [*_heading(target, lookups, points), *_shapes(lookups, layout, points, slopes)]
-    names = ["shape", "column", "reads", "row", "category", "from", *points, *slopes]
+    rows = [*_heading(target, lookups, bool(limits), points)]
+    rows += _shapes(lookups, layout, points, slopes)
+    for number, (claim, limit) in enumerate(limits, rows[-1]["shape"] + 1):
+        rows += ({"shape": number, "reads": "claim"} | row for row in _limit_rows(claim, limit))
+    names = ["shape", "column", "reads", "row", "category", "from", *["until"] * bool(limits)]
+    names += [*points, *slopes]
     names += ["position", "position slope", *_OF_PAIRS] if lookups.pairs else []
     table = pd.DataFrame(rows, columns=[*names, "note"])
     return table.astype({name: "Int64" for name in names if name in ("shape", *_OF_PAIRS)})
+
+
+def _limits(
+    net: Network, steps: Sequence[Step], target: Target, layout: Layout
+) -> Iterator[tuple[str, Limit]]:
+    """Yield each limit on the sum with its claim's name, in the order in which they act."""
+    for step, layer in zip(steps, net.layers[1:], strict=False):
+        if target.outputs > 2 or step.columns or not only_limits(layer):
+            raise GlassfoldError(
+                f"This model cannot be written as a table, since the claim {step.claims[0]!r} "
+                "changes its predictions after the shapes are added up. A table can hold such a "
+                "claim only if it is `always` or `range`, about a quantity or two classes. To "
+                "draw the shapes alone, give --out FILE.svg."
+            )
+        if isinstance(target, Classes):  # a step's score is the log-odds of the second class
+            for floor, cap, conditions in limits_of(layer, layout, MOST_LOG_ODDS):
+                ends = (floor, cap) if target.positive_class else (-cap, -floor)
+                yield step.name, Limit(*ends, conditions)
+        else:
+            far = _FAR * (abs(target.mean) + target.scale)
+            for floor, cap, conditions in limits_of(layer, layout, far):
+                yield step.name, Limit(floor + target.origin, cap + target.origin, conditions)
+
+
+def _limit_rows(claim: str, limit: Limit) -> Iterator[Row]:
+    for name, end in ("floor", limit.floor), ("cap", limit.cap):
+        if np.isfinite(end):
+            yield {"row": name, "points": end, "note": claim}
+    for column, places, has_blank, edges in limit.conditions:
+        where = {"column": column.name}
+        if isinstance(column, CategoryColumn):
+            yield from (where | row for at, row in _categories(column) if at in places)
+        for at in () if edges is None else places:
+            assert edges is not None
+            ends = zip(("from", "until"), edges[at : at + 2].tolist(), strict=True)
+            yield where | {"row": "range"} | {name: end for name, end in ends if np.isfinite(end)}
+        if has_blank:
+            yield where | {"row": "blank"}
 
 
 def _named(names: list[str], numbers: Floats) -> Row:
@@ -86,9 +145,12 @@ def _named(names: list[str], numbers: Floats) -> Row:
     return dict(zip(names, rounded, strict=False))
 
 
-def _heading(target: Target, lookups: Lookups, points: list[str]) -> Iterator[Row]:
+def _heading(
+    target: Target, lookups: Lookups, has_limits: bool, points: list[str]
+) -> Iterator[Row]:
     has_dates = any(each.reads == "date" for each in lookups.singles)
-    for rule in (*_RULES, *[_RULE_OF_DATES] * has_dates, *_RULES_OF_PAIRS * bool(lookups.pairs)):
+    rules = [*_RULES, *[_RULE_OF_DATES] * has_dates, *_RULES_OF_PAIRS * bool(lookups.pairs)]
+    for rule in (*rules, *_RULES_OF_CLAIMS * has_limits):
         yield {"row": "rule", "note": rule}
     link, about = {1: "identity", 2: "logistic"}.get(target.outputs, "softmax"), target.name
     yield {"column": about, "row": "link", "category": link, "note": _LINKS[link]}
@@ -148,11 +210,7 @@ def _cases(lookup: Lookup) -> Iterator[tuple[int, Row]]:
             note = _date(start, column.zone) if isinstance(column, DateColumn) else None
             yield at, {"row": "from" if at else "below", "from": start, "note": note}
     elif isinstance(column, CategoryColumn):
-        for at, name in enumerate(column.names):
-            if column.levels[at]:
-                yield at, {"row": "category", "category": name}
-        flags = " Any spelling of yes or no counts, such as 1 or false." * column.is_flag
-        yield len(column.levels), {"row": "other", "note": _MATCHING[column.matching] + flags}
+        yield from _categories(column)
     elif lookup.reads == "missing":
         yield 0, {"row": "other", "note": "The cell is not blank."}
     else:
@@ -160,6 +218,14 @@ def _cases(lookup: Lookup) -> Iterator[tuple[int, Row]]:
         for at in range(len(lookup.values)):
             note = words[lookup.reads][at] if lookup.reads in words else None
             yield at, {"row": "category", "category": str(at + (note is not None)), "note": note}
+
+
+def _categories(column: CategoryColumn) -> Iterator[tuple[int, Row]]:
+    for at, name in enumerate(column.names):
+        if column.levels[at]:
+            yield at, {"row": "category", "category": name}
+    flags = " Any spelling of yes or no counts, such as 1 or false." * column.is_flag
+    yield len(column.levels), {"row": "other", "note": _MATCHING[column.matching] + flags}
 
 
 def _date(day: float, zone: str | None) -> str:

@@ -250,13 +250,17 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def shapes(self, net: Network) -> list[ShapeFunction]:
         if self.terms is None or self.average is None:
             return []
-        return shapes_of(net, self.target, self.layout, self.terms, self.average.array)
+        from glassfold.tasks.table.steps import base_of
+
+        base, claims = base_of(net, self.steps), tuple(c for s in self.steps for c in s.claims)
+        shapes = shapes_of(base, self.target, self.layout, self.terms, self.average.array)
+        return [replace(shape, claims=tuple(dict.fromkeys(claims))) for shape in shapes]
 
     def tabulate(self, net: Network) -> pd.DataFrame:
         from glassfold.tasks.table.spreadsheet import spreadsheet
 
         average = None if self.average is None else self.average.array
-        return spreadsheet(net, self.target, self.layout, self.terms, average)
+        return spreadsheet(net, self.steps, self.target, self.layout, self.terms, average)
 
     def perturbation(self, variation: Variation) -> Perturbation:
         from glassfold.tasks.table.perturbation import table_perturbation
