@@ -62,7 +62,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
             task=task,
-            makeup=describe_makeup(record.net),
+            makeup=describe_makeup(task, record.net),
             inputs=describe_inputs(task, record.net),
             is_tabular=isinstance(task, Tabular),
             proxies=_proxies(record, dossier),

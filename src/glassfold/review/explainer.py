@@ -108,7 +108,9 @@ class Explainer:
         row, *parts = sorted(rows, key=lambda part: part.output_index)
         columns, details = len(picture.features()), dict[str, Any]()
         if self.base:
-            details["decided_by"] = self._steps[row.deciding - columns] if row.deciding >= 0 else None
+            details["decided_by"] = (
+                self._steps[row.deciding - columns] if row.deciding >= 0 else None
+            )
             picture, row = self._with_acting_steps(picture, row)
         scores = _gathered(picture, row.scores)
         by_part = [_gathered(picture, p.scores) for p in parts]

@@ -65,7 +65,10 @@ class StepScores:
         xs, rows = take_rows(self.xs, positions), np.arange(len(positions))
         stages = self._stages(xs)
         changes = self._differences(stages[:, 1:], stages[:, :-1])[rows, :, outputs]
-        scores, count = np.pad(scores.astype(float), [(0, 0), (0, len(self.names))]), scores.shape[1]
+        scores, count = (
+            np.pad(scores.astype(float), [(0, 0), (0, len(self.names))]),
+            scores.shape[1],
+        )
         places = count + np.array([self.names.index(step.name) for step in self.steps])
         for number, (step, place) in enumerate(zip(self.steps, places, strict=True)):
             scores[:, place] += changes[:, number]

@@ -84,7 +84,9 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
     if not task.steps:
         return _with_parts(subject, task, net, xs)
     base = base_of(net, task.steps)
-    plain = _with_parts(replace(subject, outputs=outputs.explained(task.target, base)), task, base, xs)
+    plain = _with_parts(
+        replace(subject, outputs=outputs.explained(task.target, base)), task, base, xs
+    )
     typical = layout.cast(task.background(), precision_of(net))
     steps = StepScores(net, task.steps, task.target, layout, typical, xs)
     return replace(subject, stepped=Stepped(plain, steps.names, steps.adjust))
