@@ -34,6 +34,7 @@ class Counterfactual:
     alternatives: list["Counterfactual"] = field(default_factory=list)
     _count: int = 1  # how many were asked for
     _is_practical: bool = True  # false if no row was found with the margin and the steps
+    _ruled_out: bool = False  # whether it is proved that there is none with those
     _ids: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -69,8 +70,13 @@ class Counterfactual:
         if self.impossible:
             return "No change reaches the goal (proved)."
         least = format_range(self.least_distance, 2 * self.least_distance, outward=True)[0]
+        if self.distance is None and self._ruled_out:
+            return (
+                "No change to plain, round values reaches the goal with a margin (proved). No "
+                "other was found."
+            )
         if self.distance is None:
-            return f"None was found. Any is at least {least} away (proved)."
+            return f"None was found. No change smaller than {least} {self._works} (proved)."
         if not self.changes:
             return "The row already meets the goal."
         table = [[c["feature"], cell(c["was"]), _in_full(c["becomes"])] for c in self.changes]

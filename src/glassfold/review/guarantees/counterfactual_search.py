@@ -21,7 +21,7 @@ from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Variable
-from glassfold.verification.guarantees.bounds.metric import Metric
+from glassfold.verification.guarantees.bounds.metric import CHARGE, Metric
 from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.guarantees.steps import Steps
 
@@ -152,7 +152,8 @@ class _Search:
         counts, least = find_nearest(steps.domain, network, *given, clock, self.seed, patience)
         least /= self.space.most_copies  # the metric counts a cell once for each field it fills
         answer = _Answer(self, None if counts is None else steps.values(counts), least)
-        return answer._replace(least=min(least, answer.distance))
+        # The row itself is no answer, so something must change.
+        return answer._replace(least=min(max(least, CHARGE), answer.distance))
 
 
 def _alternatives(answer: _Answer, clock: Clock) -> Iterator[_Answer]:
@@ -232,8 +233,11 @@ def find_counterfactual(
         return _result(_Answer(search, space.rows[0], 0.0))
     clock.restart()
     answer = search.practical().run(clock, _PATIENCE)
+    ruled_out = answer.least == np.inf
     if answer.point is None:  # only a proof about every row can show that the goal is out of reach
-        answer = search.run(clock)
+        practical, answer = answer, search.run(clock)
+        is_open = answer.point is None and answer.least < np.inf
+        answer = practical if is_open and practical.least < np.inf else answer
     others = zip(range(count - 1), _alternatives(answer, clock), strict=False)
     alternatives = [_result(other) for _, other in others]
-    return replace(_result(answer), alternatives=alternatives, _count=count)
+    return replace(_result(answer), alternatives=alternatives, _count=count, _ruled_out=ruled_out)

@@ -1,5 +1,6 @@
 """A minimum-norm attack: the search for the nearest input that violates a claim."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import final
 
@@ -127,6 +128,8 @@ class MinNormAttack:
         claim."""
         self.rounds += 1
         if self.rounds == 1:
+            if not self.frontier.is_stepwise:
+                self._combine(self._combine(self.start, clock), clock)
             self._greedy(self.start, clock)
             return
         if self.rounds % 2 == 0 or (self.frontier.is_stepwise and self.best is not None):
@@ -174,6 +177,27 @@ class MinNormAttack:
             for i, xs in nearest.items()
         }
 
+    def _combine(self, point: Floats, clock: Clock) -> Floats:
+        """Take the effects of changing one variable of `point` as if they added up, and try the
+        changes that then minimise `distance + λ · margin`, for many λ. Complete the nearest miss by
+        greedy search, and return it."""
+        start, metric, grids = self.start, self.metric, self._grids
+        weights = 2 ** np.arange(-4, 8, 0.25) / max(self.excess(start)[0], 1e-30)
+        tried, savings = start.repeat(len(weights), 0), np.zeros((len(weights), start.shape[1]))
+        grids = {i: np.append(start[0, i], values) for i, values in grids.items()}
+        lines = self.domain.tied(np.vstack([along(point, *grid) for grid in grids.items()]))
+        curves = np.split(self.excess(lines), np.cumsum([*map(len, grids.values())])[:-1])
+        for (i, values), curve in zip(grids.items(), curves, strict=True):
+            losses = metric.each(values[:, None], np.array([i])).T + np.outer(weights, curve)
+            tried[:, i], savings[:, i] = values[losses.argmin(1)], losses[:, 0] - losses.min(1)
+        is_made = np.argsort(np.argsort(-savings)) < metric.changes_left(metric.each(start))
+        tried = self.domain.tied(np.where(is_made, tried, start))
+        if (is_past := self.excess(tried) < 0).any():
+            self._accept(self._shrink(tried[is_past.argmax()])[None])
+        self.miss = tried[max(np.append(is_past, True).argmax() - 1, 0)]
+        self._greedy(self.miss[None], clock)
+        return self.miss[None]
+
     def _greedy(self, point: Floats, clock: Clock) -> None:
         """Seek a violation by changing one variable at a time, always taking the change that moves
         the output most toward a violation, per unit of added distance from the original input."""
@@ -207,5 +231,9 @@ class MinNormAttack:
             return is_near & (self.excess(points) < 0)
 
         moved = np.flatnonzero(self.best != self.metric.origin).tolist()
-        point = round_digits(self.domain, self.roots, self.best, moved, test)
+        # A whole number is rounded too, and stays whole.
+        variables = tuple(each._replace(is_whole=False) for each in self.domain.variables)
+        point = round_digits(
+            replace(self.domain, variables=variables), self.roots, self.best, moved, test
+        )
         return point if self.claim.violates(point[None])[0] else self.best
