@@ -16,7 +16,7 @@ from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.descent import along
 
 _STEPS_IN_A_SPREAD = 10  # at least
-_ROWS_SWEPT, _VALUES_SWEPT = 64, 8
+_ROWS_SWEPT, _VALUES_SWEPT, _COLUMNS_AT_ONCE = 64, 8, 16
 _CLEAR_TREND = 0.2  # the mean correlation between a column's rank and the prediction
 
 
@@ -41,7 +41,9 @@ def yardsticks(model: ProofModel, space: Space, goal: Goal) -> Yardsticks:
         shown = [place for (place,) in space.columns.values()]
         steps[shown] = [_step(space.fields[i], spreads[i]) for i in shown]
         ordered = [i for i in shown if space.fields[i].has_order_at(space.rows[0, i])]
-        directions[ordered] = _directions(model, typical, goal, ordered)
+        for start in range(0, len(ordered), _COLUMNS_AT_ONCE):
+            some = ordered[start : start + _COLUMNS_AT_ONCE]
+            directions[some] = _directions(model, typical, goal, some)
     return Yardsticks(spreads, steps, directions)
 
 

@@ -31,7 +31,7 @@ from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.specifications import Specification
 
 _BISECTIONS, _DUAL_STEPS = 5, 4
-_MOST_LISTED, _RUN_AT_ONCE = 2**15, 2**10
+_MOST_LISTED, _MOST_ENTRIES, _RUN_AT_ONCE = 2**15, 2**21, 2**10
 _BRIEF_SECONDS = 0.9  # the default seconds to spend after the first step, if the bound is loose
 
 
@@ -168,7 +168,8 @@ class NearestProblem(DomainProblem):
         """Run the network on the inputs nearest to the original, in order, until one violates the
         specification or time is up. Return a distance within which none does. Each change is
         charged, so the nearest inputs are few."""
-        given = self.domain, self.metric, self.attack.distance, _MOST_LISTED
+        most = min(_MOST_LISTED, _MOST_ENTRIES // len(self.domain))
+        given = self.domain, self.metric, self.attack.distance, most
         points, distances, radius = nearest_points(*given)
         for start in range(0, len(points), _RUN_AT_ONCE):
             if start and clock.is_up:
