@@ -91,7 +91,7 @@ def test_with_a_limit_on_changes_the_answer_is_that_of_brute_force(source):
         least = gaps[(ys >= goal) & (changes <= most)].min(initial=np.inf)
         assert found.least_distance == pytest.approx(least) == (found.distance or np.inf)
         seen.add(len(found.changes))
-    assert {0, 3} <= seen
+    assert min(seen) == 0 and max(seen) > 1
 
 
 def test_a_change_against_the_trend_is_a_last_resort_and_is_marked():

@@ -319,7 +319,7 @@ def counterfactual(case, _):
     allowed = (
         case.domain if found["impossible"] else map(practical, case.table.columns, case.domain)
     )
-    tried = case.sample([[row[i]] + cells * (i != fixed) for i, cells in enumerate(allowed)])
+    tried = case.sample([[row[i]] + cells * int(i != fixed) for i, cells in enumerate(allowed)])
     is_kept = case.random.random((SAMPLES, 4)) < 0.5
     tried = [
         [old if keeps else new for old, new, keeps in zip(row, other, kept, strict=True)]
