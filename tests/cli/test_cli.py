@@ -169,7 +169,7 @@ def test_the_demo_runs_and_its_model_works(run):
     assert scores.metrics["auc"] > 0.97
     assert scores.metrics["log_loss"] <= scores.baselines["linear"]["log_loss"]
     page = Path("shown/report.html").read_text(encoding="utf-8")
-    assert "Worked examples" in page and "of 114 rows it is proved that the predicted" in page
+    assert "Worked examples" in page and "no input there changes the decision" in page
     files = "shown/model.gf shown/breast-cancer.csv"
     found = json.loads(run(f"explain {files} --row 1 --check --json")[1])
     assert {"method", "output", "baseline_output", "residual", "scores"} <= found.keys()

@@ -16,6 +16,7 @@ from glassfold.review.validation.histograms import Histogram
 from glassfold.review.validation.labels import find_suspects, label_findings
 from glassfold.review.validation.leakage import chance_of_repeats, find_leaks, overlap_findings
 from glassfold.review.validation.slices import find_slices
+from glassfold.review.validation.weak_slices import find_weak_slices
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.outputs import outcomes, probabilities
@@ -44,9 +45,9 @@ def found_in(rows, tmp_path, scored=None, target="default", **options):
     return model, [(own["kind"], own["columns"]) for own in found.findings]
 
 
-def test_clean_data_gives_no_finding_but_where_the_rows_are_hard(tmp_path):
-    model, found = found_in(loans(), tmp_path)
-    assert {kind for kind, _ in found} <= {"weak_slice"}
+def test_clean_data_gives_no_finding_even_at_an_uneven_threshold(tmp_path):
+    model, found = found_in(loans(), tmp_path, costs="1:4")
+    assert found == []
     assert not told(model.notes, "leak") and not told(model.notes, "repeat")
 
 
@@ -109,6 +110,7 @@ def test_noise_seldom_gives_a_finding(count):
             any(h.shift(own).has_drifted(5) for h, own in zip(before, features, strict=True)),
             bool(
                 find_slices(features, seen.is_mistake)
+                or find_weak_slices(features, seen)
                 or find_slices(features, random.lognormal(0, 2, count))
             ),
             any(
@@ -158,7 +160,7 @@ def test_rows_that_repeat_by_chance_are_scored_as_new_ones(tmp_path):
         return rows.assign(pay=rows.pay > 50, age=rows.age > 40, debts=rows.debts.clip(0, 3))
 
     model, found = found_in(flags(0), tmp_path, flags(1))
-    assert {kind for kind, _ in found} <= {"weak_slice"}
+    assert found == []
     with notes():
         seen = [model.evaluate(rows).seen for rows in (flags(0), flags(1))]
     assert (model.evaluation.seen, seen) == (0, [1200, 0])

@@ -49,7 +49,7 @@ def test_a_perfect_proxy_is_rated_high_and_named_beside_the_proof(reported):
     _, findings, text = reported
     (proxy,) = (finding for finding in findings if finding["kind"] == "proxy")
     assert (proxy["columns"], proxy["severity"]) == (["Gender", "Title"], "high")
-    guarantees = text[text.index("What is guaranteed") : text.index("What was proved")]
+    guarantees = text[text.index("What is guaranteed") : text.index("How sensitive it is")]
     assert "Gender is not an input" in guarantees and "The model reads Title" in guarantees
 
 

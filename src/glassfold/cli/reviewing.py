@@ -23,6 +23,16 @@ TrainingData = Annotated[
     Path | None,
     option("DATA", "What the model was trained on, to tell exactly which rows it has seen."),
 ]
+FailOn = Annotated[
+    str | None, option("high|medium|low", "Exit with 1 if a finding is at least this severe.")
+]
+
+
+def _print_and_gate(result: Any, fail_on: str | None, as_json: bool) -> None:
+    print_result(result, as_json)
+    if result.failed:
+        print_status(f"Failed: a finding's severity is at least {fail_on}.")
+        raise typer.Exit(1)
 
 
 @flags.reads_tables
@@ -192,22 +202,23 @@ def report(
         bool, typer.Option("--no-rows", help="Leave out every row of the data.")
     ] = False,
     training_data: TrainingData = None,
+    fail_on: FailOn = None,
     as_json: Json = False,
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, fairness, explanations and proofs."""
     check_writable(out, [model, data, training_data])
     options: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
     summary = load_model(model).report(
-        data, out, no_rows=no_rows, training_data=training_data, **options
+        data, out, no_rows=no_rows, training_data=training_data, fail_on=fail_on, **options
     )
     print_status(f"Wrote the report to {out}.")
-    print_result(summary, as_json)
+    _print_and_gate(summary, fail_on, as_json)
 
 
 @flags.reads_tables
-def drift(model: ModelPath, data: Data, as_json: Json = False) -> None:
-    """Say how far new rows have shifted from the training rows. They need no labels."""
-    print_result(load_model(model).drift(data), as_json)
+def drift(model: ModelPath, data: Data, fail_on: FailOn = None, as_json: Json = False) -> None:
+    """Say how far new rows and their decisions have shifted, and score them if they have labels."""
+    _print_and_gate(load_model(model).drift(data, fail_on=fail_on), fail_on, as_json)
 
 
 @flags.reads_tables
@@ -237,6 +248,7 @@ def compare(
     other_training_data: Annotated[
         Path | None, option("DATA", "What the other model was trained on, if that differs.")
     ] = None,
+    fail_on: FailOn = None,
     as_json: Json = False,
 ) -> None:
     """Score two models on the same rows, and say on which rows their answers differ."""
@@ -249,8 +261,8 @@ def compare(
         [model.name, Path(other).name] if model.name != Path(other).name else [str(model), other]
     )
     learnt_from = training_data, other_training_data
-    comparison = load_model(model)._compare(other, data, within, scores, names, learnt_from)
+    comparison = load_model(model)._compare(fail_on, other, data, within, scores, names, learnt_from)
     if out is not None:
         write_atomically(out, as_csv(comparison.to_frame()).encode())
         print_status(f"Wrote the rows whose answers changed to {out}.")
-    print_result(comparison, as_json)
+    _print_and_gate(comparison, fail_on, as_json)

@@ -530,6 +530,7 @@ class Model:
         protected: Names | None = None,
         no_rows: bool = False,
         training_data: Data | None = None,
+        fail_on: str | None = None,
     ) -> Report:
         """Write one HTML file for a reviewer. It opens with its findings, and then checks the data,
         and scores, explains and verifies the model on it.
@@ -546,6 +547,7 @@ class Model:
             no_rows: Whether to leave out every row of `data`, such as the worked examples, and
                 every cell, category or word that fewer than three rows hold.
             training_data: The data that the model was trained on, as for `evaluate`.
+            fail_on: "high", "medium" or "low". The result has `failed` if a finding is that severe.
 
         Returns:
             The report's `findings`, worst first: each a dict of `kind`, `columns`, `message` and
@@ -565,34 +567,40 @@ class Model:
             TrainingRecord,
             build_dossier,
         )
+        from glassfold.review.validation.gate import Gate
 
+        gate = Gate.of(fail_on)
         check_ending(path, HTML)
         check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
-        variation = (
-            Variation.of(vary, radius) or self._trained_for or self._parts.default_variation()
-        )
+        asked = Variation.of(vary, radius) or self._trained_for
+        variation, is_asked = asked or self._parts.default_variation(), bool(asked) or within is not None
         kept = self._origin, self.evaluation, self.history, self._notes, self._profile()
         record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
             request = ReportOptions(
-                near, within, names_in(protected), not no_rows, _as_list(training_data)
+                near, is_asked, within, names_in(protected), not no_rows, _as_list(training_data)
             )
             contents = build_dossier(record, data, request)
         write_atomically(path, page(record, contents, notes).encode())
-        return Report([finding.to_dict() for finding in contents.findings], contents.whole.verdict)
+        findings = [finding.to_dict() for finding in contents.findings]
+        return Report(findings, contents.whole.verdict, gate.is_failed_by(findings))
 
-    def drift(self, data: Data) -> Drift:
+    def drift(self, data: Data, *, fail_on: str | None = None) -> Drift:
         """Measure how far new rows have shifted from the training rows. They need no labels.
 
         Args:
-            data: A file, a folder or a DataFrame like the training data.
+            data: A file, a folder or a DataFrame like the training data. If it has labels, the
+                model is scored on it too.
+            fail_on: "high", "medium" or "low". The result has `failed` if a finding is that severe.
 
         Returns:
             A result that prints as a table. Each of its `columns` has the `column`, its population
-            stability index `psi`, and whether it has `drifted`. `predictions` says the same of the
-            model's answers, with the columns that account for their shift. `outside_domain` is the
-            share of the rows that the model's guarantees do not reach.
+            stability index `psi`, whether it has `drifted`, and the `severity`. `predictions` says
+            the same of the model's answers, with the columns that account for their shift.
+            `decisions` has each class's rate, and `scores` the metrics, beside what they were.
+            `outside_domain` is the share of the rows that the model's guarantees do not reach.
+            `findings` are as in a report.
 
         Example:
             >>> import pandas as pd
@@ -602,7 +610,9 @@ class Model:
             ([], ['kg'])
         """
         from glassfold.review.validation.drift import measure_drift
+        from glassfold.review.validation.gate import Gate
 
+        gate = Gate.of(fail_on)
         if (profile := self._profile()) is None:
             raise GlassfoldError(
                 "This model keeps no profile (histograms) of its training data, so drift cannot "
@@ -620,7 +630,8 @@ class Model:
                 "training rows."
             )
         with self._reading():
-            return measure_drift(self._task, self.net, profile, data)
+            result = measure_drift(self._parts, profile, self.evaluation, data)
+        return replace(result, failed=gate.is_failed_by(result.findings))
 
     def compare(
         self,
@@ -631,6 +642,7 @@ class Model:
         scores: str | None = None,
         training_data: Data | None = None,
         other_training_data: Data | None = None,
+        fail_on: str | None = None,
     ) -> Comparison:
         """Score this model and another on the same rows, and find the rows whose answers differ.
 
@@ -645,12 +657,15 @@ class Model:
                 "ranking:repaid". By default both are read from the data, as `assumed` then says.
             training_data: The data that this model was trained on, as for `evaluate`.
             other_training_data: The data that the other was trained on, if that is not the same.
+            fail_on: "high", "medium" or "low". The result has `failed` if a finding is that severe.
 
         Returns:
             A comparison, which prints as a table. `metrics` has the scores of each model.
             `difference` is the other's score less this one's on the main `metric`, and `interval`
             is its paired 95% interval. `changed` is the share of the rows whose answer differs,
-            `to_frame()` lists them, and `slices` says where they gather.
+            `to_frame()` lists them, and `slices` says where they gather. `findings` say if the
+            other model scores worse, or makes a decision at another rate. Against a column of
+            scores, they are about this model.
 
         Example:
             >>> import pandas as pd
@@ -660,11 +675,16 @@ class Model:
             >>> same.metric, same.difference, same.interval, same.changed
             ('auc', 0.0, [0.0, 0.0], 0.0)
         """
-        return self._compare(
-            other, data, within, scores, None, (training_data, other_training_data)
-        )
+        learnt_from = training_data, other_training_data
+        return self._compare(fail_on, other, data, within, scores, None, learnt_from)
 
-    def _compare(
+    def _compare(self, fail_on: str | None, *arguments: Any) -> Comparison:
+        from glassfold.review.validation.gate import Gate
+
+        gate, result = Gate.of(fail_on), self._comparison(*arguments)
+        return replace(result, failed=gate.is_failed_by(result.findings))
+
+    def _comparison(
         self,
         other: Model | PathLike,
         data: Data,

@@ -69,6 +69,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             majority=is_classes and repr(target.labels[dossier.majority_class or 0]),
             name=getattr(target, "name", ""),
             positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
+            favourable=is_classes and repr(target.labels[target.favourable or 0]),
             domain=task.input_space(None, None).described()
             if dossier.guarantees and isinstance(task, HasDomain)
             else [],

@@ -20,13 +20,14 @@ _STEPS_SHOWN = 6
 _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 
 # The metrics for which more is better.
-RATES = ("accuracy", "auc", "bleu", "average_precision", "precision", "recall", "r2")
-_TITLES = {"brier": "Brier score", "r2": "R²", "smape": "sMAPE"} | {
-    m: m.upper() for m in ("auc", "bleu", "rmse", "mae", "mase")
+RATES = ("accuracy", "auc", "gini", "ks", "bleu", "average_precision", "precision", "recall", "r2")
+_TITLES = {"brier": "Brier score", "gini": "Gini", "r2": "R²", "smape": "sMAPE"} | {
+    m: m.upper() for m in ("auc", "ks", "bleu", "rmse", "mae", "mase")
 }
 # A rule that ignores its input is well calibrated, and can have full recall. The others here repeat
 # what another metric says.
-_NOT_IN_VERDICT = ("calibration_error", "precision", "recall", "average_precision", "brier", "r2")
+_NOT_IN_VERDICT = {"calibration_error", "precision", "recall"}
+_NOT_IN_VERDICT |= {"average_precision", "brier", "gini", "ks", "r2"}
 
 
 @final

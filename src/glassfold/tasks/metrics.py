@@ -55,6 +55,9 @@ def _classification_metrics(
     if positive in present and len(present) > 1:
         truth, predicted = ys == positive, picks == positive
         hits, alarms = _roc(truth, ranks[:, positive], shares)
+        if target.outputs == 2:
+            scores["gini"] = 2 * scores["auc"] - 1
+            scores["ks"] = np.abs(hits / hits[-1] - alarms / alarms[-1]).max()
         scores["average_precision"] = np.diff(hits) @ (hits[1:] / (hits + alarms)[1:]) / hits[-1]
         scores["precision"] = _share(truth[predicted], shares[predicted])
         scores["recall"] = _share(predicted[truth], shares[truth])

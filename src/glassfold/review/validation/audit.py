@@ -19,7 +19,7 @@ from glassfold.review.validation.labels import Suspects, find_suspects, label_fi
 from glassfold.review.validation.leakage import find_leaks, leakage_finding
 from glassfold.review.validation.profile import Profile
 from glassfold.review.validation.reliability import Calibration, Coverage, Threshold
-from glassfold.review.validation.slices import Slice, find_slices, slice_finding
+from glassfold.review.validation.weak_slices import Swap, WeakSlice, find_weak_slices
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import Outcomes
@@ -60,9 +60,8 @@ class DataChecks:
         return DataChecks([*leaking.values()], ranked, moved)
 
     def findings(self, target: str, source: str) -> list[Finding]:
-        return [leakage_finding(leak, target) for leak in self.leaks] + drift_findings(
-            self.shifts, source
-        )
+        leaks = [leakage_finding(leak, target) for leak in self.leaks]
+        return leaks + drift_findings(self.shifts, source, len(self.shifts))
 
 
 @final
@@ -70,11 +69,10 @@ class DataChecks:
 class Audit:
     """The results of a report's checks on the model's predictions.
 
-    They cover subgroups with high error, protected groups, likely wrong labels and calibration.
+    They cover weak slices, protected groups, likely wrong labels and calibration.
     """
 
-    slices: list[Slice] | None  # None for a series
-    counts_mistakes: bool  # whether a slice's loss is its error rate, and not its mean error
+    slices: list[WeakSlice] | None  # None for a series
     groups: list[GroupComparison]
     suspects: Suspects | None
     calibration: Calibration | None = None
@@ -88,13 +86,12 @@ class Audit:
         features: list[FeatureValues],
         protected: list[FeatureValues],
         weights: Floats | None,
+        swap: Swap | None,
     ) -> "Audit":
         is_series, band, classes = bool(task.steps_ahead), outcomes.band, outcomes.classes
         named = {feature.name: feature for feature in protected + features}
-        losses = outcomes.is_mistake if classes else outcomes.badness
         audit = Audit(
-            None if is_series else find_slices([*named.values()], losses),
-            classes is not None,
+            None if is_series else find_weak_slices([*named.values()], outcomes, weights, swap),
             compare_groups(protected, features, measures_of(task.target, outcomes), weights),
             None if is_series else find_suspects(outcomes),
         )
@@ -115,5 +112,5 @@ class Audit:
         findings = [finding for result in self.groups for finding in group_findings(result)]
         findings += reliability.calibration_findings(self.calibration) if self.calibration else []
         findings += reliability.coverage_findings(self.coverage) if self.coverage else []
-        findings += [slice_finding(result, self.counts_mistakes) for result in self.slices or []]
+        findings += [weak.finding for weak in self.slices or []]
         return findings + (label_findings(self.suspects, target) if self.suspects else [])

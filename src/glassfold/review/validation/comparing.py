@@ -11,12 +11,16 @@ from glassfold.data.notes import note
 from glassfold.data.readers.cells import name_key
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, labelled_rows
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Bools, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
+from glassfold.review.evaluation import spelt, title_of
 from glassfold.review.origin import Origin
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.seen import Seen, find_seen, note_chance_repeats
 from glassfold.review.validation.comparison import Comparison
+from glassfold.review.validation.decision_rates import changes_between, rate_findings
+from glassfold.review.validation.evidence import Finding, as_dicts
+from glassfold.review.validation.score_changes import grade_loss
 from glassfold.review.validation.score_column import ColumnScorer, read_scores
 from glassfold.review.validation.slices import find_slices
 from glassfold.tasks.capabilities import Tabular, protected_features_of
@@ -157,7 +161,9 @@ def _with_unseen(
     ids = {name: [one[i] for i in new] for name, one in ids.items()}
     rest = [one.at(new) for one in scored], [one.at(new) for one in features.values()]
     unseen = _build_comparison(names, *rest, within, ids)
-    return replace(comparison, unseen=unseen) if unseen.differences else comparison
+    if not unseen.differences:
+        return comparison
+    return replace(comparison, unseen=unseen, findings=unseen.findings)
 
 
 def check_alike(first: Task, second: Task) -> None:
@@ -217,9 +223,61 @@ def _build_comparison(
         {"columns": one.columns, "where": one.where, "rows": one.rows, "changed": one.inside.value}
         for one in find_slices(features, is_changed)
     ]
-    return Comparison(
+    findings = _rate_findings(names, scored, was, becomes)
+    if draws[0] and draws[1]:
+        paired = {metric: draws[1]["", metric] - draws[0]["", metric] for metric in differences}
+        findings = _score_findings(names, scored, metrics, paired) + findings
+    comparison = Comparison(
         names, count, metrics, differences, float(is_changed.mean()), changes, where, within
     )
+    return replace(comparison, findings=as_dicts(findings))
+
+
+def _old_and_new(scored: list[_Scored]) -> tuple[int, int]:
+    """Return the places of the model in use and of its challenger, which the findings are about.
+
+    The challenger is the second, unless that is only a column of scores.
+    """
+    return (1, 0) if isinstance(scored[1].task, ColumnScorer) else (0, 1)
+
+
+def _score_findings(
+    names: list[str],
+    scored: list[_Scored],
+    metrics: list[dict[str, float]],
+    paired: dict[str, Floats],
+) -> list[Finding]:
+    """Return findings if the challenger is worse on the main metric, or at the same costs."""
+    (old, new), findings = _old_and_new(scored), []
+    has_same_costs = len({getattr(one.task.target, "costs", None) for one in scored}) == 1
+    judged = [*paired][:1] + ["cost"] * ("cost" in paired and has_same_costs)
+    for metric in judged:
+        before, after = metrics[old][metric], metrics[new][metric]
+        error, ys = float(np.nanstd(paired[metric], ddof=1)), scored[0].examples.ys
+        if severity := grade_loss(metric, before, after, error, ys, len(judged)):
+            message = (
+                f"The {title_of(metric)} of {names[new]} is worse than that of {names[old]}: "
+                f"{spelt(metric, after)}, against {spelt(metric, before)}."
+            )
+            findings.append(Finding("performance", [], message, severity))
+    return findings
+
+
+def _rate_findings(
+    names: list[str], scored: list[_Scored], was: Outcomes, becomes: Outcomes
+) -> list[Finding]:
+    if was.classes is None or becomes.classes is None:
+        return []
+    (old, new), target = _old_and_new(scored), scored[0].task.target
+    picks = was.classes[3], _as_classes_of(target, becomes.classes)
+    changes = changes_between(target, picks[old], picks[new])
+    who = names[new].replace("the ", "The ", names[new].startswith("the "))
+    return rate_findings(target, changes, who, f"for {names[old]}")
+
+
+def _as_classes_of(target: Classes, classes: tuple[list[str], Floats, Ints, Ints]) -> Ints:
+    """Return another model's decisions, numbered as the classes of `target` are."""
+    return np.array([*map(target.label_lookup(), classes[0])])[classes[3]]
 
 
 def _share_a_positive(scored: list[_Scored]) -> bool:
@@ -237,7 +295,6 @@ def _decoded_answers(
     before, after, truths = was.guesses, becomes.guesses, was.truths
     if was.classes is not None and becomes.classes is not None:
         labels = np.array([*target.values(), None], object)
-        ours = np.array([*map(target.label_lookup(), becomes.classes[0])])
-        each = was.classes[3], ours[becomes.classes[3]], was.classes[2]
+        each = was.classes[3], _as_classes_of(target, becomes.classes), was.classes[2]
         before, after, truths = (labels[classes].tolist() for classes in each)
     return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

@@ -1,7 +1,7 @@
 """The result of comparing two models, and its wording."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import pandas as pd
@@ -9,7 +9,7 @@ import pandas as pd
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted
 from glassfold.review.evaluation import RATES, describe_estimate, spelt, title_of
-from glassfold.review.validation.evidence import percent
+from glassfold.review.validation.evidence import describe_findings, percent
 from glassfold.review.validation.score_column import RANK_CORRELATION
 
 _MOST_MOVES, _MOST_SHOWN = 20, 5
@@ -34,6 +34,8 @@ class Comparison:
     _imported: tuple[str, ...] = ()
     seen_estimate: int = 0  # about how many more were seen, which cannot be told from the rest
     assumed: tuple[str, ...] = ()  # about a column of scores
+    findings: list[dict[str, Any]] = field(default_factory=list)  # the worst first
+    failed: bool = False  # whether a finding is as severe as `fail_on`
 
     @property
     def metric(self) -> str:
@@ -130,6 +132,7 @@ class Comparison:
                 *parts,
                 *([self.unseen._table()] if self.unseen else []),
                 self._describe_changes(),
+                *filter(None, [describe_findings(self.findings)]),
                 self.verdict,
             ]
         )

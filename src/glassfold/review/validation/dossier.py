@@ -30,7 +30,7 @@ from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
 from glassfold.review.validation.effects import Effects, partial_dependence, strongest_in_trees
-from glassfold.review.validation.evidence import Finding, worst_first
+from glassfold.review.validation.evidence import Finding, describe_findings, worst_first
 from glassfold.review.validation.groups import stored_proxy_findings
 from glassfold.review.validation.histograms import without_rare_values
 from glassfold.review.validation.leakage import overlap_findings
@@ -38,6 +38,8 @@ from glassfold.review.validation.profile import Profile, target_feature
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
 from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.review.validation.reason_trends import reason_findings
+from glassfold.review.validation.score_changes import decline_findings
+from glassfold.review.validation.weak_slices import column_swap
 from glassfold.review.validation.worked import WorkedExample, work_examples
 from glassfold.tasks.capabilities import (
     Forecasts,
@@ -71,6 +73,7 @@ class TrainingRecord(NamedTuple):
 
 class ReportOptions(NamedTuple):
     perturbation: Perturbation | None
+    is_asked: bool  # whether the user or training chose that perturbation, or a claim about it
     within: float | str | None
     protected: Sequence[str]
     shows_rows: bool
@@ -102,6 +105,7 @@ class Dossier:
     worked: dict[str, list[WorkedExample]]
     checks: Checks | None
     proofs: Proofs | None
+    are_proofs_asked: bool  # if not, they measure sensitivity and test nothing
     guarantees: list[Guarantee]  # that the model was trained for
     fans: list[Fan]
 
@@ -116,16 +120,15 @@ class Report:
 
     findings: list[dict[str, Any]]
     verdict: str
+    failed: bool = False  # whether a finding is as severe as `fail_on`
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold report --json` prints."""
         return dict(vars(self))
 
     def __repr__(self) -> str:
-        lines = [f"{finding['severity']}: {finding['message']}" for finding in self.findings]
-        return "\n\n".join(
-            ["\n".join(lines) or "No check found anything beyond chance.", self.verdict]
-        )
+        found = describe_findings(self.findings) or "No check found anything beyond chance."
+        return f"{found}\n\n{self.verdict}"
 
 
 def build_dossier(record: TrainingRecord, data: Data, options: ReportOptions) -> Dossier:
@@ -186,7 +189,9 @@ def _run_checks(
     shown = task if options.shows_rows else hide_rare_names(task, record.profile)
     if not options.shows_rows:
         features, protected = ([*map(without_rare_values, each)] for each in (features, protected))
-    audit = Audit.of(shown, outcomes, features, protected, examples.weights)
+    inputs = [feature.name for feature in features]
+    swap = column_swap(task, net, examples, inputs) if isinstance(task, Tabular) else None
+    audit = Audit.of(shown, outcomes, features, protected, examples.weights, swap)
 
     begin("explaining the rows")
     model = ProofModel(task, net, origin.columns, origin.proxies)
@@ -207,7 +212,7 @@ def _run_checks(
         else None
     )
     if traced:
-        pairs = strongest_in_trees(explainer, positions, [feature.name for feature in features])
+        pairs = strongest_in_trees(explainer, positions, inputs)
         traced = traced._replace(in_trees=pairs)
     begin("working through examples")
     cases = work_examples(model, read, explainer, positions, outcomes) if options.shows_rows else {}
@@ -220,7 +225,10 @@ def _run_checks(
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
     findings = _overlap_findings(record, whole, is_test, source) + data_checks.findings(name, where)
     findings += standing.guarantee_findings(promised)
-    findings += standing.baseline_findings(whole.unseen or whole, draws)
+    findings += standing.baseline_findings(scores := whole.unseen or whole, draws)
+    its_draws = draws[NETWORK, next(iter(scores.metrics))]
+    findings += decline_findings(record.tested, scores.metrics, its_draws, examples.ys)
+    findings += standing.robustness_findings(proofs) if proofs and options.is_asked else []
     findings += audit.findings(name) + standing.explanation_findings(checks)
     findings += reason_findings(task, net, examples, read, features)
     findings += stored_proxy_findings(origin.proxies, findings)
@@ -245,6 +253,7 @@ def _run_checks(
         cases,
         checks,
         proofs,
+        options.is_asked,
         promised,
         task.fan_charts(net, examples)
         if isinstance(task, Forecasts) and options.shows_rows

@@ -1,7 +1,7 @@
-"""Checks whether unlabelled rows are still like the training rows, for `glassfold drift`."""
+"""Checks whether new rows are still like the training rows, for `glassfold drift`."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import numpy as np
@@ -9,23 +9,41 @@ import pandas as pd
 
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
-from glassfold.data.notes import silence
+from glassfold.data.notes import note, silence
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.targets import Classes
 from glassfold.drawing.markup import figure
-from glassfold.errors import aligned, counted, in_prose, listed
-from glassfold.review.validation.evidence import Finding, percent
-from glassfold.review.validation.histograms import LARGE_PSI, LEAST_PSI, Histogram, Shift
+from glassfold.errors import GlassfoldError, aligned, counted, in_prose, listed
+from glassfold.review.bootstrap import bootstrap_scores
+from glassfold.review.evaluation import Evaluation, spelt, title_of
+from glassfold.review.parts import ModelParts
+from glassfold.review.scores import FEWEST_ROWS
+from glassfold.review.seen import find_seen
+from glassfold.review.validation.decision_rates import changes_since_training, rate_findings
+from glassfold.review.validation.evidence import (
+    LARGE_CHANGE,
+    MODERATE_CHANGE,
+    Finding,
+    as_dicts,
+    describe_findings,
+    percent,
+)
+from glassfold.review.validation.histograms import Histogram, Shift
 from glassfold.review.validation.profile import (
     Profile,
     affordable_rows,
     prediction_feature,
     sample_positions,
+    target_feature,
 )
+from glassfold.review.validation.score_changes import decline_findings
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.column_features import as_frame
 from glassfold.tasks.features import FeatureValues
+from glassfold.tasks.outputs import decisions
 from glassfold.tasks.protocol import Examples, Task
 
-_MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 20_000, 4000, 12, 20, 20
+_MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 50_000, 4000, 12, 20, 20
 _MANY_OUTSIDE = 0.1
 
 
@@ -34,14 +52,18 @@ _MANY_OUTSIDE = 0.1
 class Drift:
     """The result of `Model.drift`.
 
-    Each entry of `columns` has the name (`column`), the population stability index (`psi`), and
-    whether that column has `drifted`.
+    Each entry of `columns` has the name (`column`), the population stability index (`psi`), whether
+    that column has `drifted`, and the `severity` of that.
     """
 
     rows: int
     columns: list[dict[str, Any]]  # the most shifted first
     predictions: dict[str, Any] | None = None
     outside_domain: float | None = None  # the share of the rows
+    decisions: list[dict[str, Any]] = field(default_factory=list)  # the rate of each class
+    scores: dict[str, Any] | None = None  # if the rows have labels
+    findings: list[dict[str, Any]] = field(default_factory=list)  # the worst first
+    failed: bool = False  # whether a finding is as severe as `fail_on`
 
     @property
     def drifted(self) -> list[str]:
@@ -58,7 +80,10 @@ class Drift:
                 f"The predictions {'have' if predictions['drifted'] else 'are not shown to have'} "
                 "drifted."
             )
-        if not names and any(entry["psi"] >= LARGE_PSI for entry in self.columns):
+        kinds = {finding["kind"] for finding in self.findings}
+        sentences += ["The rate of a decision has changed."] * ("decisions" in kinds)
+        sentences += ["The model scores worse than in testing."] * ("performance" in kinds)
+        if not names and any(entry["psi"] >= LARGE_CHANGE for entry in self.columns):
             sentences.append(
                 "Some inputs differ much, but the rows are too few to rule out chance."
             )
@@ -70,8 +95,7 @@ class Drift:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold drift --json` prints."""
-        keys = "rows", "columns", "drifted", "predictions", "outside_domain", "verdict"
-        return {key: getattr(self, key) for key in keys}
+        return vars(self) | {"drifted": self.drifted, "verdict": self.verdict}
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.columns)
@@ -85,7 +109,10 @@ class Drift:
             aligned(rows, left=3) + rest,
             self._describe_new_categories(),
             self._describe_predictions(),
+            self._describe_decisions(),
+            self._describe_scores(),
             self._describe_outside_domain(),
+            describe_findings(self.findings),
         ]
         return "\n\n".join([*filter(None, parts), self.verdict])
 
@@ -112,6 +139,26 @@ class Drift:
             lines.append(aligned([[f"  {name}", figure(by, signed=True)] for name, by in shares]))
         return "\n".join(lines)
 
+    def _describe_decisions(self) -> str:
+        rows = [["decision", "in training", "now", "change"]]
+        for entry in sorted(self.decisions, key=lambda entry: -abs(entry["change"] or 0)):
+            was, change = "not known", ""
+            if entry["change"] is not None:
+                was = f"{entry['training_rate']:.1%}"
+                change = f"{figure(round(100 * entry['change'], 1), signed=True)} points"
+            rows.append([str(entry["decision"]), was, f"{entry['rate']:.1%}", change])
+        return aligned(rows[: _MOST_LINES + 1]) if self.decisions else ""
+
+    def _describe_scores(self) -> str:
+        if (scores := self.scores) is None:
+            return ""
+        tested, rows = scores["test_metrics"], scores["rows"]
+        table = [[f"{counted(rows, 'row')} scored", "in testing", "now"]] + [
+            [title_of(name), spelt(name, tested[name]) if name in tested else "", spelt(name, now)]
+            for name, now in scores["metrics"].items()
+        ]
+        return aligned(table)
+
     def _describe_outside_domain(self) -> str:
         if not self.outside_domain:
             return "Every row is inside the model's domain." * (self.outside_domain is not None)
@@ -126,8 +173,8 @@ class Drift:
 
 def _remark(entry: dict[str, Any]) -> str:
     if entry["drifted"]:
-        return f"drifted: {entry['change']}"
-    return "may be chance" * (entry["psi"] >= LEAST_PSI)
+        return f"drifted ({entry['severity']}): {entry['change']}"
+    return "may be chance" * (entry["psi"] >= MODERATE_CHANGE)
 
 
 def shifts(profile: Profile, features: list[FeatureValues], is_series: bool) -> list[Shift]:
@@ -135,30 +182,42 @@ def shifts(profile: Profile, features: list[FeatureValues], is_series: bool) -> 
     return [known[one.name].shift(one, is_series) for one in features if one.name in known]
 
 
-def drift_findings(shifts: list[Shift], source: str) -> list[Finding]:
-    drifted = sorted(
-        (shift for shift in shifts if shift.has_drifted(len(shifts))), key=lambda shift: -shift.psi
-    )
-    return [
+def drift_findings(shifts: list[Shift], source: str, comparisons: int) -> list[Finding]:
+    """Return a finding for each column that has drifted, but only one for all the slight shifts."""
+    shifts = sorted(shifts, key=lambda shift: -shift.psi)
+    findings = [
         Finding(
             "drift",
             [shift.column],
             f"{shift.column!r} is spread differently in {source} than in training: {shift.change} "
-            f"(PSI {shift.psi:.2f}).",
-            "medium" if shift.psi >= LARGE_PSI else "low",
+            f"(PSI {shift.psi:.3f}).",
+            severity,
         )
-        for shift in drifted
+        for shift in shifts
+        if (severity := shift.severity(comparisons))
     ]
-
-
-def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
-    examples = task.unlabelled_examples(data := task.read(data))
-    features, count = task.features(examples, data), len(examples.keys)
-    each = shifts(profile, features, bool(task.steps_ahead))
-    comparisons, by_name = (
-        len(each) + (profile.predictions is not None),
-        {t.name: t for t in features},
+    if len(slight := [shift for shift in shifts if shift.severity(comparisons) == "low"]) < 2:
+        return findings
+    names = [shift.column for shift in slight]
+    message = (
+        f"{listed(names, most=6)} are spread a little differently in {source} than in training "
+        f"(PSI {slight[0].psi:.3f} at most)."
     )
+    return [*findings[: -len(slight)], Finding("drift", names, message, "low")]
+
+
+def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data: Data) -> Drift:
+    """Compare `data` with the `profile` of the training rows, and with the scores when `tested`."""
+    task, net = model.task, model.net
+    examples = task.unlabelled_examples(read := task.read(data))
+    features, count = task.features(examples, read), len(examples.keys)
+    each, by_name = shifts(profile, features, bool(task.steps_ahead)), {t.name: t for t in features}
+    scores, findings, of_target = None, list[Finding](), list[Shift]()
+    if (labelled := _labelled_examples(task, read)) is not None:
+        scores, findings = _score(model, tested, labelled, data)
+        if profile.target and (target := target_feature(task, labelled)):
+            of_target.append(profile.target.shift(target))
+    comparisons = len(each + of_target) + (profile.predictions is not None)
     columns = [
         {
             "column": one.column,
@@ -168,34 +227,78 @@ def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Dri
         for one in sorted(each, key=lambda one: -one.psi)
     ]
     masks = [one.is_outside for one in features if one.is_outside is not None]
-    result = Drift(count, columns, None, float(np.any(masks, axis=0).mean()) if masks else None)
-    if profile.predictions is None:
-        return result
-    rows = sample_positions(count, affordable_rows(net, _MOST_PREDICTED))
-    predicted = prediction_feature(task, task.answers(net, examples.at(rows)))
-    entry = {
-        "measure": predicted.name,
-        **_shift_entry(profile.predictions.shift(predicted), comparisons),
+    outside = float(np.any(masks, axis=0).mean()) if masks else None
+    result = Drift(count, columns, outside_domain=outside, scores=scores)
+    if profile.predictions is not None or isinstance(task.target, Classes):
+        rows = sample_positions(count, affordable_rows(net, _MOST_PREDICTED))
+        answers = task.answers(net, examples.at(rows))
+    if isinstance(task.target, Classes):
+        changes = changes_since_training(task.target, profile, decisions(task.target, answers))
+        findings += rate_findings(task.target, changes, "The model", "in training")
+        result = replace(result, decisions=[one.to_dict(task.target) for one in changes])
+    if profile.predictions is not None:
+        predicted = prediction_feature(task, answers)
+        shift = profile.predictions.shift(predicted)
+        entry = {"measure": predicted.name, **_shift_entry(shift, comparisons)}
+        if profile.mean_prediction is not None:
+            some = [t.at(rows[sample_positions(len(rows), _MOST_RESTORED)]) for t in features]
+            moved = [one for one in profile.inputs if one.name in result.drifted[:_MOST_TRACED]]
+            causes = _attribute_shift(task, net, some, moved) if isinstance(task, Tabular) else {}
+            entry |= _mean_entry(profile.mean_prediction, float(predicted.values.mean()), causes)
+        if severity := entry["severity"]:
+            message = f"For {predicted.name}, {shift.change} (PSI {shift.psi:.3f})."
+            findings.append(Finding("drift", [], message, severity))
+        result = replace(result, predictions=entry)
+    findings += drift_findings(each + of_target, "these rows", comparisons)
+    return replace(result, findings=as_dicts(findings))
+
+
+def _labelled_examples(task: Task, data: Data) -> Examples | None:
+    """Return the rows that have a label, or None if none has."""
+    try:
+        with silence():
+            return task.examples(data)
+    except GlassfoldError as error:
+        if isinstance(data, Table) and data.matches(getattr(task.target, "name", "")):
+            note(f"The model was not scored. {error}")
+        return None
+
+
+def _score(
+    model: ModelParts, tested: Evaluation, examples: Examples, data: Data
+) -> tuple[dict[str, Any], list[Finding]]:
+    """Score the rows that the model has not seen, or all of them if too few are left."""
+    task, net = model.task, model.net
+    seen = find_seen(model.origin, task, examples, data)
+    rows, count = np.flatnonzero(~seen.rows), int(seen.rows.sum())
+    if count and len(rows) < FEWEST_ROWS:
+        rows = np.arange(len(seen.rows))
+        note(f"The scores count {counted(count, 'row')} seen in training, which may flatter them.")
+    elif count:
+        note(f"The scores leave out {counted(count, 'row')} seen in training.")
+    if seen.estimate:
+        note(f"About {counted(seen.estimate, 'row')} seem to have been seen in training.")
+    examples = examples.at(rows[sample_positions(len(rows), affordable_rows(net, _MOST_PREDICTED))])
+    answers = task.answers(net, examples)
+    metrics = task.score(answers, examples.ys, weights=examples.weights)
+    draws = bootstrap_scores(task, {"": answers}, examples, main_only=True)["", next(iter(metrics))]
+    scores = {"rows": len(examples.keys), "seen": count, "metrics": metrics}
+    scores["test_metrics"] = (tested.unseen or tested).metrics
+    return scores, decline_findings(tested, metrics, draws, examples.ys)
+
+
+def _mean_entry(before: float, mean: float, causes: dict[str, float]) -> dict[str, Any]:
+    return {
+        "training_mean": before,
+        "mean": mean,
+        "causes": [{"column": name, "shift": by} for name, by in causes.items()],
+        "unexplained": mean - before - sum(causes.values()),
     }
-    if profile.mean_prediction is not None:
-        mean, rows = (
-            float(predicted.values.mean()),
-            rows[sample_positions(len(rows), _MOST_RESTORED)],
-        )
-        moved = [one for one in profile.inputs if one.name in result.drifted[:_MOST_TRACED]]
-        causes = (
-            _attribute_shift(task, net, [t.at(rows) for t in features], moved)
-            if isinstance(task, Tabular)
-            else {}
-        )
-        entry |= {"training_mean": profile.mean_prediction, "mean": mean}
-        entry["causes"] = [{"column": name, "shift": by} for name, by in causes.items()]
-        entry["unexplained"] = mean - profile.mean_prediction - sum(causes.values())
-    return replace(result, predictions=entry)
 
 
 def _shift_entry(shift: Shift, comparisons: int) -> dict[str, Any]:
-    return {"psi": shift.psi, "drifted": shift.has_drifted(comparisons), "change": shift.change}
+    grade = shift.severity(comparisons)
+    return {"psi": shift.psi, "drifted": bool(grade), "severity": grade, "change": shift.change}
 
 
 def _domain_entry(feature: FeatureValues) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Defines a report's findings, and the significance tests and interval estimates behind them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
@@ -13,6 +14,10 @@ ALPHA = 0.01  # each check's chance of a false finding, over all its comparisons
 _MIN_EFFECTIVE_ROWS = 30  # of a series, however autocorrelated it is
 _Z_95 = 1.959963984540054
 Severity: TypeAlias = Literal["high", "medium", "low"]
+SEVERITIES: tuple[Severity, ...] = ("high", "medium", "low")
+# The least size of a change that is high, medium and low. The first two are credit scoring's usual
+# limits for a population stability index, and serve for a relative change too.
+LARGE_CHANGE, MODERATE_CHANGE, LEAST_CHANGE = 0.25, 0.1, 0.01
 
 
 @final
@@ -28,7 +33,25 @@ class Finding:
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: ("high", "medium", "low").index(finding.severity))
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def as_dicts(findings: list[Finding]) -> list[dict[str, Any]]:
+    return [finding.to_dict() for finding in worst_first(findings)]
+
+
+def describe_findings(findings: Iterable[dict[str, Any]]) -> str:
+    return "\n".join(f"{finding['severity']}: {finding['message']}" for finding in findings)
+
+
+def grade(size: float) -> Severity | None:
+    """Return the severity of a change that is beyond chance.
+
+    >>> [grade(size) for size in (0.001, 0.09, 0.1, 0.3)]
+    [None, 'low', 'medium', 'high']
+    """
+    steps = zip(SEVERITIES, (LARGE_CHANGE, MODERATE_CHANGE, LEAST_CHANGE), strict=True)
+    return next((severity for severity, least in steps if size >= least), None)
 
 
 def is_beyond_chance(p: Any, comparisons: float = 1) -> Any:
@@ -45,6 +68,12 @@ def binomial_p_value(count: int, rows: int, chance: float) -> float:
     """Return the exact two-sided p-value of `count` events in `rows` trials."""
     binomial = scipy.stats.binom
     return 2 * min(binomial.cdf(count, rows, chance), binomial.sf(count - 1, rows, chance))
+
+
+def fisher_p_value(high: tuple[float, float], low: tuple[float, float]) -> float:
+    """Return the one-sided p-value that one share exceeds another. Each comes with its rows."""
+    (ones, rows), (more, others) = ((round(share * n), round(n)) for share, n in (high, low))
+    return scipy.stats.hypergeom.sf(ones - 1, rows + others, ones + more, rows)
 
 
 def wilson_interval(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from glassfold.review.validation.evidence import (
     Estimate,
     Finding,
     Severity,
+    fisher_p_value,
     is_beyond_chance,
     percent,
 )
@@ -24,6 +25,8 @@ from glassfold.tasks.outputs import Outcomes
 
 _BANDS, _MOST_GROUPS, _FEWEST_ROWS, _MOST_PROXIES = 5, 20, 5, 5
 _LEAST_GAP, _FOUR_FIFTHS, _LEAST_SPREADS = 0.05, 0.8, 0.1
+_LEAST_OF_A_REFERENCE = 0.02  # of the rows, for a group that others' rates are divided by
+_APPROVALS = "ratio of approval rates"
 _SOME_PROXY, _STRONG_PROXY, _NEAR_COPY = 0.1, 0.5, 0.8
 
 
@@ -32,6 +35,7 @@ class Measure(NamedTuple):
     values: np.ndarray  # for each row: booleans for a rate
     among: Bools | None = None
     is_of_model: bool = True  # false if it describes the data alone
+    ratios: tuple[str, ...] = ()  # titles for the groups' ratios of it, and of its complement
 
     def spelt(self, value: float) -> str:
         return percent(value) if self.values.dtype == bool else figure(value, 4)
@@ -57,6 +61,19 @@ class GroupComparison(NamedTuple):
     proxies: list[Association]
     is_read: bool
 
+    @property
+    def ratios(self) -> dict[str, list[float]]:
+        """Each group's rate of a decision over the highest group's: the adverse impact ratio."""
+        rows, ratios = np.array([group.rows for group in self.groups]), {}
+        is_large = rows >= max(_FEWEST_ROWS, _LEAST_OF_A_REFERENCE * rows.sum())
+        for at, measure in enumerate(self.measures):
+            each = (group.estimates[at] for group in self.groups)
+            shares = np.array([one.value if one else np.nan for one in each])
+            for title, rates in zip(measure.ratios, (shares, 1 - shares), strict=False):
+                if highest := rates[is_large].max(initial=0):
+                    ratios[title] = (rates / highest).tolist()
+        return ratios
+
 
 def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
     if outcomes.numbers is not None:
@@ -68,18 +85,23 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
             Measure("mean error", np.abs(guesses - truths)),
         ]
     wrong = Measure("error rate", outcomes.is_mistake)
-    if not isinstance(target, Classes) or (positive := target.positive_class) is None:
+    if not isinstance(target, Classes) or outcomes.classes is None:
         return [wrong]
-    assert outcomes.classes is not None
-    is_positive, is_predicted = (classes == positive for classes in outcomes.classes[2:])
-    label = target.labels[positive]
-    return [
-        Measure(f"share that are {label!r}", is_positive, is_of_model=False),
-        Measure(f"share predicted {label!r}", is_predicted),
-        Measure("true positive rate", is_predicted, is_positive),
-        Measure("false positive rate", is_predicted, ~is_positive),
-        wrong,
-    ]
+    (*_, truths, picks), positive = outcomes.classes, target.positive_class
+    if (shown := positive if target.favourable is None else target.favourable) is None:
+        return [wrong]
+    label, measures = target.labels[shown], list[Measure]()
+    measures.append(Measure(f"share that are {label!r}", truths == shown, is_of_model=False))
+    if target.favourable is not None:
+        measures.append(Measure("approval rate", picks == shown, ratios=(_APPROVALS,)))
+    else:  # either decision may be the one that people want
+        labels = [label, *[target.labels[1 - shown]] * (target.outputs == 2)]
+        titles = tuple(f"ratio for {one!r}" for one in labels)
+        measures.append(Measure(f"share predicted {label!r}", picks == shown, ratios=titles))
+    if positive is not None:
+        measures.append(Measure("true positive rate", picks == positive, truths == positive))
+        measures.append(Measure("false positive rate", picks == positive, truths != positive))
+    return [*measures, wrong]
 
 
 def compare_groups(
@@ -179,10 +201,7 @@ def _widest_gap(
 
 
 def _fisher(high: Estimate, low: Estimate) -> float:
-    (ones, rows), (more, others) = (
-        (round(side.value * side.rows), round(side.rows)) for side in (high, low)
-    )
-    return scipy.stats.hypergeom.sf(ones - 1, rows + others, ones + more, rows)
+    return fisher_p_value((high.value, high.rows), (low.value, low.rows))
 
 
 def _welch(high: Estimate, low: Estimate) -> float:
@@ -195,11 +214,16 @@ def _welch(high: Estimate, low: Estimate) -> float:
 def group_findings(result: GroupComparison) -> list[Finding]:
     def describe(gap: Gap) -> str:
         measure = result.measures[gap.measure]
-        high, low = (
-            f"{measure.spelt(group.estimates[gap.measure].value)} for {group.name!r}"  # type: ignore[union-attr]
-            for group in (gap.high, gap.low)
+        high, low = (group.estimates[gap.measure] for group in (gap.high, gap.low))
+        assert high and low
+        words = (
+            f"{measure.title} is {measure.spelt(high.value)} for {gap.high.name!r} and "
+            f"{measure.spelt(low.value)} for {gap.low.name!r}"
         )
-        return f"{measure.title} is {high} and {low}"
+        if _APPROVALS not in measure.ratios:
+            return words
+        under = ", which is under four fifths" * ((ratio := low.value / high.value) < _FOUR_FIFTHS)
+        return f"{words} (a ratio of {ratio:.2f}{under})"
 
     findings, gaps = [], [gap for gap in result.gaps if result.measures[gap.measure].is_of_model]
     if gaps:

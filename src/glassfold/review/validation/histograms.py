@@ -11,10 +11,15 @@ import scipy
 from glassfold.data.anonymity import FEWEST_HOLDERS, microaggregate
 from glassfold.drawing.markup import figure
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.validation.evidence import effective_sample_ratio, is_beyond_chance, percent
+from glassfold.review.validation.evidence import (
+    Severity,
+    effective_sample_ratio,
+    grade,
+    is_beyond_chance,
+    percent,
+)
 from glassfold.tasks.features import MISSING, OTHER, FeatureValues, Kind
 
-LEAST_PSI, LARGE_PSI = 0.1, 0.25  # the usual thresholds in credit scoring
 _BINS, _QUANTILES, _LEAST_SHARE, _POOLS = 10, 100, 0.02, 8
 
 
@@ -24,8 +29,11 @@ class Shift(NamedTuple):
     p: float
     change: str  # its largest part, in words
 
+    def severity(self, comparisons: int) -> Severity | None:
+        return grade(self.psi) if is_beyond_chance(self.p, comparisons) else None
+
     def has_drifted(self, comparisons: int) -> bool:
-        return bool(self.psi >= LEAST_PSI and is_beyond_chance(self.p, comparisons))
+        return self.severity(comparisons) is not None
 
 
 @final

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -20,6 +20,13 @@ from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
 
 _MOST_ROWS, _MOST_PREDICTED, _MOST_OF_A_LARGE_NETWORK = 100_000, 5000, 200
+_DIGITS = 3  # of a probability
+
+
+class Rate(NamedTuple):
+    share: float
+    rows: int
+    slack: float = 0.0  # the most by which the share may be off, if it was read from quantiles
 
 
 @final
@@ -31,6 +38,8 @@ class Profile:
     mean_prediction: float | None = None
     leaks: list[Association] = field(default_factory=list)
     chance_of_repeats: float | None = None
+    decisions: list[int] | None = None  # how many of the predicted rows got each class
+    threshold: float | None = None  # under which those decisions were made
 
     @staticmethod
     def of(setup: Setup, data: Data) -> "Profile":
@@ -62,9 +71,35 @@ class Profile:
             return self
         examples = setup.validation if len(setup.validation.ys) else setup.train
         rows = sample_positions(len(examples.ys), affordable_rows(net, _MOST_PREDICTED))
-        predicted = prediction_feature(task, task.answers(net, examples.at(rows)))
+        predicted = prediction_feature(task, answers := task.answers(net, examples.at(rows)))
         mean = None if predicted.kind == "category" else float(predicted.values.mean())
-        return replace(self, predictions=Histogram.of(predicted), mean_prediction=mean)
+        profile = replace(self, predictions=Histogram.of(predicted), mean_prediction=mean)
+        if not isinstance(target := task.target, Classes):
+            return profile
+        counts = np.bincount(decisions(target, answers), minlength=target.outputs)
+        return replace(profile, decisions=counts.tolist(), threshold=target.threshold)
+
+    def decision_rates(self, target: Classes) -> dict[int, Rate]:
+        """Return how often each class was decided in training, for those of which it is known.
+
+        An older file has no counts, and a new threshold outdates them. The rates are then read from
+        the histogram of the predictions.
+        """
+        if (histogram := self.predictions) is None:
+            return {}
+        rows = sum(histogram.counts)
+        if self.decisions is not None and self.threshold == target.threshold:
+            return {label: Rate(count / rows, rows) for label, count in enumerate(self.decisions)}
+        if histogram.kind == "category":
+            counts = dict(zip(histogram.cuts, histogram.counts, strict=False))
+            labels = enumerate(target.labels)
+            return {i: Rate(counts[label] / rows, rows) for i, label in labels if label in counts}
+        if target.outputs > 2 or (positive := target.positive_class) is None:
+            return {}
+        margins = np.array(histogram.quantiles) - (target.threshold or 0.5)
+        least, most = (float(np.mean(margins > side * 0.5 / 10**_DIGITS)) for side in (1, -1))
+        share, slack = (least + most) / 2, (most - least + 1 / len(margins)) / 2
+        return {positive: Rate(share, rows, slack), 1 - positive: Rate(1 - share, rows, slack)}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"leaks": [*map(list, self.leaks)]}
@@ -120,7 +155,7 @@ def prediction_feature(task: Task, answers: Floats) -> FeatureValues:
     if (positive := target.positive_class) is not None:
         return FeatureValues(
             f"the probability of {target.labels[positive]!r}",
-            probabilities(answers)[:, positive].round(3),
+            probabilities(answers)[:, positive].round(_DIGITS),
         )
     return FeatureValues(
         "the predicted class", decisions(target, answers) * 1.0, "category", target.labels

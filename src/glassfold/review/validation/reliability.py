@@ -1,4 +1,4 @@
-"""Checks that probabilities and intervals are calibrated, and tabulates other thresholds."""
+"""Checks that probabilities and intervals are calibrated, and tabulates bands and thresholds."""
 
 from typing import NamedTuple
 
@@ -16,19 +16,41 @@ from glassfold.review.validation.evidence import (
     percent,
 )
 
-_BINS, _ROWS_PER_BIN, _LEAST_GAP, _LARGE_GAP, _LEAST_SHORTFALL = 10, 20, 0.05, 0.15, 0.03
+LEAST_GAP, LARGE_GAP = 0.05, 0.15  # between a stated chance and how often the event happens
+_BINS, _ROWS_PER_BIN, _LEAST_SHORTFALL = 10, 20, 0.03
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 class Bin(NamedTuple):
     stated: float
     happened: Estimate
+    rows: int
+    weight: float
+    ends: tuple[float, float]  # its least and greatest stated chance
+
+
+class ScoreBand(NamedTuple):
+    """A bin, with the shares of all the events and non-events that lie in it or above it."""
+
+    bin: Bin
+    events: float
+    others: float
 
 
 class Calibration(NamedTuple):
     event: str  # what the chances are of
     bins: list[Bin]  # of about equal size, by the stated chance
     overall: Bin
+
+    @property
+    def bands(self) -> list[ScoreBand]:
+        """The bins from the highest chance down, or none if the event always or never happened."""
+        bins = self.bins[::-1]
+        shares, weights = np.array([(one.happened.value, one.weight) for one in bins]).T
+        events, others = (np.cumsum(each * weights) for each in (shares, 1 - shares))
+        if not (events[-1] and others[-1]):
+            return []
+        return [*map(ScoreBand, bins, events / events[-1], others / others[-1])]
 
 
 def measure_calibration(
@@ -53,7 +75,9 @@ def measure_calibration(
     def bin_of(rows: Bools) -> Bin:
         share = Estimate.of(happened[rows], weights[rows])
         assert share is not None
-        return Bin(float(np.average(stated[rows], weights=weights[rows])), share)
+        mean = float(np.average(stated[rows], weights=weights[rows]))
+        ends = float(stated[rows].min()), float(stated[rows].max())
+        return Bin(mean, share, int(rows.sum()), float(weights[rows].sum()), ends)
 
     return Calibration(
         event, [bin_of(bins == index) for index in np.unique(bins)], bin_of(bins >= 0)
@@ -70,7 +94,7 @@ def calibration_findings(calibration: Calibration) -> list[Finding]:
         return abs(one.stated - one.happened.value)
 
     each = [calibration.overall, *calibration.bins]
-    off = [one for one in each if gap(one) >= _LEAST_GAP and is_beyond_chance(_p(one), len(each))]
+    off = [one for one in each if gap(one) >= LEAST_GAP and is_beyond_chance(_p(one), len(each))]
     if not off:
         return []
     worst = max(off, key=gap)
@@ -84,7 +108,7 @@ def calibration_findings(calibration: Calibration) -> list[Finding]:
         f"at {percent(worst.stated)} on average, and that came true for "
         f"{percent(worst.happened.value)}."
     )
-    return [Finding("calibration", [], message, "medium" if gap(worst) >= _LARGE_GAP else "low")]
+    return [Finding("calibration", [], message, "medium" if gap(worst) >= LARGE_GAP else "low")]
 
 
 class Threshold(NamedTuple):
@@ -148,4 +172,4 @@ def coverage_findings(coverage: Coverage) -> list[Finding]:
         f"The model's {percent(coverage.promised)} intervals are too narrow: they held the truth "
         f"in {percent(coverage.held.value)} of {counted(round(coverage.held.rows), 'row')}."
     )
-    return [Finding("calibration", [], message, "medium" if shortfall >= _LARGE_GAP else "low")]
+    return [Finding("calibration", [], message, "medium" if shortfall >= LARGE_GAP else "low")]

@@ -17,7 +17,7 @@ from glassfold.tasks.outputs import Outcomes, outcomes
 from glassfold.tasks.protocol import Examples
 
 RANK_CORRELATION = "rank_correlation"
-_OF_ORDER = "auc", "average_precision", RANK_CORRELATION
+_OF_ORDER = "auc", "gini", "ks", "average_precision", RANK_CORRELATION
 _OF_DECISIONS = "accuracy", "precision", "recall", "cost"
 _OF_A_NUMBER = {"quantity": "predicted values", "ranking": "an order only"}
 _OF_CLASSES = {"class": "predicted classes"}

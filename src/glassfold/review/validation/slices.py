@@ -1,21 +1,17 @@
-"""Finds the slices of rows with the highest loss, each defined by one or two conditions."""
+"""Searches for slices of the rows that stand out, each defined by one or two conditions."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, final
 
 import numpy as np
 import pandas as pd
 import scipy
 
-from glassfold.drawing.markup import figure
-from glassfold.errors import counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.validation.evidence import (
     Estimate,
-    Finding,
     is_beyond_chance,
     normal_p_value,
-    percent,
     wilson_interval,
 )
 from glassfold.tasks.features import FeatureValues
@@ -60,10 +56,12 @@ class _Conditions(NamedTuple):
             feature, cuts, bins, np.append(starts, missing - 1), np.append(stops, missing)
         )
 
-    def sums(self, rows: Ints, values: Floats) -> Floats:
-        totals = np.bincount(self.bins[rows], values[rows], self.stops.max())
-        running = np.append(0, totals.cumsum())
-        return running[self.stops] - running[self.starts]
+    def sums(self, rows: Ints, terms: Floats) -> Floats:
+        """Sum each term over those of `rows` that each condition selects. `terms` are theirs."""
+        bins = self.bins[rows]
+        totals = [np.bincount(bins, term, self.stops.max()) for term in terms]
+        running = np.pad(np.cumsum(totals, axis=1), [(0, 0), (1, 0)])
+        return running[:, self.stops] - running[:, self.starts]
 
     def holds(self, i: int) -> Bools:
         return (self.starts[i] <= self.bins) & (self.bins < self.stops[i])
@@ -77,120 +75,150 @@ class _Conditions(NamedTuple):
         return feature.between(ends[start], ends[self.stops[i]])
 
 
-class _Candidate(NamedTuple):
-    floor: float  # a cautious lower bound on its mean loss
+class Criterion(Protocol):
+    """What makes a slice stand out. It is judged by the sums of `terms` over its rows.
+
+    The methods take such sums, as an array of terms × slices.
+    """
+
+    terms: Floats  # terms × rows; the first is 1 in every row
+
+    def matters(self, sums: Floats) -> Bools:
+        """Tell whether each slice differs by enough to be worth reporting."""
+
+    def priority(self, sums: Floats) -> Floats:
+        """Return a number for each slice, which is greater for one to report sooner."""
+
+    def p(self, among: Bools, sums: Floats) -> Floats:
+        """Return each slice's p-value, if it is no worse than the rows `among`, which hold it."""
+
+
+@final
+class HighLoss:
+    """Picks slices whose losses are higher than the other rows'.
+
+    The test is Fisher's exact test for booleans, and Wilcoxon's rank-sum test for numbers.
+    """
+
+    def __init__(self, losses: np.ndarray) -> None:
+        self.is_share, values = losses.dtype == bool, losses.astype(float)
+        scores = values if self.is_share else pd.Series(values).rank().to_numpy()
+        self.terms, self.total = np.array([values**0, values, values**2, scores]), values.sum()
+
+    def matters(self, sums: Floats) -> Bools:
+        counts, totals = sums[:2]
+        elsewhere = (self.total - totals) / np.maximum(self.terms.shape[1] - counts, 1)
+        return totals > _LEAST_RATIO * elsewhere * counts
+
+    def priority(self, sums: Floats) -> Floats:
+        """Return a cautious lower bound on each slice's mean loss."""
+        counts, means = sums[0], sums[1] / sums[0]
+        if self.is_share:
+            return wilson_interval(means.clip(0, 1), counts, _MARGIN)[0]
+        return means - _MARGIN * np.sqrt(np.maximum(sums[2] / counts - means**2, 0) / counts)
+
+    def p(self, among: Bools, sums: Floats) -> Floats:
+        scores, counts, totals = self.terms[3, among], sums[0], sums[3]
+        rows = len(scores)
+        if self.is_share:
+            return scipy.stats.hypergeom.sf(
+                totals.round() - 1, rows, round(scores.sum()), counts.round()
+            )
+        variance = counts * (rows - counts) / max(rows - 1, 1) * scores.var()
+        return normal_p_value(
+            (totals - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12))
+        )
+
+
+class Candidate(NamedTuple):
+    criterion: Any
+    priority: float
     parts: tuple[tuple[_Conditions, int], ...]
+
+    @property
+    def columns(self) -> list[str]:
+        return [conditions.feature.name for conditions, _ in self.parts]
+
+    @property
+    def conditions(self) -> list[str]:
+        return [conditions.in_words(i) for conditions, i in self.parts]
+
+    @property
+    def where(self) -> str:
+        return ", and ".join(self.conditions)
 
     def holds(self) -> Bools:
         return np.logical_and.reduce([conditions.holds(i) for conditions, i in self.parts])
 
+    def stands_out(self, among: Bools, comparisons: float) -> bool:
+        sums = (self.criterion.terms @ (self.holds() & among))[:, None]
+        return bool(sums[0, 0] and is_beyond_chance(self.criterion.p(among, sums)[0], comparisons))
 
-class _Loss:
-    """Each row's loss, with a test of whether a subgroup's losses are higher than the others'.
 
-    The test is Fisher's exact test for mistakes, and Wilcoxon's rank-sum test for error sizes.
-    """
+@final
+class Search:
+    """A beam search over the conditions on some features."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.is_share, self.values = values.dtype == bool, values.astype(float)
-        self.ones, self.squares = np.ones(len(values)), self.values**2
-        self.scores = self.values if self.is_share else pd.Series(values).rank().to_numpy()
+    def __init__(self, features: list[FeatureValues]) -> None:
+        self.each = [*map(_Conditions.on, features)]
+        self.count = sum(len(one.starts) for one in self.each)
 
-    def p(self, among: Ints | Bools, counts: Floats, sums: Floats) -> Floats:
-        """Return each subgroup's p-value: the chance that random rows do at least as badly.
+    def candidates(self, criterion: Criterion, searches: int = 1) -> list[Candidate]:
+        """Return the significant slices, best first. `searches` criteria share the allowance."""
+        # Single conditions and pairs get half of the allowance each. The pairs that a parent could
+        # have led to count too, since the parents were chosen on the same rows.
+        parents = sorted(self._best(criterion, None, 0), key=lambda one: -one.priority)[:_BEAM]
+        found = [*self._best(criterion, None, 2 * self.count * searches)] + [
+            pair
+            for parent in parents
+            for pair in self._best(criterion, parent, self.count**2 * searches)
+            if all(pair.stands_out(one.holds(i), self.count) for one, i in pair.parts)
+        ]
+        return sorted(found, key=lambda one: -one.priority)
 
-        A subgroup has `counts` rows, whose scores total `sums`. A row's score is 1 for a wrong
-        class, or the rank of its numeric error. The random rows are drawn from `among`.
+    def _best(
+        self, criterion: Criterion, parent: Candidate | None, comparisons: float
+    ) -> Iterator[Candidate]:
+        """Yield for each feature the best slice that a condition on it makes of `parent`.
+
+        With no `comparisons`, it need neither matter nor be significant.
         """
-        scores = self.scores[among]
-        total = len(scores)
-        if self.is_share:
-            return scipy.stats.hypergeom.sf(
-                sums.round() - 1, total, round(scores.sum()), counts.round()
+        parts, everyone = parent.parts if parent else (), np.ones(criterion.terms.shape[1], bool)
+        rows = np.flatnonzero(parent.holds() if parent else everyone)
+        terms = criterion.terms.take(rows, axis=1)
+        for one in (one for one in self.each if not any(one is other for other, _ in parts)):
+            counts = (sums := one.sums(rows, terms))[0]
+            kept = np.flatnonzero(
+                (counts >= _FEWEST_ROWS) & (counts <= _LARGEST_SHARE * len(everyone))
             )
-        variance = counts * (total - counts) / max(total - 1, 1) * scores.var()
-        return normal_p_value(
-            (sums - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12))
-        )
+            if comparisons:
+                kept = kept[criterion.matters(sums[:, kept])]
+            priorities = criterion.priority(sums[:, kept])
+            best = np.argsort(-priorities, kind="stable")[:3]
+            if comparisons and len(best):
+                p = criterion.p(everyone, sums[:, kept[best]])
+                best = best[is_beyond_chance(p, comparisons)]
+            for i in best[:1]:
+                yield Candidate(criterion, priorities[i], (*parts, (one, int(kept[i]))))
 
-    def stands_out(self, inside: Bools, among: Bools, comparisons: float = 1) -> bool:
-        scores = self.scores[inside & among]
-        sums = np.array([[len(scores)], [scores.sum()]], float)
-        return bool(len(scores) and is_beyond_chance(self.p(among, *sums)[0], comparisons))
-
-    def floor(self, counts: Floats, sums: Floats, squares: Floats) -> Floats:
-        means = sums / counts
-        if self.is_share:
-            return wilson_interval(means.clip(0, 1), counts, _MARGIN)[0]
-        return means - _MARGIN * np.sqrt(np.maximum(squares / counts - means**2, 0) / counts)
+    def distinct(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Return the first few that are significant even without the rows of those before them."""
+        chosen, is_taken = list[Candidate](), np.False_
+        for candidate in candidates:
+            inside = candidate.holds()
+            left = np.broadcast_to(~is_taken, inside.shape)
+            is_new = np.sum(inside & left) > inside.sum() / 2 or len(candidate.parts) == 1
+            if len(chosen) < _MOST_SLICES and is_new and candidate.stands_out(left, self.count):
+                chosen.append(candidate)
+                is_taken = is_taken | inside
+        return chosen
 
 
 def find_slices(features: list[FeatureValues], losses: np.ndarray) -> list[Slice]:
-    """Return the slices (subgroups of rows) on which the model does badly, worst first.
-
-    Each is significant even without the rows of the slices before it.
-    """
-    loss, everyone = _Loss(losses), np.ones(len(losses), bool)
-    if not np.ptp(loss.values):
-        return []
-    each = [*map(_Conditions.on, features)]
-    count = sum(len(one.starts) for one in each)
-
-    def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
-        """Yield high-loss subgroups of `parent`, each made by adding a condition on one feature."""
-        parts = parent.parts if parent else ()
-        rows = np.flatnonzero(parent.holds() if parent else everyone)
-        for one in (one for one in each if not any(one is other for other, _ in parts)):
-            given = loss.ones, loss.values, loss.squares, loss.scores
-            counts, sums, squares, scores = (one.sums(rows, values) for values in given)
-            elsewhere = (loss.values.sum() - sums) / np.maximum(len(losses) - counts, 1)
-            is_sized = (counts >= _FEWEST_ROWS) & (counts <= _LARGEST_SHARE * len(losses))
-            kept = np.flatnonzero(is_sized & (sums >= _LEAST_RATIO * elsewhere * counts))
-            floors = loss.floor(counts[kept], sums[kept], squares[kept])
-            for i, floor in sorted(zip(kept, floors, strict=True), key=lambda pair: -pair[1])[:3]:
-                totals = counts[[i]], scores[[i]]
-                if not comparisons or is_beyond_chance(loss.p(everyone, *totals), comparisons):
-                    yield _Candidate(floor, (*parts, (one, int(i))))
-                    break
-
-    # Single conditions and pairs get half of the allowance each. The pairs that a parent could
-    # have led to count too, since the parents were chosen on the same rows.
-    parents = sorted(best(None, 0), key=lambda one: -one.floor)[:_BEAM]
-    pairs = (pair for parent in parents for pair in best(parent, count**2))
-    candidates = [*best(None, 2 * count)] + [
-        pair
-        for pair in pairs
-        if all(loss.stands_out(pair.holds(), one.holds(i), count) for one, i in pair.parts)
-    ]
-    chosen, left = list[Slice](), everyone
-    for candidate in sorted(candidates, key=lambda one: -one.floor):
-        inside = candidate.holds()
-        is_new = np.sum(inside & left) > inside.sum() / 2 or len(candidate.parts) == 1
-        if len(chosen) < _MOST_SLICES and is_new and loss.stands_out(inside, left, count):
-            chosen.append(_slice(candidate, inside, losses))
-            left = left & ~inside
-    return chosen
-
-
-def _slice(candidate: _Candidate, inside: Bools, losses: np.ndarray) -> Slice:
-    names = [conditions.feature.name for conditions, _ in candidate.parts]
-    words = [conditions.in_words(i) for conditions, i in candidate.parts]
-    means = Estimate.of(losses[inside]), Estimate.of(losses[~inside])
-    assert means[0] and means[1]
-    return Slice(names, words, int(inside.sum()), means[0], means[1])
-
-
-def slice_finding(weak: Slice, is_share: bool) -> Finding:
-    inside, outside = (
-        percent(x) if is_share else figure(x) for x in (weak.inside.value, weak.outside.value)
-    )
-    result = (
-        f"the model is wrong on {inside} of them" if is_share else f"the mean error is {inside}"
-    )
-    return Finding(
-        "weak_slice",
-        weak.columns,
-        f"In the {counted(weak.rows, 'row')} where {weak.where}, {result}, against {outside} "
-        "elsewhere.",
-        "medium" if weak.inside.low >= 2 * weak.outside.high else "low",
-    )
+    """Return the slices with the highest losses, worst first."""
+    search, slices = Search(features), []
+    for one in search.distinct(search.candidates(HighLoss(losses))):
+        means = Estimate.of(losses[inside := one.holds()]), Estimate.of(losses[~inside])
+        assert means[0] and means[1]
+        slices.append(Slice(one.columns, one.conditions, int(inside.sum()), means[0], means[1]))
+    return slices

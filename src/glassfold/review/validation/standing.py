@@ -7,6 +7,7 @@ from glassfold.errors import counted
 from glassfold.ndarrays import Floats
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
 from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.proofs import Proofs
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, normal_p_value
 from glassfold.verification.result import PROVED, REFUTED
@@ -56,6 +57,16 @@ def guarantee_findings(guarantees: list[Guarantee]) -> list[Finding]:
         )
 
     return [finding(guarantee) for guarantee in guarantees if guarantee.verdict != PROVED]
+
+
+def robustness_findings(proofs: Proofs) -> list[Finding]:
+    if not (refuted := proofs.counts[REFUTED]):
+        return []
+    message = (
+        f"For {refuted:,} of {counted(len(proofs.rows), 'row')}, it is false that {proofs.claim} "
+        "when the inputs vary as was asked."
+    )
+    return [Finding("robustness", [], message, "low")]
 
 
 def explanation_findings(checks: Checks | None) -> list[Finding]:

@@ -1,0 +1,24 @@
+"""Turns findings into a pass or a failure, for `--fail-on`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, final
+
+from glassfold.errors import choose
+from glassfold.review.validation.evidence import SEVERITIES
+
+
+@final
+@dataclass(frozen=True)
+class Gate:
+    severities: tuple[str, ...]  # those that fail it
+
+    @staticmethod
+    def of(fail_on: str | None) -> "Gate":
+        if fail_on is None:
+            return Gate(())
+        gates = {name: Gate(SEVERITIES[: i + 1]) for i, name in enumerate(SEVERITIES)}
+        return choose("severity", str(fail_on).casefold(), gates)
+
+    def is_failed_by(self, findings: Iterable[dict[str, Any]]) -> bool:
+        return any(finding["severity"] in self.severities for finding in findings)
