@@ -112,5 +112,7 @@ if __name__ == "__main__":
         for seed in range(runs):
             found = run(count, np.random.default_rng([count, seed]))
             alarms.update(check for check, result in found.items() if result)
-            alarms.update(name.upper() for name, each in COMMANDS.items() if any(map(found.get, each)))
+            alarms.update(
+                name.upper() for name, each in COMMANDS.items() if any(map(found.get, each))
+            )
         print(f"{count} rows, {runs} runs: {dict(alarms)}", flush=True)

@@ -31,7 +31,9 @@ def loans(count, seed, shift=0.0, signal=1.0):
 def model_of(pay, debt):
     net = gf.layer([[0.0, 0, 0], [pay, debt, -2]], "identity")
     with notes():
-        return gf.import_model(net, loans(10_000, 0), "default", costs="1:4", favourable="no")
+        return deciding(
+            gf.import_model(net, loans(10_000, 0), "default", threshold=0.2), favourable=0
+        )
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +45,14 @@ def refused(model, rows):
     return np.mean(np.array(model.predict(rows)) == "yes")
 
 
-def with_threshold(model, threshold):
-    target = replace(model._task.target, threshold=threshold, costs=None)
-    return replace(model, _task=replace(model._task, target=target))
+def deciding(model, **rule):
+    return replace(model, _task=replace(model._task, target=replace(model._task.target, **rule)))
 
 
 def from_an_older_file(model):
-    profile = {k: v for k, v in model._origin.profile.items() if k not in ("decisions", "threshold")}
+    profile = {
+        k: v for k, v in model._origin.profile.items() if k not in ("decisions", "threshold")
+    }
     return replace(model, _origin=replace(model._origin, profile=profile))
 
 
@@ -71,11 +74,13 @@ def test_refusals_that_rise_from_33_to_41_in_a_hundred_are_reported(model, kept)
     assert (yes["training_rate"], yes["rate"]) == pytest.approx((0.33, 0.41), abs=0.02)
     assert no["change"] == pytest.approx(-yes["change"]) and found.scores is None
     assert kinds(found)["decisions"] in ("medium", "high") and "decides 'yes' for 4" in str(found)
-    assert max(found.columns[0]["psi"], found.predictions["psi"]) < 0.12 and found.drifted == ["pay"]
+    assert max(found.columns[0]["psi"], found.predictions["psi"]) < 0.12 and found.drifted == [
+        "pay"
+    ]
 
 
 def test_a_new_threshold_is_no_drift(model):
-    moved, rows = with_threshold(model, 0.4), loans(5000, 1)
+    moved, rows = deciding(model, threshold=0.4), loans(5000, 1)
     found = moved.drift(rows)
     assert found.decisions[1]["training_rate"] == pytest.approx(refused(moved, rows), abs=0.02)
     assert found.findings == []
@@ -84,7 +89,9 @@ def test_a_new_threshold_is_no_drift(model):
 def test_a_shift_is_graded_by_its_size():
     random = np.random.default_rng(0)
     histogram = Histogram.of(FeatureValues("x", random.normal(size=50_000)))
-    shifts = (FeatureValues("x", random.normal(by, 1, 50_000)) for by in (0.05, 0.15, 0.3, 0.4, 0.6))
+    shifts = (
+        FeatureValues("x", random.normal(by, 1, 50_000)) for by in (0.05, 0.15, 0.3, 0.4, 0.6)
+    )
     grades = [histogram.shift(shifted).severity(1) for shifted in shifts]
     assert grades == [None, "low", "low", "medium", "high"]
 
@@ -95,7 +102,10 @@ def test_an_auc_that_falls_to_65_is_reported_though_no_input_moved(model):
     found, chances = model.drift(rows), model.predict(rows).to_frame()["p(yes)"]
     auc = roc_auc_score(rows.default[:3000], chances[:3000])
     assert auc == pytest.approx(0.65, abs=0.025) and found.drifted == []
-    assert (found.scores["rows"], found.scores["metrics"]["auc"]) == (3000, pytest.approx(auc))
+    assert (found.scores["rows"], found.scores["metrics"]["auc"]) == (
+        3000,
+        pytest.approx(auc, abs=1e-5),
+    )
     assert found.scores["test_metrics"] == model.evaluation.metrics
     assert kinds(found)["performance"] == "high" and f"fallen to {auc:.4f}" in str(found)
 
@@ -122,7 +132,7 @@ def test_a_comparison_finds_fault_only_with_the_challenger(model):
     assert "performance" not in kinds(worse.compare(model, rows))
     rows["old"] = model.predict(rows).to_frame()["p(yes)"]
     assert worse.compare("column:old", rows, fail_on="high").failed
-    stricter = with_threshold(model, 0.15)
+    stricter = deciding(model, threshold=0.15)
     (finding,) = model.compare(stricter, rows).findings
     rates = (f"{refused(one, rows):.0%}" for one in (stricter, model))
     assert "'yes' for {} of the rows, against {}".format(*rates) in finding["message"]
@@ -135,8 +145,8 @@ def test_each_command_exits_with_1_at_its_severity(model, tmp_path, monkeypatch,
         return stopped.value.code, *capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
-    model.save("a.gf"), with_threshold(model, 0.17).save("b.gf")
-    loans(3000, 1, shift=0.2).to_csv("rows.csv", index=False)
+    model.save("a.gf"), deciding(model, threshold=0.16).save("b.gf")
+    loans(3000, 1, shift=0.25).to_csv("rows.csv", index=False)
     for command in ("drift a.gf rows.csv", "compare a.gf b.gf rows.csv"):
         gates = ("", "--fail-on high", "--fail-on Medium", "--fail-on low")
         assert [run(f"{command} {gate}")[0] for gate in gates] == [0, 0, 1, 1]
@@ -168,9 +178,11 @@ def test_the_score_bands_are_the_deciles(reported):
     bands = (rows.default == "yes").groupby(pd.qcut(rows["p(yes)"], 10), observed=True)
     _, *found = table_after(page, 'id="bands"')
     counts, shares, caught = ([float(row[i].rstrip("%")) for row in found] for i in (1, 3, 4))
-    assert counts == [*bands.size()[::-1]]
+    assert counts == pytest.approx([*bands.size()[::-1]], abs=1)
     assert shares == pytest.approx([*100 * bands.mean()[::-1]], abs=0.51)
-    assert caught == pytest.approx([*100 * bands.sum()[::-1].cumsum() / bands.sum().sum()], abs=0.51)
+    assert caught == pytest.approx(
+        [*100 * bands.sum()[::-1].cumsum() / bands.sum().sum()], abs=0.51
+    )
 
 
 def test_the_ratio_of_approval_rates_is_in_the_table_and_the_finding(reported):

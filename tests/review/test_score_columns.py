@@ -74,6 +74,8 @@ def test_points_give_only_an_order_and_a_swap_set_of_equal_halves(model):
     assert found["metrics"][1] == pytest.approx(
         {
             "auc": metrics.roc_auc_score(IS_BAD, ROWS.odds),
+            "gini": 2 * metrics.roc_auc_score(IS_BAD, ROWS.odds) - 1,
+            "ks": stats.ks_2samp(ROWS.odds[IS_BAD], ROWS.odds[~IS_BAD]).statistic,
             "average_precision": metrics.average_precision_score(IS_BAD, ROWS.odds),
         }
     )

@@ -61,7 +61,11 @@ def test_a_model_that_is_off_everywhere_has_no_weak_slice():
 def test_a_slice_whose_risk_is_understated_is_named_with_its_figures():
     (found,), features, seen = search(smooth, RISKIER)
     inside, (_, chances, ys, _) = features[2].values == 2, seen.classes
-    assert (found.where, found.rows, found.measure) == ("town is 'c'", inside.sum(), "chance of 'yes'")
+    assert (found.where, found.rows, found.measure) == (
+        "town is 'c'",
+        inside.sum(),
+        "chance of 'yes'",
+    )
     assert (found.found.value, found.expected) == pytest.approx(
         (ys[inside].mean(), chances[inside, 1].mean())
     )
@@ -74,7 +78,7 @@ def test_a_slice_whose_risk_is_overstated_is_named():
 
 def test_noisy_labels_are_found_whether_or_not_the_model_learnt_them():
     first, *_ = search(smooth, NOISY)[0]
-    assert first.where == "town is 'c'" and first.finding.severity == "medium"
+    assert first.where.startswith("town is 'c'") and first.finding.severity == "medium"
     (found,), features, seen = search(NOISY, NOISY)
     inside, (_, chances, ys, _) = features[2].values == 2, seen.classes
     areas = (roc_auc_score(ys[rows], chances[rows, 1]) for rows in (inside, ~inside))

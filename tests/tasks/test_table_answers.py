@@ -141,8 +141,10 @@ def test_the_metrics_of_classes_are_those_of_scikit_learn(classes, positive):
     rows = pd.DataFrame({"said": chances[range(300), stated], "was": stated == ys, "w": weights})
     gaps = ((rows.said - rows.was) * rows.w).groupby(pd.cut(rows.said, np.linspace(0, 1, 11))).sum()
     areas = [measures.roc_auc_score(ys == c, chances[:, c], **how) for c in range(classes)]
+    alarms, hits, _ = measures.roc_curve(ys == label, chances[:, label], **how)
     assert metrics(target, logits, ys, False, weights) == pytest.approx(
-        {
+        ({"gini": 2 * areas[0] - 1, "ks": abs(hits - alarms).max()} if classes == 2 else {})
+        | {
             "auc": np.mean(areas),
             "accuracy": measures.accuracy_score(ys, picks, **how),
             "log_loss": measures.log_loss(ys, chances, **how),

@@ -261,7 +261,9 @@ def compare(
         [model.name, Path(other).name] if model.name != Path(other).name else [str(model), other]
     )
     learnt_from = training_data, other_training_data
-    comparison = load_model(model)._compare(fail_on, other, data, within, scores, names, learnt_from)
+    comparison = load_model(model)._compare(
+        fail_on, other, data, within, scores, names, learnt_from
+    )
     if out is not None:
         write_atomically(out, as_csv(comparison.to_frame()).encode())
         print_status(f"Wrote the rows whose answers changed to {out}.")

@@ -573,7 +573,10 @@ class Model:
         check_ending(path, HTML)
         check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
         asked = Variation.of(vary, radius) or self._trained_for
-        variation, is_asked = asked or self._parts.default_variation(), bool(asked) or within is not None
+        variation, is_asked = (
+            asked or self._parts.default_variation(),
+            bool(asked) or within is not None,
+        )
         kept = self._origin, self.evaluation, self.history, self._notes, self._profile()
         record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:

@@ -209,6 +209,7 @@ def drift_findings(shifts: list[Shift], source: str, comparisons: int) -> list[F
 def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data: Data) -> Drift:
     """Compare `data` with the `profile` of the training rows, and with the scores when `tested`."""
     task, net = model.task, model.net
+    profile = profile if model.origin.rows.get("validation") else profile.of_fitted_rows()
     examples = task.unlabelled_examples(read := task.read(data))
     features, count = task.features(examples, read), len(examples.keys)
     each, by_name = shifts(profile, features, bool(task.steps_ahead)), {t.name: t for t in features}

@@ -21,11 +21,12 @@ from glassfold.tasks.protocol import Examples, Setup, Task
 
 _MOST_ROWS, _MOST_PREDICTED, _MOST_OF_A_LARGE_NETWORK = 100_000, 5000, 200
 _DIGITS = 3  # of a probability
+_WORTH_OF_A_FITTED_ROW = 1 / 3
 
 
 class Rate(NamedTuple):
     share: float
-    rows: int
+    rows: float  # the effective sample size
     slack: float = 0.0  # the most by which the share may be off, if it was read from quantiles
 
 
@@ -79,6 +80,14 @@ class Profile:
         counts = np.bincount(decisions(target, answers), minlength=target.outputs)
         return replace(profile, decisions=counts.tolist(), threshold=target.threshold)
 
+    def of_fitted_rows(self) -> "Profile":
+        """Return the profile with its predictions counting for less in a test.
+
+        A model is surer of the rows that it was fitted to than of new ones, and that is no drift.
+        """
+        fewer = self.predictions and replace(self.predictions, worth=_WORTH_OF_A_FITTED_ROW)
+        return replace(self, predictions=fewer)
+
     def decision_rates(self, target: Classes) -> dict[int, Rate]:
         """Return how often each class was decided in training, for those of which it is known.
 
@@ -87,13 +96,14 @@ class Profile:
         """
         if (histogram := self.predictions) is None:
             return {}
-        rows = sum(histogram.counts)
+        total = sum(histogram.counts)
+        rows = total * histogram.worth
         if self.decisions is not None and self.threshold == target.threshold:
-            return {label: Rate(count / rows, rows) for label, count in enumerate(self.decisions)}
+            return {label: Rate(count / total, rows) for label, count in enumerate(self.decisions)}
         if histogram.kind == "category":
             counts = dict(zip(histogram.cuts, histogram.counts, strict=False))
             labels = enumerate(target.labels)
-            return {i: Rate(counts[label] / rows, rows) for i, label in labels if label in counts}
+            return {i: Rate(counts[label] / total, rows) for i, label in labels if label in counts}
         if target.outputs > 2 or (positive := target.positive_class) is None:
             return {}
         margins = np.array(histogram.quantiles) - (target.threshold or 0.5)

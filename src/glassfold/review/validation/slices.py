@@ -201,6 +201,13 @@ class Search:
             for i in best[:1]:
                 yield Candidate(criterion, priorities[i], (*parts, (one, int(kept[i]))))
 
+    def is_mere_part(self, part: Candidate, whole: Candidate) -> bool:
+        """Tell whether a pair only narrows a single condition that stands out without it too."""
+        if len(part.parts) == 1 or len(whole.parts) > 1 or whole.columns[0] not in part.columns:
+            return False
+        inside = part.holds()
+        return bool(whole.holds()[inside].all()) and whole.stands_out(~inside, self.count)
+
     def distinct(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Return the first few that are significant even without the rows of those before them."""
         chosen, is_taken = list[Candidate](), np.False_

@@ -71,15 +71,9 @@ def find_weak_slices(
         return [_of_errors(one) for one in find_slices(features, outcomes.badness)]
     labels, chances, truths, _ = outcomes.classes
     weights = np.ones(len(truths)) if weights is None else weights
-    events = [("its likeliest class being wrong", truths != chances.argmax(1), 1 - chances.max(1))]
-    if len(labels) <= _MOST_CLASSES:
-        events += [(repr(label), truths == i, chances[:, i]) for i, label in enumerate(labels)]
-    search = Search(features)
-    off = [
-        candidate
-        for event in events
-        for candidate in search.candidates(_Understated(*event, weights), len(events))
-    ]
+    search, criteria = Search(features), _criteria(labels, chances, truths, weights)
+    off = [one for each in criteria for one in search.candidates(each, len(criteria))]
+    off = [one for one in off if not any(search.is_mere_part(one, whole) for whole in off)]
     noise = swap and _Noise(chances, truths, weights, swap)
     chosen = search.distinct(
         [*sorted(off, key=lambda one: -one.priority), *(noise.slices(search) if noise else ())]
@@ -112,19 +106,40 @@ def _regress(xs: Floats, events: Bools, weights: Floats) -> LogisticRegression:
     return LogisticRegression(C=100, solver="newton-cholesky").fit(xs, events, weights)
 
 
+def _criteria(
+    labels: list[str], chances: Floats, truths: Ints, weights: Floats
+) -> list["_Understated"]:
+    """Return a criterion for each class, if they are few, and one for a wrong likeliest class."""
+
+    def recalibrated(happened: Bools, stated: Floats) -> Floats:
+        if happened.all() or not happened.any():
+            return happened * 1.0
+        xs = _log_odds(stated)[:, None]
+        return _regress(xs, happened, weights).predict_proba(xs)[:, 1]
+
+    likeliest, criteria = chances.argmax(1), []
+    is_wrong, stated = truths != likeliest, 1 - chances.max(1)
+    usually_wrong = recalibrated(is_wrong, stated)
+    for i, label in enumerate(labels if len(labels) <= _MOST_CLASSES else ()):
+        usual = recalibrated(truths == i, chances[:, i])
+        criteria.append(_Understated(repr(label), truths == i, chances[:, i], usual, weights))
+        usually_wrong = np.maximum(usually_wrong, (1 - usual) * (likeliest == i))
+    event = "its likeliest class being wrong"
+    return [*criteria, _Understated(event, is_wrong, stated, usually_wrong, weights)]
+
+
 @final
 class _Understated:
     """Picks slices in which an event happens more often than the model says.
 
-    A row's chance is first raised to what a recalibration on all the rows gives, if that is more.
-    So a model that is off everywhere gets one finding on its calibration, and no slice.
+    It must also happen more often than is `usual`, by a recalibration on all the rows. So a model
+    that is off everywhere gets one finding on its calibration, and no slice.
     """
 
-    def __init__(self, event: str, happened: Bools, stated: Floats, weights: Floats) -> None:
+    def __init__(
+        self, event: str, happened: Bools, stated: Floats, usual: Floats, weights: Floats
+    ) -> None:
         self.event, self.happened, self.stated, self.weights = event, happened, stated, weights
-        xs, usual = _log_odds(stated)[:, None], happened * 1.0
-        if 0 < happened.sum() < len(happened):
-            usual = _regress(xs, happened, weights).predict_proba(xs)[:, 1]
         chances = np.maximum(stated, usual).clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
         squares, ones = (happened - chances) ** 2, np.ones(len(stated))
         each = ones, happened, chances, chances * (1 - chances), squares, weights * squares
@@ -172,7 +187,9 @@ class _Understated:
             f"the model puts the chance of {self.event} at {percent(stated)} on average, and that "
             f"came true for {percent(found.value)}."
         )
-        finding = _finding(one, rows, result, "medium" if found.low - stated >= LARGE_GAP else "low")
+        finding = _finding(
+            one, rows, result, "medium" if found.low - stated >= LARGE_GAP else "low"
+        )
         return WeakSlice(one.where, rows, f"chance of {self.event}", found, stated, True, finding)
 
 
@@ -182,7 +199,7 @@ class _Noise:
     """Finds costly slices in which the columns that predict the class elsewhere do not.
 
     A model that was trained on noisy labels learns to hedge there, and so stays calibrated. Rows
-    that are merely near the boundary look the same, but in them the other columns keep their effect.
+    that are merely near the boundary look the same, but there the other columns keep their effect.
     """
 
     chances: Floats
@@ -198,7 +215,9 @@ class _Noise:
     def slices(self, search: Search) -> Iterator[Candidate]:
         costly = sorted(search.candidates(HighLoss(self._brier)), key=lambda one: len(one.parts))
         tried = [*itertools.islice(filter(self._ranks_badly, costly), _MOST_TRIED)]
-        return (one for one in tried if is_beyond_chance(self._p(one), len(tried)))
+        # A pair was picked from far more, and so partly for its luck.
+        comparisons = {1: sum(len(one.parts) == 1 for one in tried), 2: search.count}
+        return (one for one in tried if is_beyond_chance(self._p(one), comparisons[len(one.parts)]))
 
     def _label(self, inside: Bools) -> int:
         """Return the class that is judged: the one that the model expects most in the slice."""
