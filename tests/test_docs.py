@@ -30,6 +30,15 @@ def name_of(page):
 
 # What must hold after the code of a page, beyond what the page asserts itself.
 OUTCOMES = {
+    "tutorials/credit": """
+import hashlib
+signed = Path("loans.html").read_text(encoding="utf-8").partition('id="sign-off"')[2]
+for name in "loans.gf", "loans.csv", "policy.toml":
+    assert hashlib.sha256(Path(name).read_bytes()).hexdigest() in signed
+assert "4 of 4 proved" in signed
+letters = pd.read_csv("decisions.csv")
+assert letters.prediction[0] == "yes"
+assert set(letters["reason 1 code"][letters.prediction == "yes"]) <= {"I1", "L1", "H1"}""",
     "tutorials/network": """
 e, (low, high) = gf.explain(net, xs[3]), gf.bounds(net, xs[3] - 0.1, xs[3] + 0.1, method="interval")
 assert abs(e.scores.sum() - (net(xs[3]) - net(0 * xs[3]))[e.index]) < 1e-5
@@ -99,12 +108,12 @@ def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypat
 # What each tutorial says that its commands will print, in order.
 PRINTED = {
     "credit": [
-        "'reminders' may leak",
-        "never rises as income rises.*Proved",
-        "results differ by 'sex'.* for 'female' and .* for 'male'.*In the data itself",
+        "Name: Three late payments are refused.*Proved.*Name: More income.*Proved",
+        "The answer changed for .*yes → no",
+        "Row 1.*income",
+        "medium: .*differ by 'sex': the approval rate is .* for 'male' and .*In the data itself",
         "Its mean went from .*:\n  income +\\+",
-        "'income' has drifted",
-        "Wrote the rows whose answers changed",
+        "decides 'yes' for .*'income' has drifted",
     ],
     "pytorch": ["largest difference", "Proved", "is proved to move by at most", "Wrote the report"],
     "many-series": ["exponential smoothing", "price on 2025-07-26", "Proved", "Wrote the report"],

@@ -15,6 +15,8 @@ from sklearn.metrics import roc_auc_score
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.validation.claim_checks import ClaimChecks
 from glassfold.review.validation.histograms import Histogram
 from glassfold.tasks.features import FeatureValues
 
@@ -210,3 +212,45 @@ def test_only_a_variation_that_was_asked_for_can_fail(model, reported, tmp_path)
     assert "near the boundary" in page
     asked = model.report(loans(60, 1), tmp_path / "r.html", vary={"pay": 1}, no_rows=True)
     assert kinds(asked)["robustness"] == "low" and "refuted" in (tmp_path / "r.html").read_text()
+
+
+CLAIMS = """
+[[claim]]
+name = "Deep debt is refused"
+always = "yes"
+where = "debt>=2"
+
+[[claim]]
+name = "Pay <helps>"
+decreasing = "pay"
+"""
+
+
+def test_a_report_proves_a_files_claims_or_those_that_the_model_remembers(model, tmp_path):
+    def claims_in(model, **options):
+        report = model.report(loans(200, 1), tmp_path / "r.html", no_rows=True, **options)
+        page = (tmp_path / "r.html").read_text(encoding="utf-8")
+        sums = re.findall(r"SHA-256 of the claims.*?<code>(\w+)", page)
+        table = page[page.index('id="guarantees"') :].partition("</table>")[0]
+        return [one for one in report.findings if one["kind"] == "guarantee"], table, sums
+
+    (file := tmp_path / "claims.toml").write_text(CLAIMS)
+    (finding,), table, sums = claims_in(model, claims=file)
+    assert (
+        finding["severity"] == "high" and "is refused' is refuted" in finding["message"]
+    )
+    assert re.search("Deep debt.*>refuted<.*Pay &lt;helps&gt;.*>proved<", table, re.DOTALL)
+    assert sums[0] == hashlib.sha256(file.read_bytes()).hexdigest() and "acts on" not in table
+    repaired = model.repair(rows := loans(2000, 2), claims=file)
+    findings, table, remembered = claims_in(repaired)
+    changed = np.sum((rows.debt >= 2) & (np.array(model.predict(rows)) == "no"))
+    assert not findings and remembered == sums[1:] and f"changes {changed} decision" in table
+    file.write_text(CLAIMS.replace("debt>=2", "dept>=2"))
+    with pytest.raises(gf.GlassfoldError, match=r"line 5.*'debt'"):
+        claims_in(model, claims=file)
+
+
+def test_a_claim_that_is_not_settled_is_a_medium_finding():
+    unsettled = Guarantee("unknown", "pay helps", ["every input"], "", name="Rule 1")
+    (finding,) = ClaimChecks([unsettled], {}, {}).findings()
+    assert finding.severity == "medium" and "'Rule 1' is unknown" in finding.message

@@ -71,7 +71,7 @@ def test_the_report_describes_explains_and_proves_the_forest(run, folder, source
     )
     leaves = sum(tree.get_n_leaves() for tree in source.estimators_)
     assert f"a forest of 5 decision trees with {leaves} leaves" in text and "network" not in text
-    assert "Shapley" in text and re.search(r"changes the decision</small></th><td>[1-9]", text)
+    assert "Shapley" in text and "gets another decision</small></th><td>60<" in text
 
 
 def test_the_checksum_of_the_weights_covers_the_splits(source):

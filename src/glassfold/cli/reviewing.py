@@ -194,6 +194,7 @@ def report(
     model: ModelPath,
     data: Data,
     out: Annotated[Path, option("FILE.html", "The file to write.")],
+    claims: flags.Claims = None,
     vary: flags.Vary = None,
     radius: flags.Radius = None,
     within: flags.Within = None,
@@ -206,10 +207,16 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, fairness, explanations and proofs."""
-    check_writable(out, [model, data, training_data])
+    check_writable(out, [model, data, training_data, claims])
     options: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
     summary = load_model(model).report(
-        data, out, no_rows=no_rows, training_data=training_data, fail_on=fail_on, **options
+        data,
+        out,
+        claims=claims,
+        no_rows=no_rows,
+        training_data=training_data,
+        fail_on=fail_on,
+        **options,
     )
     print_status(f"Wrote the report to {out}.")
     _print_and_gate(summary, fail_on, as_json)
@@ -256,15 +263,15 @@ def compare(
         check_ending(out, CSV)
         check_writable(out, [model, Path(other), data, training_data, other_training_data])
     from glassfold.data.writing import as_csv  # it loads pandas
+    from glassfold.review.validation.gate import Gate
 
     names = (
         [model.name, Path(other).name] if model.name != Path(other).name else [str(model), other]
     )
     learnt_from = training_data, other_training_data
-    comparison = load_model(model)._compare(
-        fail_on, other, data, within, scores, names, learnt_from
-    )
+    gate = Gate.of(fail_on)
+    comparison = load_model(model)._compare(other, data, within, scores, names, learnt_from)
     if out is not None:
         write_atomically(out, as_csv(comparison.to_frame()).encode())
         print_status(f"Wrote the rows whose answers changed to {out}.")
-    _print_and_gate(comparison, fail_on, as_json)
+    _print_and_gate(gate.applied(comparison), fail_on, as_json)

@@ -530,6 +530,7 @@ class Model:
         protected: Names | None = None,
         no_rows: bool = False,
         training_data: Data | None = None,
+        claims: Entries | None = None,
         fail_on: str | None = None,
     ) -> Report:
         """Write one HTML file for a reviewer. It opens with its findings, and then checks the data,
@@ -547,6 +548,8 @@ class Model:
             no_rows: Whether to leave out every row of `data`, such as the worked examples, and
                 every cell, category or word that fewer than three rows hold.
             training_data: The data that the model was trained on, as for `evaluate`.
+            claims: A claims file, or its claims as a list of dicts, to prove in place of those that
+                the model remembers.
             fail_on: "high", "medium" or "low". The result has `failed` if a finding is that severe.
 
         Returns:
@@ -561,6 +564,7 @@ class Model:
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page
+        from glassfold.review.validation.claim_checks import ClaimChecks
         from glassfold.review.validation.dossier import (
             Report,
             ReportOptions,
@@ -571,7 +575,8 @@ class Model:
 
         gate = Gate.of(fail_on)
         check_ending(path, HTML)
-        check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
+        inputs = data, training_data, claims
+        check_writable(path, [x for x in inputs if isinstance(x, str | os.PathLike)])
         asked = Variation.of(vary, radius) or self._trained_for
         variation, is_asked = (
             asked or self._parts.default_variation(),
@@ -581,13 +586,20 @@ class Model:
         record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
+            proved = ClaimChecks.of(self._parts, claims, load_reference)
             request = ReportOptions(
-                near, is_asked, within, names_in(protected), not no_rows, _as_list(training_data)
+                near,
+                is_asked,
+                within,
+                names_in(protected),
+                not no_rows,
+                _as_list(training_data),
+                proved,
             )
             contents = build_dossier(record, data, request)
         write_atomically(path, page(record, contents, notes).encode())
         findings = [finding.to_dict() for finding in contents.findings]
-        return Report(findings, contents.whole.verdict, gate.is_failed_by(findings))
+        return gate.applied(Report(findings, contents.whole.verdict))
 
     def drift(self, data: Data, *, fail_on: str | None = None) -> Drift:
         """Measure how far new rows have shifted from the training rows. They need no labels.
@@ -633,8 +645,7 @@ class Model:
                 "training rows."
             )
         with self._reading():
-            result = measure_drift(self._parts, profile, self.evaluation, data)
-        return replace(result, failed=gate.is_failed_by(result.findings))
+            return gate.applied(measure_drift(self._parts, profile, self.evaluation, data))
 
     def compare(
         self,
@@ -678,16 +689,12 @@ class Model:
             >>> same.metric, same.difference, same.interval, same.changed
             ('auc', 0.0, [0.0, 0.0], 0.0)
         """
-        learnt_from = training_data, other_training_data
-        return self._compare(fail_on, other, data, within, scores, None, learnt_from)
-
-    def _compare(self, fail_on: str | None, *arguments: Any) -> Comparison:
         from glassfold.review.validation.gate import Gate
 
-        gate, result = Gate.of(fail_on), self._comparison(*arguments)
-        return replace(result, failed=gate.is_failed_by(result.findings))
+        gate, learnt_from = Gate.of(fail_on), (training_data, other_training_data)
+        return gate.applied(self._compare(other, data, within, scores, None, learnt_from))
 
-    def _comparison(
+    def _compare(
         self,
         other: Model | PathLike,
         data: Data,

@@ -61,6 +61,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             **vars(dossier),
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
+            guarantees=dossier.claims.guarantees,
             task=task,
             makeup=describe_makeup(task, record.net),
             inputs=describe_inputs(task, record.net),
@@ -71,7 +72,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
             favourable=is_classes and repr(target.labels[target.favourable or 0]),
             domain=task.input_space(None, None).described()
-            if dossier.guarantees and isinstance(task, HasDomain)
+            if dossier.claims.guarantees and isinstance(task, HasDomain)
             else [],
             training_notes=shown(record.notes),
             notes=shown([note for note in notes if note.text not in from_training]),
@@ -84,6 +85,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             tested_scores=_scores(tested, {}),
             confusion=_confusion(dossier.outcomes, target),
             command=_command(record.origin),
+            is_repaired=any(note.text.startswith("It was repaired") for note in record.notes),
             resamples=RESAMPLES,
             plots=plots,
         )

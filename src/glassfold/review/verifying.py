@@ -20,11 +20,17 @@ from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.substitutions import prove_substitutions
 from glassfold.review.origin import name_of
 from glassfold.review.parts import ModelParts
-from glassfold.review.policy.claims import NamedClaim, claims_of, prepare_named, read_claims
+from glassfold.review.policy.claims import (
+    NamedClaim,
+    claims_of,
+    prepare_named,
+    read_claims,
+    trained_apart_from,
+)
 from glassfold.review.proof_files import OF_ROWS, ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import merge_proofs, prove_rows
-from glassfold.tasks.capabilities import Forecasts, SwapsWords, trained_claims_of
+from glassfold.tasks.capabilities import Forecasts, SwapsWords
 from glassfold.tasks.options import Vary
 from glassfold.tasks.policy import Reference
 from glassfold.tasks.protocol import Task
@@ -193,11 +199,7 @@ def _prove_claims(
             )
         proofs = prepare_named(model, named, data, row, seed) if named else []
         if not claims and options.claims is None:
-            trained: Any = {
-                kind: [name for name in names if not any(c.states(kind, name) for c in named)]
-                for kind, names in trained_claims_of(model.task).items()
-            }
-            claims = replace(claims, **trained)
+            claims = replace(claims, **trained_apart_from(model.task, named))
         if claims or not named:
             proofs += prepare_claims(model, claims, data, row, seed)
         clock.restart()

@@ -14,8 +14,10 @@ from glassfold.review.guarantees.claims import Claims, Proof, prepare_claims, pr
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range
 from glassfold.review.origin import name_of
+from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.policy import Policy, Reference
+from glassfold.tasks.protocol import Task
 from glassfold.tasks.spaces.conditions import conditions_of, narrowed
 from glassfold.tasks.spaces.space import name_among
 from glassfold.tasks.variation import amount
@@ -100,6 +102,14 @@ def claims_of(policy: Policy) -> list[NamedClaim]:
         )
         for c in policy.claims
     ]
+
+
+def trained_apart_from(task: Task, claims: Sequence[NamedClaim]) -> dict[str, Any]:
+    """Return the claims of training's options, such as --increasing, that `claims` do not state."""
+    return {
+        kind: [name for name in names if not any(claim.states(kind, name) for claim in claims)]
+        for kind, names in trained_claims_of(task).items()
+    }
 
 
 def policy_of(claims: Sequence[NamedClaim], effects: Mapping[str, Any]) -> Policy:

@@ -18,8 +18,6 @@ from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
-from glassfold.review.guarantees.claims import Claims, prepare_claims, prove_in_turn
-from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.proofs import Proofs
@@ -29,6 +27,7 @@ from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
 from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
+from glassfold.review.validation.claim_checks import ClaimChecks
 from glassfold.review.validation.effects import Effects, partial_dependence, strongest_in_trees
 from glassfold.review.validation.evidence import Finding, describe_findings, worst_first
 from glassfold.review.validation.groups import stored_proxy_findings
@@ -41,19 +40,13 @@ from glassfold.review.validation.reason_trends import reason_findings
 from glassfold.review.validation.score_changes import decline_findings
 from glassfold.review.validation.weak_slices import column_swap
 from glassfold.review.validation.worked import WorkedExample, work_examples
-from glassfold.tasks.capabilities import (
-    Forecasts,
-    Tabular,
-    protected_features_of,
-    trained_claims_of,
-)
+from glassfold.tasks.capabilities import Forecasts, Tabular, protected_features_of
 from glassfold.tasks.outputs import Outcomes, decisions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.variation import Perturbation
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.clock import Clock
 
-RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS, GUARANTEE_SECONDS = 1000, 200, 15.0, 30.0
+RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS = 1000, 200, 15.0
 _STAGES = 6
 
 
@@ -78,6 +71,7 @@ class ReportOptions(NamedTuple):
     protected: Sequence[str]
     shows_rows: bool
     training_data: Sequence[Data]
+    claims: ClaimChecks
 
 
 @final
@@ -106,7 +100,7 @@ class Dossier:
     checks: Checks | None
     proofs: Proofs | None
     are_proofs_asked: bool  # if not, they measure sensitivity and test nothing
-    guarantees: list[Guarantee]  # that the model was trained for
+    claims: ClaimChecks
     fans: list[Fan]
 
 
@@ -217,14 +211,11 @@ def _run_checks(
     begin("working through examples")
     cases = work_examples(model, read, explainer, positions, outcomes) if options.shows_rows else {}
     begin("proving")
-    proofs, promised = (
-        _prove_sample(its_net, explainer, positions, options),
-        _prove_trained_claims(model),
-    )
+    proofs = _prove_sample(its_net, explainer, positions, options)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
     findings = _overlap_findings(record, whole, is_test, source) + data_checks.findings(name, where)
-    findings += standing.guarantee_findings(promised)
+    findings += options.claims.findings()
     findings += standing.baseline_findings(scores := whole.unseen or whole, draws)
     its_draws = draws[NETWORK, next(iter(scores.metrics))]
     findings += decline_findings(record.tested, scores.metrics, its_draws, examples.ys)
@@ -254,7 +245,7 @@ def _run_checks(
         checks,
         proofs,
         options.is_asked,
-        promised,
+        options.claims,
         task.fan_charts(net, examples)
         if isinstance(task, Forecasts) and options.shows_rows
         else [],
@@ -307,10 +298,3 @@ def _prove_sample(
     subject = explainer.subject
     rows = explainer.sample(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))
     return prove_rows(net, subject, rows, options.perturbation, options.within, PROOF_SECONDS, 0)
-
-
-def _prove_trained_claims(model: ProofModel) -> list[Guarantee]:
-    """Verify afresh each guarantee that the model was trained to meet, such as monotonicity."""
-    if not (claims := Claims(**trained_claims_of(model.task))):
-        return []
-    return prove_in_turn(prepare_claims(model, claims, None, None, 0), Clock(GUARANTEE_SECONDS))

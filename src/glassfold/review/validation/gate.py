@@ -1,7 +1,6 @@
 """Turns findings into a pass or a failure, for `--fail-on`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 from glassfold.errors import choose
@@ -20,5 +19,7 @@ class Gate:
         gates = {name: Gate(SEVERITIES[: i + 1]) for i, name in enumerate(SEVERITIES)}
         return choose("severity", str(fail_on).casefold(), gates)
 
-    def is_failed_by(self, findings: Iterable[dict[str, Any]]) -> bool:
-        return any(finding["severity"] in self.severities for finding in findings)
+    def applied(self, result: Any) -> Any:
+        """Return a result that has `findings`, with its `failed` set."""
+        is_failed = any(finding["severity"] in self.severities for finding in result.findings)
+        return replace(result, failed=is_failed)

@@ -1,4 +1,4 @@
-"""Writes a report's findings on a model's baselines, guarantees and explanations."""
+"""Writes a report's findings on a model's baselines, robustness and explanations."""
 
 import numpy as np
 
@@ -6,11 +6,10 @@ from glassfold.attribution.checks import Checks
 from glassfold.errors import counted
 from glassfold.ndarrays import Floats
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
-from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.proofs import Proofs
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, normal_p_value
-from glassfold.verification.result import PROVED, REFUTED
+from glassfold.verification.result import REFUTED
 
 _TRIVIAL = {
     "majority": "always giving the same answer",
@@ -45,18 +44,6 @@ def baseline_findings(scores: Evaluation, draws: dict[tuple[str, str], Floats]) 
             message = f"These rows do not show that the model beats {_TRIVIAL[name]}: {both}."
             findings.append(Finding("baseline", [], message, "high"))
     return findings
-
-
-def guarantee_findings(guarantees: list[Guarantee]) -> list[Finding]:
-    def finding(guarantee: Guarantee) -> Finding:
-        trained = f"The model was trained so that {guarantee.claim}"
-        if guarantee.verdict == REFUTED:
-            return Finding("guarantee", [], f"{trained}, but an input breaks that.", "high")
-        return Finding(
-            "guarantee", [], f"{trained}, but that was not proved in the time allowed.", "medium"
-        )
-
-    return [finding(guarantee) for guarantee in guarantees if guarantee.verdict != PROVED]
 
 
 def robustness_findings(proofs: Proofs) -> list[Finding]:
