@@ -117,6 +117,7 @@ def _train(options: Options) -> Model:
             ]
             provenance = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
+        _prepare_checkpoint(options)
         (fitted, trained, history), measure_claims = learn()
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
         origin, policy = provenance.of_network(fitted, trained, setup), measure_claims()
@@ -161,13 +162,16 @@ def _score_round(
     return {name: fitted.score(ys, test.ys, weights=test.weights) for name, ys in answers.items()}
 
 
-def _learn(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
+def _prepare_checkpoint(options: Options) -> None:
     if options.resume and options.checkpoint is None:
         raise GlassfoldError(
             "resume needs a checkpoint: give the folder of the interrupted run as `checkpoint`."
         )
     if options.checkpoint is not None and jax.process_index() == 0:
         make_folder(options.checkpoint)
+
+
+def _learn(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
     if setup.learn is not None:
         return setup.learn()
     results = _fit_candidates(setup, options, variation)
