@@ -113,7 +113,7 @@ PRINTED = {
         "Row 1.*income",
         "medium: .*differ by 'sex': the approval rate is .* for 'male' and .*In the data itself",
         "Its mean went from .*:\n  income +\\+",
-        "decides 'yes' for .*'income' has drifted",
+        "the decision 'yes' goes from .*'income' has drifted",
     ],
     "pytorch": ["largest difference", "Proved", "is proved to move by at most", "Wrote the report"],
     "many-series": ["exponential smoothing", "price on 2025-07-26", "Proved", "Wrote the report"],

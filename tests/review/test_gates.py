@@ -75,7 +75,7 @@ def test_refusals_that_rise_from_33_to_41_in_a_hundred_are_reported(model, kept)
     assert (yes["decision"], yes["rate"]) == ("yes", refused(model, rows))
     assert (yes["training_rate"], yes["rate"]) == pytest.approx((0.33, 0.41), abs=0.02)
     assert no["change"] == pytest.approx(-yes["change"]) and found.scores is None
-    assert kinds(found)["decisions"] in ("medium", "high") and "decides 'yes' for 4" in str(found)
+    assert kinds(found)["decisions"] in ("medium", "high") and "'yes' goes from 3" in str(found)
     assert max(found.columns[0]["psi"], found.predictions["psi"]) < 0.12 and found.drifted == [
         "pay"
     ]
@@ -136,8 +136,8 @@ def test_a_comparison_finds_fault_only_with_the_challenger(model):
     assert worse.compare("column:old", rows, fail_on="high").failed
     stricter = deciding(model, threshold=0.15)
     (finding,) = model.compare(stricter, rows).findings
-    rates = (f"{refused(one, rows):.0%}" for one in (stricter, model))
-    assert "'yes' for {} of the rows, against {}".format(*rates) in finding["message"]
+    rates = (f"{refused(one, rows):.0%}" for one in (model, stricter))
+    assert "'yes' goes from {} (the first model) to {}".format(*rates) in finding["message"]
 
 
 def test_each_command_exits_with_1_at_its_severity(model, tmp_path, monkeypatch, capsys):
@@ -236,9 +236,7 @@ def test_a_report_proves_a_files_claims_or_those_that_the_model_remembers(model,
 
     (file := tmp_path / "claims.toml").write_text(CLAIMS)
     (finding,), table, sums = claims_in(model, claims=file)
-    assert (
-        finding["severity"] == "high" and "is refused' is refuted" in finding["message"]
-    )
+    assert finding["severity"] == "high" and "is refused' is refuted" in finding["message"]
     assert re.search("Deep debt.*>refuted<.*Pay &lt;helps&gt;.*>proved<", table, re.DOTALL)
     assert sums[0] == hashlib.sha256(file.read_bytes()).hexdigest() and "acts on" not in table
     repaired = model.repair(rows := loans(2000, 2), claims=file)

@@ -85,7 +85,6 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             tested_scores=_scores(tested, {}),
             confusion=_confusion(dossier.outcomes, target),
             command=_command(record.origin),
-            is_repaired=any(note.text.startswith("It was repaired") for note in record.notes),
             resamples=RESAMPLES,
             plots=plots,
         )

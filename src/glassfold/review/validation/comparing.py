@@ -271,8 +271,7 @@ def _rate_findings(
     (old, new), target = _old_and_new(scored), scored[0].task.target
     picks = was.classes[3], _as_classes_of(target, becomes.classes)
     changes = changes_between(target, picks[old], picks[new])
-    who = names[new].replace("the ", "The ", names[new].startswith("the "))
-    return rate_findings(target, changes, who, f"for {names[old]}")
+    return rate_findings(target, changes, names[old], names[new])
 
 
 def _as_classes_of(target: Classes, classes: tuple[list[str], Floats, Ints, Ints]) -> Ints:

@@ -92,7 +92,7 @@ class Comparison:
         rows = [[f"{counted(self.rows, 'row')} scored", *self.models, "difference", "95% interval"]]
         for metric, gap in self.differences.items():
             difference, *ends = (
-                figure(x, 3, True) for x in (gap["difference"], *(gap["interval"] or ()))
+                figure(round(x, 14), 3, True) for x in (gap["difference"], *(gap["interval"] or ()))
             )
             scores = (spelt(metric, each[metric]) for each in self.metrics)
             rows.append([title_of(metric), *scores, difference, " to ".join(ends)])

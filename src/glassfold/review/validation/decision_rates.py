@@ -73,7 +73,7 @@ def changes_between(target: Classes, first: Ints, second: Ints) -> list[RateChan
 
 
 def rate_findings(
-    target: Classes, changes: Sequence[RateChange], who: str, against: str
+    target: Classes, changes: Sequence[RateChange], before: str, after: str
 ) -> list[Finding]:
     """Return one finding, on the gravest change. Of two classes, it names the adverse one."""
     if target.outputs == 2:
@@ -83,8 +83,8 @@ def rate_findings(
         Finding(
             "decisions",
             [],
-            f"{who} decides {target.labels[one.label]!r} for {percent(one.after)} of the rows, "
-            f"against {percent(one.before)} {against}.",
+            f"The rate of the decision {target.labels[one.label]!r} goes from "
+            f"{percent(one.before)} ({before}) to {percent(one.after)} ({after}).",
             one.severity,
         )
         for one in sorted(changes, key=lambda one: -abs(one.after - (one.before or 0)))

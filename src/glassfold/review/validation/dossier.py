@@ -63,6 +63,11 @@ class TrainingRecord(NamedTuple):
     profile: Profile | None
     file_checksum: str
 
+    @property
+    def is_repaired(self) -> bool:
+        """If so, it was `tested` on the repair's data, which may hold its training rows."""
+        return any(note.text.startswith("It was repaired") for note in self.notes)
+
 
 class ReportOptions(NamedTuple):
     perturbation: Perturbation | None
@@ -271,7 +276,9 @@ def _overlap_findings(
     here = overlap_findings(
         whole.seen, whole.rows, chance, "test rows" if is_test else f"rows of {source}", sequel
     )
-    return here or overlap_findings(tested.seen, tested.rows, chance, "test rows", SCORED_APART)
+    if here or record.is_repaired:
+        return here
+    return overlap_findings(tested.seen, tested.rows, chance, "test rows", SCORED_APART)
 
 
 def _check_explanations(explainer: Explainer, positions: Ints) -> Checks | None:

@@ -235,7 +235,7 @@ def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data:
         answers = task.answers(net, examples.at(rows))
     if isinstance(task.target, Classes):
         changes = changes_since_training(task.target, profile, decisions(task.target, answers))
-        findings += rate_findings(task.target, changes, "The model", "in training")
+        findings += rate_findings(task.target, changes, "in training", "now")
         result = replace(result, decisions=[one.to_dict(task.target) for one in changes])
     if profile.predictions is not None:
         predicted = prediction_feature(task, answers)
