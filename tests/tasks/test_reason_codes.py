@@ -238,3 +238,9 @@ def test_a_reason_against_the_trend_is_found_with_its_share(favourable):
 def test_reasons_that_follow_the_trend_give_no_finding():
     assert against_the_trend(lender(), loans(seed=2)) == []
     assert against_the_trend(monotone(), loans(seed=2)) == []
+
+
+def test_a_turn_in_a_column_that_has_no_effect_is_no_finding():
+    rows = loans(seed=2, dormant=5.0)
+    rows["bill"] = np.random.default_rng(0).permutation(rows["bill"])
+    assert against_the_trend(lender(5.0), rows) == []

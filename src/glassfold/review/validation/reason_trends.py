@@ -8,16 +8,18 @@ do, since a steep turn among many small values can outweigh all the rest.
 from collections import defaultdict
 
 import numpy as np
+from scipy.special import log_softmax
 
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import silence
-from glassfold.data.schema.targets import Classes
-from glassfold.ndarrays import Floats
+from glassfold.data.schema.targets import UNSEEN, Classes
+from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import (
     Finding,
     binomial_p_value,
     is_beyond_chance,
+    normal_p_value,
     percent,
 )
 from glassfold.review.validation.profile import sample_positions
@@ -33,6 +35,7 @@ _ROWS, _REASONS = 1000, 4  # a notice of refusal usually has up to four
 _WEIGHTY = 0.1  # of the scores of a row's reasons; a lesser reason only fills up the list
 _TOLERATED, _COMMON, _FEWEST = 0.02, 0.1, 5  # two shares of the refusals, and a count of them
 _POINTS, _ROWS_OF_A_CURVE = 25, 80
+_SHUFFLES, _SHUFFLED_ROWS = 4, 10_000
 _LEAST_RISE, _LEAST_SHARE = 0.1, 0.25  # of a trend: in log-odds, and of the fall before it
 
 
@@ -67,6 +70,8 @@ def reason_findings(
         risks, step = curves[:, label] * (-1 if is_against else 1), 1 if direction == LOW else -1
         if (turn := _start_of_rise(points[::step], risks[::step])) is None:
             continue
+        if not is_beyond_chance(_p_of_no_effect(task, net, examples, len(features), place)):
+            continue  # any model finds some turns in a column of noise
         typical = feature.spelt(np.sort(feature.values[refused[rows]])[len(rows) // 2])
         is_rising = (direction == LOW) == (is_against != (target.positive_class in (None, label)))
         message = (
@@ -114,3 +119,22 @@ def _dependence(
     mixed = task.mix_columns(take_rows(examples.xs, each), others, is_taken)
     log_odds = as_explained(task.answers(net, Examples(mixed, None, each)))
     return values[donors], log_odds.reshape(_POINTS, len(rows), -1).mean(axis=1)
+
+
+def _p_of_no_effect(
+    task: Tabular, net: Network, examples: Examples, columns: int, place: int
+) -> float:
+    """Test whether shuffling a column raises the log loss, and return the p-value."""
+    known = np.flatnonzero(examples.ys != UNSEEN)
+    rows = examples.at(known[sample_positions(len(known), _SHUFFLED_ROWS)])
+    count, random = len(rows.keys), np.random.default_rng(0)
+
+    def losses(donors: Ints) -> Floats:
+        is_taken = (np.arange(columns) == place)[None]
+        mixed = task.mix_columns(rows.xs, take_rows(rows.xs, donors), is_taken)
+        logits = task.answers(net, Examples(mixed, None, rows.keys))
+        return -log_softmax(logits, axis=1)[np.arange(count), rows.ys]
+
+    shuffled = np.mean([losses(random.permutation(count)) for _ in range(_SHUFFLES)], axis=0)
+    rises = shuffled - losses(np.arange(count))
+    return float(normal_p_value(rises.mean() * np.sqrt(count) / (rises.std() or np.inf)))
