@@ -126,6 +126,13 @@ def test_a_warm_table_model_compiles_nothing_and_agrees_with_its_compiled_self(n
     np.testing.assert_allclose(alone, ys[:20], rtol=1e-5)
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    customers().to_csv(data := tmp_path_factory.mktemp("direct") / "data.csv", index=False)
+    trained(data, "churn", epochs=1).save(model := data.with_name("model.gf"))
+    return model, data
+
+
 @pytest.mark.parametrize(
     ("command", "spared"),
     [
@@ -134,11 +141,9 @@ def test_a_warm_table_model_compiles_nothing_and_agrees_with_its_compiled_self(n
         ("verify --row 1 --radius 1", "attribution"),
     ],
 )
-def test_a_command_on_a_table_imports_only_what_it_needs(command, spared, tmp_path):
-    customers().to_csv(data := tmp_path / "data.csv", index=False)
-    trained(data, "churn", epochs=1).save(model := tmp_path / "model.gf")
+def test_a_command_on_a_table_imports_only_what_it_needs(command, spared, files):
     name, *flags = command.split()
-    words = [sys.executable, "-X", "importtime", "-m", "glassfold", name, model, data, *flags]
+    words = [sys.executable, "-X", "importtime", "-m", "glassfold", name, *files, *flags]
     done = subprocess.run(words, capture_output=True, text=True)
     loaded = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     unwanted = {f"glassfold.{own}" for own in f"{spared} training tasks.forecast".split()}

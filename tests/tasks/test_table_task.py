@@ -18,7 +18,7 @@ FRESH = customers(200, seed=1)
 
 @pytest.fixture(scope="module")
 def model():
-    return trained(customers(), target="churn")
+    return trained(customers(), target="churn", epochs=30)
 
 
 def test_it_learns_what_the_linear_baseline_cannot(model):
