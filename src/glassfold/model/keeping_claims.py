@@ -39,7 +39,8 @@ class Training(NamedTuple):
         others = [claim.reference.task for claim in claims if claim.reference]
         layouts = [task.layout for task in others if isinstance(task, TableTask)]
         setup = TableTask.set_up(data, options, layouts)
-        assert isinstance(task := setup.task, TableTask)
+        task = setup.task
+        assert isinstance(task, TableTask)
         enforcer = Enforcer(task, data.names, claims, SINGLE)
         orders = _trainable_orders(task, enforcer.relations) if setup.learn else []
         return Training(setup, enforcer, orders)

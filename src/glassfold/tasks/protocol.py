@@ -80,7 +80,7 @@ class Setup:
     candidates: Mapping[str, Network]  # each is trained, and validation chooses one
     recipe: Recipe
     baselines: Mapping[str, Network] = field(default_factory=dict)
-    # If given, it trains in place of the recipe. A table's may be given other roles for its columns.
+    # If given, it trains in place of the recipe. A table's may be given its columns' roles.
     learn: Callable[..., Learnt] | None = None
 
 

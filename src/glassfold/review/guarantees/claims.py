@@ -15,6 +15,7 @@ from glassfold.review.guarantees.regions import ClaimRegion, Group, region_of
 from glassfold.review.guarantees.results import EVERY_RUN, summarise
 from glassfold.review.origin import name_of
 from glassfold.tasks.options import names_in
+from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.spaces.conditions import ColumnCondition, conditions_of
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
@@ -31,8 +32,8 @@ FEW_POINTS = 4096  # of a domain, which can be tried one by one
 _EXACT = "Proved for exact arithmetic: rounding can still swap two nearly equal predictions."
 
 _SAME_STEPS = (
-    "This proof allows for floating-point rounding. It takes a part that two runs share to give the "
-    "same numbers in both."
+    "This proof allows for floating-point rounding. It takes a part that two runs share to give "
+    "the same numbers in both."
 )
 
 
@@ -86,8 +87,8 @@ def prepare_claims(
     if not claims:
         raise GlassfoldError(
             "No claim was given to prove. Give --increasing, --decreasing, --ignores, --range, "
-            "--always, --agrees-with or --claims. Or give DATA with --vary or --radius, to prove that its "
-            "predictions hold when the inputs change."
+            "--always, --agrees-with or --claims. Or give DATA with --vary or --radius, to prove "
+            "that its predictions hold when the inputs change."
         )
     source, proofs = None if data is None else name_of(data), list[Proof]()
     data = None if data is None else model.task.read(data)
@@ -292,6 +293,9 @@ class _ClaimProver:
 
         claim = self._claim("changing " * (len(columns) > 1) + in_prose(columns), 0)
         by_cases = partial(lattice.hardly_moves, variables=places, amount=within or 0)
+        if within is None and self.model.classes:
+            threshold = threshold_log_odds(self.model.classes)
+            by_cases = partial(lattice.keeps_decision, variables=places, threshold=threshold)
         if answer := self._by_cases(region, clock, by_cases):
             return summarise([self.model], claim, region, answer, _SAME_STEPS)
         return self._prove_close(claim, region, ask, within, clock)

@@ -170,7 +170,7 @@ class ProofModel:
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
 
     def to_log_odds(self, chances: tuple[float, float]) -> tuple[float, float]:
-        """Convert a range of one class's probability, whose ends may be infinite, rounding inward."""
+        """Convert a range of one class's probability, rounding its ends inward."""
         low, high = scipy.special.logit(np.clip(chances, 0, 1)).tolist()
         return low + 1e-9, high - 1e-9
 

@@ -25,7 +25,8 @@ from glassfold.ndarrays import Bools, Floats
 from glassfold.review.policy.contradictions import Bound, lowered
 from glassfold.review.policy.distilling import Distilled
 from glassfold.review.policy.grid import Grid, without_idle_axes
-from glassfold.review.policy.rules import Agreement, Limit, Relation, Rule
+from glassfold.review.policy.rules import CLEAR, Agreement, Limit, Relation, Rule
+from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.steps import (
     MOST_LOG_ODDS,
@@ -82,17 +83,19 @@ class Plan:
     @cached_property
     def bounds(self) -> list[Bound]:
         """The floors and caps, each spread along the relations."""
+        return [*map(self._spread, self._unspread_bounds())]
 
+    def _spread(self, bound: Bound) -> Bound:
         def loosen(floors: Floats, relation: Relation) -> Floats:
+            if relation.amount is None and self._outputs == 2:  # only a decision spreads
+                edge = bound.sign * threshold_log_odds(self.task.target)
+                return self._round_up(np.where(floors > edge - CLEAR / 2, edge + CLEAR, -np.inf))
             amount = (relation.amount or 0) * (self._outputs <= 2)
             less = lowered(floors, amount * (1 - 1e-9), self._outputs == 2)
             return np.minimum(self._round_up(less + 1e-13 * np.nan_to_num(abs(less))), floors)
 
-        return [
-            bound._replace(table=self.grid.closure(table, bound.directions(self.relations), loosen))
-            for bound in self._unspread_bounds()
-            for table in [without_idle_axes(self._round_up(bound.table))]
-        ]
+        table, links = self._round_up(bound.table), bound.directions(self.relations)
+        return bound._replace(table=self.grid.closure(without_idle_axes(table), links, loosen))
 
     def _round_up(self, scores: Floats) -> Floats:
         return round_toward(np.asarray(scores), self.dtype, 1).astype(float)

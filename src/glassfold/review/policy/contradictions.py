@@ -17,8 +17,9 @@ from glassfold.errors import GlassfoldError, in_prose
 from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.policy.grid import Grid
-from glassfold.review.policy.rules import Agreement, Limit, Relation, Rule
+from glassfold.review.policy.rules import TINY, Agreement, Limit, Relation, Rule
 from glassfold.review.proofs import cell
+from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.spaces.space import Space
 
 _ROUNDING = 1e-11
@@ -99,10 +100,7 @@ class ContradictionFinder:
         def loosen(floors: Floats, relation: Relation) -> Floats:
             if relation.amount is not None or classes is None:
                 return lowered(floors, relation.amount or 0, bool(classes))
-            edge = (
-                logit(classes.threshold or 0.5) * bound.sign * (1 if classes.positive_class else -1)
-            )
-            edge += 1e-9 * (bound.sign > 0)
+            edge = bound.sign * threshold_log_odds(classes) + TINY
             return np.where((floors >= edge) & self.model.has_odds, edge, -np.inf)
 
         relations = [rule for rule in self.rules if isinstance(rule, Relation)]

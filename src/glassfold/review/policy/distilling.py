@@ -27,7 +27,7 @@ from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.policy.rules import Relation
 from glassfold.review.validation.profile import sample_positions
-from glassfold.tasks.outputs import threshold_offsets
+from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.recoding import pinned
 from glassfold.tasks.table.task import TableTask
@@ -139,7 +139,7 @@ class Distiller:
         """Rows near the threshold count most, since a small error changes their decisions."""
         if self.task.target.outputs != 2:
             return np.ones(len(self._answers))
-        chances = expit(self._answers[:, 0] + np.diff(threshold_offsets(self.task.target))[0])
+        chances = expit(self._answers[:, 0] - threshold_log_odds(self.task.target))
         return 0.1 + 4 * chances * (1 - chances)
 
     def _distil(self, held: frozenset[str], key: tuple[tuple[str, Any], ...]) -> Distilled:

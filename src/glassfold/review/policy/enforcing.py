@@ -131,7 +131,7 @@ class Enforcer:
     def enforce(
         self, learnt: Distilled, xs: Value, known: Sequence[Relation] | None = None
     ) -> tuple[Distilled, Callable[[Sequence[str]], Network], Sequence[Relation]]:
-        """Return a model that is like `learnt` on the rows `xs`, and of which every claim is proved.
+        """Return a model that is like `learnt` on the rows `xs`, with every claim proved.
 
         With it come a function that builds a network with only relations, less those of some
         claims; and those of the `known` relations that `learnt` did keep. Without `known`, short

@@ -13,13 +13,13 @@ from scipy.special import logit
 from glassfold.errors import GlassfoldError
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range
 from glassfold.review.policy.claims import NamedClaim
+from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.spaces.conditions import ColumnCondition, conditions_of
 from glassfold.tasks.spaces.space import Space
 
-_CLEAR = (
-    1e-3  # in log-odds: how far past the threshold a rule puts a score, so that none rounds back
-)
-_TINY = 1e-9
+# In log-odds: how far past the threshold a rule puts a score, so that none rounds back.
+CLEAR = 1e-3
+TINY = 1e-6  # in log-odds: more than the rounding of a threshold
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +97,10 @@ def rules_of(model: ProofModel, space: Space, claim: NamedClaim) -> Iterator[Rul
             yield Limit(*common, label, side * sign, level, built)
     if options.always is not None and classes is not None:
         label, sign = label_and_sign(options.always)
-        threshold = float(logit(classes.threshold or 0.5)) * (1 if classes.positive_class else -1)
+        threshold = threshold_log_odds(classes)
         level = sign * threshold if model.has_odds else float(logit(1 / classes.outputs))
-        built = sign * threshold + _CLEAR
-        # A tie goes to the first class.
-        yield Limit(*common, label, sign, level + _TINY * (sign * label > 0), built, True)
+        built = sign * threshold + CLEAR
+        yield Limit(*common, label, sign, level + TINY * model.has_odds, built, True)
 
 
 def _range_levels(model: ProofModel, low: float, high: float) -> Iterator[tuple[int, float, float]]:
@@ -111,5 +110,5 @@ def _range_levels(model: ProofModel, low: float, high: float) -> Iterator[tuple[
             continue
         level = float(logit(end)) if model.classes else end - model.to_units(0.0)
         if model.target.outputs > 2:
-            as_printed = float(logit(as_printed)) + sign * _CLEAR
+            as_printed = float(logit(as_printed)) + sign * CLEAR
         yield sign, sign * level, sign * as_printed + 1e-13 * abs(as_printed)

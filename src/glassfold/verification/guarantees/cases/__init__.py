@@ -1,1 +1,1 @@
-"""Proofs by cases, for a network that ends in maxima and minima, as one with enforced claims does."""
+"""Proofs by cases, for a network that ends in maxima and minima, as one that keeps claims does."""

@@ -90,7 +90,7 @@ class Forms:
         """Write out sums, the latest first, up to a maximum. Return the form and its split there.
         The atoms that are `kept` stay as they are."""
         while True:
-            atoms = sorted((a for a, _ in form.terms if a not in kept), key=self._position)
+            atoms = sorted((a for a, _ in form.terms if a not in kept), key=self.position)
             for atom in reversed(atoms):
                 if len(atom) > 1 or atom[0] in self.net.contenders:
                     return form, self._split(form, atom)
@@ -100,7 +100,7 @@ class Forms:
             else:
                 return form, None
 
-    def _position(self, atom: Atom) -> tuple[int, int]:
+    def position(self, atom: Atom) -> tuple[int, int]:
         return max(self.net.places[number][0] for number in atom), len(atom)
 
     def _split(self, form: Form, atom: Atom) -> Split:

@@ -30,6 +30,8 @@ from glassfold.verification.result import PROVED
 P = ParamSpec("P")
 _TINY = 1e-30  # a number below this may be flushed to zero, which an exact step does not allow for
 
+_NEAR = 1e-4  # log-odds this far from a threshold stay on their side when it is added to a logit
+
 
 class _MayOverflow(Exception):
     """Raised if a network's outputs have no bounds, so that nothing can be proved of them."""
@@ -61,33 +63,41 @@ def _forms(job: ProofJob, domain: Domain, *networks: EncodedNet) -> list[Forms]:
 @final
 class _Comparison:
     """Proves that a form in one network's values exceeds a form in another's by at most `amount`.
-    If they `are_odds`, their probabilities are compared."""
+    If they `are_odds`, their probabilities are compared. With a `threshold`, it is also enough that
+    the first is below it, or that the second is above it."""
 
     def __init__(
-        self, job: ProofJob, sides: Sequence[Forms], amount: float = 0.0, are_odds: bool = False
+        self,
+        job: ProofJob,
+        sides: Sequence[Forms],
+        amount: float = 0.0,
+        are_odds: bool = False,
+        threshold: float = np.nan,
     ) -> None:
+        self.threshold = threshold
         self.job, self.sides, self.amount, self.are_odds = job, sides, amount, are_odds
         self._holds = functools.cache(self._decide)
 
-    def holds(self, upper: Form, lower: Form) -> bool:
-        return self._holds(upper, lower, True)
+    def holds(self, upper: Form, lower: Form, may_search: bool = True) -> bool:
+        return self._holds(upper, lower, may_search)
 
     def _decide(self, u: Form, v: Form, may_search: bool) -> bool:
-        """`may_search` allows branch and bound, and rewriting what the networks share."""
+        """`may_search` allows branch and bound, which is tried only if all else fails."""
         self.job.clock.check()
         if self._holds(u, v, False) if may_search else self._in_cells(u, v)[1].all():
             return True
-        first, second = self.sides
-        for is_shared_kept in [True, False][: 1 + may_search]:
-            common = dict(u.terms).keys() & dict(v.terms).keys()
-            kept = first.shared if is_shared_kept else common
+        (first, second), kept = self.sides, self.sides[0].shared
+        while True:
             (u, ups), (v, downs) = first.simplified(u, kept), second.simplified(v, kept)
             if self._in_cells(u, v)[1].all():
                 return True
             if ups or downs:
                 break
-        else:
-            return may_search and self._search(u, v)
+            # Open what the networks share one value at a time, so that the sides meet and cancel.
+            unmatched = (dict(u.terms).keys() ^ dict(v.terms).keys()) & kept
+            if not unmatched:
+                return may_search and self._search(u, v)
+            kept -= {max(unmatched, key=first.position)}
 
         def decided(u: Form, v: Form, excess: float = 0.0) -> bool:
             return self._holds(u.plus(excess, Form((), 1.0)), v, may_search)
@@ -96,10 +106,10 @@ class _Comparison:
             return all(decided(case, v) for case in ups.cases)
         if downs and not downs.is_greatest and not downs.is_smooth:
             return all(decided(u, case) for case in downs.cases)
-        if ups and downs and ups.is_smooth and ups[1:] == downs[1:] and not self.are_odds:
-            if len(ups.cases) == len(downs.cases) and all(map(decided, ups.cases, downs.cases)):
-                return True
         ways = list[Callable[[], bool]]()
+        is_paired = ups and downs and ups[1:] == downs[1:] and len(ups.cases) == len(downs.cases)
+        if ups and downs and is_paired and ups.is_smooth and not self.are_odds:
+            ways.append(lambda: all(map(decided, ups.cases, downs.cases)))
         if ups:
             test, more = (all, ups.excess) if ups.is_greatest else (any, 0.0)
             ways.append(lambda: test(decided(case, v, more) for case in ups.cases))
@@ -118,7 +128,8 @@ class _Comparison:
         ends = pairs[0][0].terms_on(u, starts) | pairs[1][0].terms_on(v, starts)
         most, least = greatest(u, ends), -greatest(Form().plus(-1, v), ends)
         if not self.are_odds:
-            return starts, greatest(u.plus(-1, v), ends) <= self.amount, most, least
+            holds = (most < self.threshold - _NEAR) | (least > self.threshold + _NEAR)
+            return starts, holds | (greatest(u.plus(-1, v), ends) <= self.amount), most, least
         holds = scipy.special.expit(most) - scipy.special.expit(least) <= self.amount - 1e-14
         ratios = (c / dict(v.terms)[atom] for atom, c in u.terms if atom in dict(v.terms))
         for tilt in {1.0, *(ratio for ratio in ratios if ratio > 0)}:
@@ -245,12 +256,27 @@ def _stay_close(job: ProofJob, sides: list[Forms], amount: float) -> bool:
 
 
 @_or_false
+def keeps_decision(job: ProofJob, variables: Sequence[int], threshold: float) -> bool:
+    """Prove that changing these variables never changes the class. Of two classes, the second is
+    chosen where its log-odds are above the threshold."""
+    first, second = sides = _two_runs(job, variables)
+    if first.outputs == second.outputs or len(first.outputs) != 2:
+        return first.outputs == second.outputs
+    comparison = _Comparison(job, sides, threshold=threshold)
+    return comparison.holds(first.log_odds(1), second.log_odds(1), may_search=False)
+
+
+def _two_runs(job: ProofJob, variables: Sequence[int]) -> list[Forms]:
+    domain, second = job.domain.with_copies(variables)
+    runs = (on_variables(job.network, run) for run in (np.arange(len(job.domain)), second))
+    return _forms(job, domain, *runs)
+
+
+@_or_false
 def hardly_moves(job: ProofJob, variables: Sequence[int], amount: float) -> bool:
     """Prove that changing these variables moves the only output, or each class's probability, by
     at most `amount`. If that is 0, every output stays exactly as it is."""
-    domain, second = job.domain.with_copies(variables)
-    runs = (on_variables(job.network, run) for run in (np.arange(len(job.domain)), second))
-    sides = _forms(job, domain, *runs)
+    sides = _two_runs(job, variables)
     return sides[0].outputs == sides[1].outputs or (amount > 0 and _stay_close(job, sides, amount))
 
 
