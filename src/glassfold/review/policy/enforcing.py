@@ -14,6 +14,7 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
 from glassfold.core.wiring import graph
+from glassfold.data.notes import note
 from glassfold.data.readers.toml import Entry
 from glassfold.errors import GlassfoldError
 from glassfold.limits import DefaultTimeout
@@ -33,9 +34,14 @@ from glassfold.tasks.table.task import TableTask
 from glassfold.verification.clock import Clock
 from glassfold.verification.result import PROVED, REFUTED
 
-_TO_PROVE = DefaultTimeout(30)  # seconds, for each claim
+_TO_PROVE = DefaultTimeout(20)  # seconds, for each claim
 _TO_SEE_IF_KEPT = DefaultTimeout(2)
 _NARROW = 1e-3  # a clamp of this share of the outputs' spread follows another model's every step
+
+_FOLLOWS_CLOSELY = (
+    "To keep both an `ignores` with `within` and an `agrees_with`, the model follows the other one "
+    "far more closely than was asked. It needs less if the other model ignores the columns wholly."
+)
 
 
 @final
@@ -94,13 +100,19 @@ class Enforcer:
         each = ((rule, run(net, entries)) for rule, net in self._others.items())
         return {r: (np.diff(ys) if self._model.has_odds else ys).reshape(shape) for r, ys in each}
 
+    @property
+    def _has_steps(self) -> bool:
+        return any(not isinstance(r, Relation) or r.amount or r.conditions for r in self.rules)
+
     def _all_plans(self) -> Iterator[Plan]:
         """Yield the ways to build the rules in, the best first."""
         theirs = [precision_of(net) for net in self._others.values() if not self._tabulated]
         has_loose = any(relation.amount for relation in self.relations)
         narrow = _NARROW * getattr(self.task.target, "scale", 1)
-        # A copy of another model must round as that model does.
-        for dtype in dict.fromkeys(theirs or [self._dtype, DOUBLE]):
+        # A copy of another model must round as that model does. Steps for several classes add
+        # logits up, which rounds too much in float32.
+        has_sums = self.task.target.outputs > 2 and self._has_steps
+        for dtype in dict.fromkeys(theirs or [DOUBLE if has_sums else self._dtype, DOUBLE]):
             grid = Grid.of(self._space, self.rules, bool(self._tabulated))
             grid = grid.as_read(self._space, self.task.layout, dtype)
             grid = grid if self._tabulated else grid.merged(self.rules)
@@ -143,12 +155,16 @@ class Enforcer:
             distiller = Distiller(*learnt, xs, keeps)
             for plan in self._plans:
                 if (failure := self._failure(built := plan.build(distiller.keeping))) is None:
+                    if plan.most_amount is not None and plan.most_amount < math.inf:
+                        note(_FOLLOWS_CLOSELY)
                     return built, partial(_without, plan, distiller, trusted or ()), trusted or ()
                 failures.append(failure)
         raise self._refusal(failures[0])
 
     def _keeps(self, net: Network, relation: Relation) -> bool:
         """Tell whether a short proof shows that a network keeps an order or ignores columns."""
+        if relation.direction and self.task.target.outputs > 2 and self._has_steps:
+            return False  # the steps need an order in each logit, which is more than is claimed
         values: dict[str, Any] = {"name": relation.claim}
         if relation.direction:
             values["increasing" if relation.direction > 0 else "decreasing"] = relation.columns
