@@ -106,7 +106,7 @@ def run(count, random):
 
 
 if __name__ == "__main__":
-    runs = int(sys.argv[1]) if sys.argv[1:] else 200
+    runs = int(sys.argv[1]) if sys.argv[1:] else 120
     for count in (100, 1000, 6000):
         alarms = Counter()
         for seed in range(runs):

@@ -70,7 +70,7 @@ def planted(data, folder):
     for name in FAULTS:
         train, test, target = parts(data, name, 0)
         for kind, column, learnt, scored, options in with_faults(name, train, test, target):
-            model = gf.train(learnt, target, test=scored, **options)
+            model = gf.train(learnt, target, test=scored, net="forest", **options)
             found = model.report(scored, folder / "report.html", no_rows=True).findings
             own = [f for f in found if f["kind"] == kind and (not column or column in f["columns"])]
             others = {f["kind"] for f in found} & {"leakage", "overlap", "drift"} - {kind}

@@ -1,5 +1,6 @@
 """Compares two models on the same rows, for `glassfold compare`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -245,7 +246,7 @@ def _score_findings(
     names: list[str],
     scored: list[_Scored],
     metrics: list[dict[str, float]],
-    paired: dict[str, Floats],
+    paired: Mapping[str, Floats],
 ) -> list[Finding]:
     """Return findings if the challenger is worse on the main metric, or at the same costs."""
     (old, new), findings = _old_and_new(scored), []

@@ -200,8 +200,8 @@ def drift_findings(shifts: list[Shift], source: str, comparisons: int) -> list[F
         return findings
     names = [shift.column for shift in slight]
     message = (
-        f"{listed(names, most=6)} are spread a little differently in {source} than in training "
-        f"(PSI {slight[0].psi:.3f} at most)."
+        f"{len(names):,} columns are spread a little differently in {source} than in training: "
+        f"{listed(names, most=6)} (PSI {slight[0].psi:.3f} at most)."
     )
     return [*findings[: -len(slight)], Finding("drift", names, message, "low")]
 

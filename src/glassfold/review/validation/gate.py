@@ -16,7 +16,7 @@ class Gate:
     def of(fail_on: str | None) -> "Gate":
         if fail_on is None:
             return Gate(())
-        gates = {name: Gate(SEVERITIES[: i + 1]) for i, name in enumerate(SEVERITIES)}
+        gates = {str(name): Gate(SEVERITIES[: i + 1]) for i, name in enumerate(SEVERITIES)}
         return choose("severity", str(fail_on).casefold(), gates)
 
     def applied(self, result: Any) -> Any:

@@ -87,11 +87,11 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
     wrong = Measure("error rate", outcomes.is_mistake)
     if not isinstance(target, Classes) or outcomes.classes is None:
         return [wrong]
-    (*_, truths, picks), positive = outcomes.classes, target.positive_class
+    (actual, picks), positive = outcomes.classes[2:], target.positive_class
     if (shown := positive if target.favourable is None else target.favourable) is None:
         return [wrong]
     label, measures = target.labels[shown], list[Measure]()
-    measures.append(Measure(f"share that are {label!r}", truths == shown, is_of_model=False))
+    measures.append(Measure(f"share that are {label!r}", actual == shown, is_of_model=False))
     if target.favourable is not None:
         measures.append(Measure("approval rate", picks == shown, ratios=(_APPROVALS,)))
     else:  # either decision may be the one that people want
@@ -99,8 +99,8 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
         titles = tuple(f"ratio for {one!r}" for one in labels)
         measures.append(Measure(f"share predicted {label!r}", picks == shown, ratios=titles))
     if positive is not None:
-        measures.append(Measure("true positive rate", picks == positive, truths == positive))
-        measures.append(Measure("false positive rate", picks == positive, truths != positive))
+        measures.append(Measure("true positive rate", picks == positive, actual == positive))
+        measures.append(Measure("false positive rate", picks == positive, actual != positive))
     return [*measures, wrong]
 
 

@@ -60,7 +60,7 @@ class _Conditions(NamedTuple):
         """Sum each term over those of `rows` that each condition selects. `terms` are theirs."""
         bins = self.bins[rows]
         totals = [np.bincount(bins, term, self.stops.max()) for term in terms]
-        running = np.pad(np.cumsum(totals, axis=1), [(0, 0), (1, 0)])
+        running = np.pad(np.cumsum(totals, axis=1, dtype=float), [(0, 0), (1, 0)])
         return running[:, self.stops] - running[:, self.starts]
 
     def holds(self, i: int) -> Bools:
@@ -210,7 +210,7 @@ class Search:
 
     def distinct(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Return the first few that are significant even without the rows of those before them."""
-        chosen, is_taken = list[Candidate](), np.False_
+        chosen, is_taken = list[Candidate](), np.zeros(1, bool)
         for candidate in candidates:
             inside = candidate.holds()
             left = np.broadcast_to(~is_taken, inside.shape)

@@ -54,7 +54,9 @@ class WeakSlice(NamedTuple):
 def column_swap(task: Tabular, net: Network, examples: Examples, inputs: list[str]) -> Swap:
     def swap(rows: Ints, others: Ints, columns: list[str]) -> Floats:
         is_taken = np.tile([name in columns for name in inputs], (len(rows), 1))
-        xs = task.mix_columns(*(take_rows(examples.xs, at) for at in (rows, others)), is_taken)
+        xs = task.mix_columns(
+            take_rows(examples.xs, rows), take_rows(examples.xs, others), is_taken
+        )
         return probabilities(task.answers(net, Examples(xs, None, rows)))
 
     return swap
