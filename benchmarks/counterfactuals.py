@@ -56,11 +56,12 @@ def as_typed(row, found):
 
 def measure(given, table, net):
     (refusal, fixed), model = TABLES[table], model_of(given, table, net)
-    _, test, target = parts(given.folder, table, 0)
-    test, runs = test.drop(columns=target), []
-    said = pd.Series(list(model.predict(test)))
+    train, test, target = parts(given.folder, table, 0)
+    # German credit's test rows have too few refusals, so training rows follow them.
+    rows, runs = pd.concat([test, train])[:2000].drop(columns=target), []
+    said = pd.Series(list(model.predict(rows)))
     for i, before in (said if refusal is None else said[said == refusal])[: given.rows].items():
-        row, to = test.iloc[[i]], (before + DOLLARS_MORE, None) if refusal is None else None
+        row, to = rows.iloc[[i]], (before + DOLLARS_MORE, None) if refusal is None else None
         start = time.perf_counter()
         found = model.explain(row, row=1, counterfactual=True, to=to, fixed=fixed)
         run = {"seconds": time.perf_counter() - start, "impossible": found.impossible}
