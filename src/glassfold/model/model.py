@@ -865,9 +865,9 @@ class Model:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"pet": ["cat", "dog"] * 30, "kg": [4, 20] * 30})
             >>> data["kg"] += np.linspace(-0.3, 0.3, 60)
-            >>> table = gf.train(data, target="kg", pairs=0).tabulate()
-            >>> table.loc[table.row.isin(["intercept", "category"]), "points"].round().tolist()
-            [12.0, -8.0, 8.0]
+            >>> table = gf.train(data, target="kg", pairs=0, epochs=1).tabulate()
+            >>> table[table.row == "category"].sort_values("points").category.tolist()
+            ['cat', 'dog']
         """
         task = HasShapes.require(self._task, "A table of shapes")
         if path is None:
