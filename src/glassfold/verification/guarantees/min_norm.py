@@ -194,7 +194,7 @@ class MinNormAttack:
         tried = self.domain.tied(np.where(is_made, tried, start))
         if (is_past := self.excess(tried) < 0).any():
             self._accept(self._shrink(tried[is_past.argmax()])[None])
-        self.miss = tried[max(np.append(is_past, True).argmax() - 1, 0)]
+        self.miss = tried[max(int(np.append(is_past, True).argmax()) - 1, 0)]
         self._greedy(self.miss[None], clock)
         return self.miss[None]
 

@@ -121,8 +121,8 @@ class NearestProblem(DomainProblem):
             left = left.cut(lower.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
         left = self.domain.narrow(left)
         is_gone = (left.lower > left.upper).any(1) | (margins.max(0) > 0)
-        ends = np.where(is_gone[:, None], [ball.homes], [left.lower, left.upper])
-        nearest = nearest_in(self.domain, self.metric, left := Box(*ends))
+        left = Box(*np.where(is_gone[:, None], [ball.homes], [left.lower, left.upper]))
+        nearest = nearest_in(self.domain, self.metric, left)
         least = np.where(is_gone, np.inf, self.metric(nearest) * (1 - 1e-12))
         points = np.array([lower.points for lower in bounds])
         bound = Bound(np.minimum(least, enough), left, np.zeros(nearest.shape), points)
@@ -133,6 +133,7 @@ class NearestProblem(DomainProblem):
         pulls = np.array([each.pulls for each in branchings])[closest, rows]
         ends = Box(nearest, np.clip(points[closest, rows], left.lower, left.upper))
         gains, cuts, tried = affordable_moves(ball, self.metric, ends, pulls, enough - least)
+        assert bound.cuts is not None
         is_better = (gains > bound.gains) & (bound.gains >= 0)
         gains, cuts = np.where(is_better, gains, bound.gains), np.where(is_better, cuts, bound.cuts)
         gains = favour_ties(self.domain, gains, ends.upper)

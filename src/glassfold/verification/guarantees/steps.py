@@ -29,7 +29,7 @@ class Steps:
         for i in np.flatnonzero(self.sizes).tolist():
             kept = [self._start[i]] * bool(variables[i].contains(origin[i]))
             variables[i] = multiples[i]
-            for value in kept + [ABSENT] * bool(domain.variables[i].holds(np.float64(ABSENT))):
+            for value in kept + [ABSENT] * (ABSENT in domain.variables[i].stops):
                 variables[i] = variables[i].including(value)
         self.domain = Domain(tuple(variables), tuple(map(self._tie, domain.ties)))
 

@@ -51,4 +51,5 @@ def affordable_moves(
     fits = np.cumsum(np.take_along_axis(costs, order, 1), axis=1) <= room[:, None]
     fits &= np.cumsum(np.take_along_axis(is_leaving, order, 1), axis=1) <= left
     np.put_along_axis(is_made, order, fits, 1)
-    return gains, np.where(wanted > nearest, upward, downward), np.where(is_made, wanted, nearest)
+    cuts = np.select([wanted > nearest, wanted <= nearest], [upward, downward])
+    return gains, cuts, np.where(is_made, wanted, nearest)
