@@ -74,7 +74,7 @@ def limits_of(step: Network, layout: Layout, far: float) -> Iterator[Limit]:
     table = np.where(table * [-1, 1] >= far, [-np.inf, np.inf], table)
     for i in range(len(axes)):  # values that no limit tells apart are listed together
         table, group = np.unique(table, axis=i, return_inverse=True)
-        groups.append(group.ravel())
+        groups.append(group)
     for case in np.argwhere(np.isfinite(table).any(-1)):
         masks = (group == at for group, at in zip(groups, case, strict=True))
         conditions = [
