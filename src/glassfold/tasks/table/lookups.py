@@ -136,7 +136,7 @@ def _numeric(layout: Layout) -> Iterator[NumberColumn | DateColumn]:
 
 def cuts_in(net: Network, feature: int) -> Floats:
     """Return the numbers just past which any of a network's trees changes, in order."""
-    edges = (forest.trees.edges.get(feature, []) for forest in forests_in(net))
+    edges = (forest.trees.edges.get(feature, np.zeros(0)) for forest in forests_in(net))
     cuts = np.unique(np.concatenate([[], *edges]))
     return cuts[np.abs(cuts) <= _LARGEST_CUT]
 

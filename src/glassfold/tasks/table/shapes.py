@@ -46,7 +46,10 @@ def shapes_of(
     """
     outputs = explained(target, net[1:])
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
-    meaning, knots = outputs.meanings[output], [*map(np.array, terms.knots)]
+    meaning, knots = (
+        outputs.meanings[output] if outputs.meanings else "",
+        [*map(np.array, terms.knots)],
+    )
     numeric = (layout.columns[i] for i in layout.numeric)
     axes = [_number_axis(column, points) for column, points in zip(numeric, knots, strict=True)]
     axes += [_token_axis(column, part) for column in layout.columns for part in token_parts(column)]

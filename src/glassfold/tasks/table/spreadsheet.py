@@ -184,9 +184,9 @@ def _shapes(
     for number, ((i, j), grid) in enumerate(lookups.pairs.items(), len(numbers) + 1):
         name = " × ".join(singles[k].column.name for k in (i, j))
         for first, second in np.ndindex(grid.shape[:2]):
-            at = zip(_OF_PAIRS, (numbers[i], first, numbers[j], second), strict=True)
+            place = zip(_OF_PAIRS, (numbers[i], first, numbers[j], second), strict=True)
             shape = {"shape": number, "column": name, "reads": "pair", "row": "pair"}
-            yield shape | dict(at) | _named(points, grid[first, second])
+            yield shape | dict(place) | _named(points, grid[first, second])
 
 
 def _with_flags_merged(singles: list[Lookup], paired: set[int]) -> dict[int, Lookup]:
