@@ -2,7 +2,7 @@
 
     python benchmarks/forest_proofs.py DATA_FOLDER [peers] [trained] [rows] [--models N ...]
 
-Each solver gets one core and 20 s for a question. Our time is that of the whole call of `gf.verify`.
+Each solver gets one core and 20 s for a question. Our time is that of the whole `gf.verify` call.
 The peers are not installed with glassfold: pip install xgboost dtai-veritas ortools
 """
 
@@ -77,9 +77,8 @@ def ours(model, xs, kind, column):
     result = gf.verify(net, box, claim, timeout=SECONDS)
     seconds = time.perf_counter() - start
     if kind == "order":
-        return {"proved": (0, 0), "refuted": (1, np.inf)}.get(result.verdict, (0, np.inf)) + (
-            seconds,
-        )
+        ends = {"proved": (0, 0), "refuted": (1, np.inf)}.get(result.verdict, (0, np.inf))
+        return *ends, seconds
     widths = (np.ptp(ends) for ends in (result.found_range, result.proved_range))
     return *(result.least_epsilon if kind == "effect" else widths), seconds
 
@@ -213,8 +212,8 @@ def explain_rows(given):
             f"{runs.confirmed.count()} counterfactuals confirmed, and {runs.impossible.sum():.0f} "
             f"proved impossible; median {runs.seconds.median():.2f} s; "
             f"{((runs.share >= 0.95) | (runs.impossible > 0)).mean():.0%} within 5%. Sufficient "
-            f"reasons: median {runs.sufficient.median():.2f} s, most {runs.sufficient.max():.2f} s; "
-            f"{runs.minimal.mean():.0%} minimal.",
+            f"reasons: median {runs.sufficient.median():.2f} s, "
+            f"most {runs.sufficient.max():.2f} s; {runs.minimal.mean():.0%} minimal.",
             flush=True,
         )
 

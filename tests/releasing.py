@@ -120,6 +120,9 @@ def trainings(scratch):
     yield "table-blend", table[["spend", "colour", "churn"]], {"target": "churn"}
     yield "table-forest", table, {"target": "spend", "net": "forest", "increasing": "age"}
     yield "table-threshold", table[:100], {"target": "churn", "net": small, "threshold": 0.3}
+    limit = {"name": "The young stay", "always": "stayed", "where": "age<30"}
+    limited = {"target": "churn", "pairs": 1, "claims": [limit]}
+    yield "table-limits", table[["spend", "colour", "age", "churn"]], limited
 
     forecast = {"target": "sales", "time": "date", "window": 6}
     yield "forecast-hours", sales(90, frequency="h"), forecast | {"horizon": 3, "net": "lstm"}

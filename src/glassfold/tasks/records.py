@@ -39,7 +39,7 @@ PLACES = {
     "roles": "tasks.table.roles.Roles",
     "trees": "tasks.table.old_trees.OldTrees",
     "intervals": "tasks.table.intervals.ConformalIntervals",
-    "step": "tasks.table.steps.Step",
+    "claim_step": "tasks.table.steps.Step",
     "terms": "tasks.table.shapes.Terms",
 }
 _TAGS = {f"glassfold.{place}": tag for tag, place in PLACES.items()}

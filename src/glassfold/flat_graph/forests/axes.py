@@ -116,7 +116,7 @@ class UnorderedAxis(GridAxis):
         return first & second
 
     def is_empty(self, conditions: Conditions) -> Bools:
-        return ~conditions.any(1)
+        return np.asarray(~conditions.any(1))
 
     def overlaps(self, conditions: Conditions, low: int, high: int) -> Bools:
         cells = np.arange(self.cells)

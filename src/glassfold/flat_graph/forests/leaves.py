@@ -184,9 +184,9 @@ def _conditions(
         splits = np.flatnonzero(trees.features == feature)
         lefts = trees.left[splits]
         own[i][lefts], own[i][lefts + 1] = axes[i].sides(trees, splits, bins)
-    for splits in trees.levels[1:]:
-        children = (trees.left[splits, None] + np.arange(2)).ravel()
-        parents = np.repeat(splits, 2)
+    for level in trees.levels[1:]:
+        children = (trees.left[level, None] + np.arange(2)).ravel()
+        parents = np.repeat(level, 2)
         for i, each in own.items():
             each[children] = axes[i].intersect(each.take(children, 0), each.take(parents, 0))
     return own

@@ -69,7 +69,7 @@ class Trees:
         shapes = [a.shape for a in (*counts, self.missing_left, self.cuts)]
         if not (
             all(a.dtype.kind == "i" for a in counts)
-            and (self.missing_left.dtype, self.cuts.dtype) == (bool, float)
+            and (self.missing_left.dtype.name, self.cuts.dtype.name) == ("bool", "float64")
             and shapes == [(self.sizes.size,)] * 2 + [(nodes,)] * 3 + [(self.cut_counts.sum(),)]
             and self.sizes.min(initial=1) > 0 < self.sizes.sum() == nodes
             and min(self.outputs.min(), self.features.min() + 1, self.cut_counts.min()) >= 0
@@ -187,7 +187,8 @@ class Trees:
     @cached_property
     def _ranked_cuts(self) -> tuple[dict[int, Floats], Ints]:
         features, ranks = np.repeat(self.features, self.cut_counts), np.zeros(len(self.cuts), int)
-        edges = {int(feature): np.zeros(0) for feature in np.unique(self.features[~self.is_leaf])}
+        read = np.unique(self.features[~self.is_leaf]).tolist()
+        edges: dict[int, Floats] = {feature: np.zeros(0) for feature in read}
         order = np.argsort(features, kind="stable")
         for feature, at in zip(edges, np.split(order, features[order].searchsorted([*edges]))[1:]):  # noqa: B905
             edges[feature], ranks[at] = np.unique(self.cuts[at], return_inverse=True)

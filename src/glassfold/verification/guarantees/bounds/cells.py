@@ -76,7 +76,8 @@ class CellGrid:
         for i in reversed(exact):
             self._nodes.update(network.graph.nodes[i].sources if i in self._nodes else ())
         variables = domain.variables
-        firsts, lasts = (self.features([each[end] for each in variables]) for end in (0, 1))
+        firsts = self.features([each.starts for each in variables])
+        lasts = self.features([each.stops for each in variables])
         jumps = self._find_jumps([*map(self._crossings, readings, firsts, lasts)])
         starts = [np.union1d(v.starts, its) for v, its in zip(variables, jumps, strict=True)]
         features = zip(readings, self.features(starts), strict=True)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -130,7 +130,7 @@ class DomainForests:
         return bool(self.nodes)
 
     def _place(
-        self, forest: ForestSum, origins: Ints, placed: Mapping[tuple[object, ...], Placement]
+        self, forest: ForestSum, origins: Ints, placed: Mapping[Any, Placement]
     ) -> Placements:
         placements, known = {}, {self._name(each): i for i, each in enumerate(self._derived)}
         for feature, edges in forest.trees.edges.items():
@@ -307,7 +307,7 @@ class DomainForests:
         """Bound how the outputs change as a variable steps from a cell of each box to the next."""
         cells, jumps = self.cells_of(parts), list[Box]()
         steps = self._steps(cells, variable)
-        for block, (forest, (run,)) in enumerate(self._blocks):  # type: ignore[misc]
+        for block, (forest, (run,)) in enumerate(self._blocks):
             own = self._leaves(block, variable).interval(steps, len(forest.bias))
             # If a forest that this one reads may jump too, anything within the box may follow.
             read = (
