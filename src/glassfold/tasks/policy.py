@@ -49,7 +49,7 @@ class Policy:
         ]
         for name, effect in self.effects.items():
             counts = (effect[key] for key in ("acts_on", "changed_decisions"))
-            cost = "about " * effect["is_estimate"] + figure(round(effect["cost"], 6), 2)
+            cost = "about " * effect["is_estimate"] + _spelt(effect["cost"], first["metric"])
             table.append([name, *("trained in" if n is None else f"{n:,}" for n in counts), cost])
         is_quantity = first["metric"] == "rmse"
         return aligned([line[:2] + line[2 + is_quantity :] for line in table])
@@ -71,6 +71,10 @@ class Policy:
             for i, (name, task, columns) in enumerate(saved["references"])
         }
         return Policy(tuple(saved["claims"]), references, dict(saved["effects"]))
+
+
+def _spelt(cost: float, metric: str) -> str:
+    return figure(cost) if metric == "rmse" else f"{cost:z.4f}".replace("-", "−")
 
 
 NO_POLICY = Policy()
