@@ -20,6 +20,7 @@ from glassfold.core.semantics import direct
 from glassfold.data.readers.tables import read_parts
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.tasks.table.networks.embeddings import blockwise
+from glassfold.tasks.table.steps import constant
 
 
 def straight(random):
@@ -102,7 +103,12 @@ def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
 def test_each_rule_is_in_that_law_or_reads_a_token():
     kinds = {type(node) for _, node in nodes(straight(np.random.default_rng(0)))}
     untried = {kind.kind for kind in set(direct.KINDS) - kinds if issubclass(kind, Primitive)}
-    assert untried == {"embedding", "one_hot", "forest"}  # a forest has laws of its own
+    assert untried == {"embedding", "one_hot", "zeros", "forest"}  # a forest has laws of its own
+
+
+def test_a_constant_runs_without_compiling():
+    net = gf.graph(lambda x: x + constant([1.5, -2.0])).init(gf.Array(2))
+    assert direct.work_per_row(net) < np.inf and net([1.0, 1.0]).tolist() == [2.5, -1.0]
 
 
 def test_a_constant_near_overflow_is_not_taken_as_unknown():

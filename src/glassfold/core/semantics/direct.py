@@ -32,7 +32,7 @@ _ENTRY_COST = 8  # of one inner value, in multiplications
 KINDS = (
     *(Chain, Parallel, Graph, Named, Frozen, Dense, Conv, Embedding),
     *(Pointwise, Product, Max, Softmax, Forest),
-    *(affine.OneHot, affine.Rescale, affine.Add, affine.Sum, affine.Dropout),
+    *(affine.OneHot, affine.Rescale, affine.Add, affine.Sum, affine.Dropout, affine.Zeros),
     *(routing.Take, routing.Reshape, routing.Broadcast, routing.Concat),
 )
 
@@ -77,7 +77,7 @@ def _runs_directly(node: Any) -> bool:
     if isinstance(node, affine.Rescale):  # the graph takes a constant near overflow as unknown
         most = np.finfo(SINGLE).max / 4
         return all(np.all(abs(part.array) < most) for part in (node.scale, node.shift))
-    return isinstance(node, KINDS)
+    return isinstance(node, KINDS) and (type(node) is not affine.Zeros or type(node.cod) is Array)
 
 
 @final

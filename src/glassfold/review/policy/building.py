@@ -43,7 +43,7 @@ from glassfold.verification.specifications import log_odds_room
 _USED = 0.98  # the share of a tolerance that a clamp uses. The rest is for rounding
 _TILTS = 1.0, 1 / 3, 3.0  # the slopes of the lines that follow a band of probabilities in log-odds
 _MOST_GROUPS = 4  # of regions that each get a network of their own
-Keeping = Callable[[Sequence[Relation]], Distilled]
+Keeping = Callable[[Sequence[Relation], bool], Distilled]
 
 
 @final
@@ -125,12 +125,12 @@ class Plan:
         """Return a network that keeps the rules, given networks that keep relations exactly."""
         groups = self._groups
         everywhere = (r for r in self.relations if all(r in kept for kept in groups))
-        base = keeping(common := [relation for relation in everywhere if not relation.amount])
+        base = keeping(common := [relation for relation in everywhere if not relation.amount], True)
         steps = list[tuple[Step, Adjustment]]()
         if others := [relation for relation in self.relations if relation not in common]:
             columns = dict.fromkeys(column for relation in others for column in relation.columns)
             step = Step(tuple(dict.fromkeys(relation.claim for relation in others)), tuple(columns))
-            steps.append((step, self._relating(base.net, keeping)))
+            steps.append((step, self._relating(tuple(common), base.net, keeping)))
         steps += [
             (Step((rule.claim,)), self._agreeing(rule, net))
             for rule, net in self.others.items()
@@ -175,7 +175,7 @@ class Plan:
                 groups[both] = cells | groups.get(both, False)
         return groups
 
-    def _relating(self, base: Network, keeping: Keeping) -> Adjustment:
+    def _relating(self, common: tuple[Relation, ...], base: Network, keeping: Keeping) -> Adjustment:
         """Return the step that gives each group of cells a score that keeps its relations."""
 
         def adjust(score: Wire, features: Wire, row: Any) -> Wire:
@@ -183,7 +183,7 @@ class Plan:
 
             @cache
             def exactly(relations: tuple[Relation, ...]) -> Wire:
-                net = keeping(relations).net
+                net = base if relations == common else keeping(relations, False).net
                 if id(net) not in scores:
                     scores[id(net)] = score_of(net(row))
                 return scores[id(net)]

@@ -35,12 +35,20 @@ from glassfold.tasks.table.trees.binning import Binned
 from glassfold.tasks.table.trees.boosting import HistogramBooster, Output
 from glassfold.tasks.table.trees.forests import TWO_LOGITS, on_one_core
 
-_FEWEST_ROWS, _MOST_ROWS = 4000, 20_000  # to learn from. Fewer are filled up with mixed rows
+_FEWEST_ROWS = 4000  # to learn from. Fewer are filled up with mixed rows
 _MIXED = 0.2  # the share of a mixed row's columns that come from other rows
-_ROUNDS = 120
 _AT_ONCE = 2048  # rows
 # For each column to hold, the direction of each raw output in it. Where that is 0, it is ignored.
 Directions = Mapping[str, tuple[int, ...]]
+
+
+class Effort(NamedTuple):
+    most_rows: int
+    rounds: int
+
+
+# To keep a model's score takes far less than to keep its every decision.
+FOR_SCORE, FOR_DECISIONS = Effort(6000, 40), Effort(30_000, 200)
 
 
 class Distilled(NamedTuple):
@@ -69,15 +77,17 @@ class Distiller:
         teacher: Network,
         xs: Value,
         keeps: Callable[[Network, Relation], bool],
+        effort: Effort,
     ) -> None:
-        self.task, self.teacher, self.layout, self._keeps = task, teacher, task.layout, keeps
-        self._rows = entries_of(xs)[sample_positions(len(xs[0]), _MOST_ROWS)]
+        self.task, self.teacher, self.layout, self._effort = task, teacher, task.layout, effort
+        self._rows = entries_of(xs)[sample_positions(len(xs[0]), effort.most_rows)]
         self._units = 1 if task.target.outputs == 2 else task.target.outputs
         self._pinned, self._distilled = cache(self._pin), cache(self._distil)
         self._is_kept = cache(lambda held, relation: keeps(self._pinned(held), relation))
 
-    def keeping(self, relations: Sequence[Relation]) -> Distilled:
-        """Return a network that keeps each order, and wholly ignores each other's columns."""
+    def keeping(self, relations: Sequence[Relation], is_base: bool) -> Distilled:
+        """Return a network that keeps each order, and wholly ignores each other's columns. A
+        model's base network stays additive if it can."""
         held, more = frozenset[str](), True
         while more:
             loose = (each for each in relations if not held.issuperset(each.columns))
@@ -90,7 +100,9 @@ class Distiller:
             for column in relation.columns:
                 directions[column] = signs * (directions.get(column, signs) == signs)
         key = tuple(sorted((column, tuple(signs.tolist())) for column, signs in directions.items()))
-        return self._distilled(held, key) if held else Distilled(self.task, self.teacher)
+        has_order = any(directions[column].any() for column in held)
+        is_additive = is_base and self.task.terms is not None and not has_order
+        return self._distilled(held, key, is_additive) if held else Distilled(self.task, self.teacher)
 
     @cached_property
     def _typical(self) -> Floats:
@@ -142,7 +154,7 @@ class Distiller:
         chances = expit(self._answers[:, 0] - threshold_log_odds(self.task.target))
         return 0.1 + 4 * chances * (1 - chances)
 
-    def _distil(self, held: frozenset[str], key: tuple[tuple[str, Any], ...]) -> Distilled:
+    def _distil(self, held: frozenset[str], key: tuple[tuple[str, Any], ...], is_additive: bool) -> Distilled:
         directions, parts, task = dict(key), self._pinned_parts(held), self.task
         residuals = self._answers - self._scores(self._pinned(held))
         if task.average is not None:
@@ -150,8 +162,7 @@ class Distiller:
             fixed = run(parts["network"][0], self._rows[:1]).reshape(task.average.array.shape)
             average = np.where(is_held[:, None], fixed, task.average.array)
             task = replace(task, average=Fixed(average.astype(task.average.array.dtype)))
-        if task.terms is not None and not any(any(directions[column]) for column in held):
-            # An additive network has lost whole terms, and stays additive without trees.
+        if is_additive:  # it has lost whole terms, and only their mean is put back
             mean = np.average(residuals, 0, self._weights)
             shift = mean * TWO_LOGITS if task.target.outputs == 2 else mean
             net = parts["network"]
@@ -174,7 +185,7 @@ class Distiller:
         # The bins come from real rows alone, so that their edges give no row away.
         binned = Binned.of(run(features, self._rows), unordered.tolist())
         bins = np.take_along_axis(binned.bins, self._sources[:, owners], 0)
-        trees, biases, rounds = [], [], max(30, _ROUNDS // self._units)
+        trees, biases, rounds = [], [], max(30, self._effort.rounds // self._units)
         for unit, ys in enumerate(residuals.T):
             read = replace(binned, bins=bins * ~(is_named & (signs[:, unit] == 0))[None])
             scale = float(ys.std()) or 1.0
@@ -190,8 +201,6 @@ class Distiller:
 
 
 def _sum(parts: Mapping[str, Network]) -> Network:
-    first, *others = (named(name, net) for name, net in parts.items())
-    if not others:
-        return next(iter(parts.values()))
-    total = graph(lambda row: sum((other(row) for other in others), first(row)))
-    return total.init(first.dom, dtype=precision_of(first))
+    terms, first = [named(name, net) for name, net in parts.items()], next(iter(parts.values()))
+    total = graph(lambda row: sum(term(row) for term in terms))
+    return total.init(first.dom, dtype=precision_of(first)) if terms[1:] else first

@@ -23,7 +23,7 @@ from glassfold.tasks.table.trees.boosting import HistogramBooster
 from glassfold.tasks.table.trees.forests import TWO_LOGITS
 
 _MOST_ROWS = 100_000
-_PROXY_ROWS, _PROXY_ROUNDS = 10_000, 40
+_PROXY_ROWS, _PROXY_ROUNDS = 10_000, 25
 _NOTICEABLE = 1e-5  # of a probability, or of a quantity's standard deviation
 
 

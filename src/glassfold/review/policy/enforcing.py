@@ -25,7 +25,7 @@ from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.policy.building import Plan
 from glassfold.review.policy.claims import NamedClaim, prepare_named, prove_named
 from glassfold.review.policy.contradictions import ContradictionFinder, name_claims, show_row
-from glassfold.review.policy.distilling import Distilled, Distiller, run
+from glassfold.review.policy.distilling import FOR_DECISIONS, FOR_SCORE, Distilled, Distiller, run
 from glassfold.review.policy.grid import Grid
 from glassfold.review.policy.rules import Agreement, Relation, Rule, rules_of
 from glassfold.tasks.table.recoding import reading
@@ -135,7 +135,7 @@ class Enforcer:
             return apart
         blank, failures = Distilled(self.task, self._model.net), list[Guarantee]()
         for i, plan in enumerate(apart):
-            if (failure := self._failure(plan.build(lambda _: blank))) is None:
+            if (failure := self._failure(plan.build(lambda *_: blank))) is None:
                 return apart[i:]
             failures.append(failure)
         raise self._refusal(failures[0])
@@ -146,13 +146,13 @@ class Enforcer:
         """Return a model that is like `learnt` on the rows `xs`, with every claim proved.
 
         With it come a function that builds a network with only relations, less those of some
-        claims; and those of the `known` relations that `learnt` did keep. Without `known`, short
-        proofs find out which it keeps.
+        claims; and those of the `known` relations that `learnt` did keep. Without `known` it is a
+        repair, and short proofs find out which it keeps.
         """
         failures = list[Guarantee]()
         for trusted in known, list[Relation]():
             keeps = self._keeps if trusted is None else lambda _, rule, kept=trusted: rule in kept
-            distiller = Distiller(*learnt, xs, keeps)
+            distiller = Distiller(*learnt, xs, keeps, FOR_DECISIONS if known is None else FOR_SCORE)
             for plan in self._plans:
                 if (failure := self._failure(built := plan.build(distiller.keeping))) is None:
                     if plan.most_amount is not None and plan.most_amount < math.inf:

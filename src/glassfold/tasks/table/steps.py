@@ -68,10 +68,10 @@ def with_steps(
     """Return the network that runs `base`, and then adjusts its score by each step in turn."""
     if not steps:
         return base.astype(dtype)
-    first, has_odds = named(_BASE, base), base.cod == Array(2)
+    parts, has_odds = [named(_BASE, base), named("features", features)], base.cod == Array(2)
 
     def start(row: Any) -> Any:
-        return score_of(first(row)), features(row), row
+        return score_of(parts[0](row)), parts[1](row), row
 
     def layer(step: Step, adjust: Adjustment) -> Any:
         return named(step.name, graph(lambda *state: (adjust(*state), *state[1:])))
