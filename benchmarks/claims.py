@@ -107,14 +107,18 @@ def margins(model, claim, rows, others):
 
 
 def free_columns(claim):
-    return claim.get("ignores") or [claim[key] for key in ("increasing", "decreasing") if key in claim]
+    return claim.get("ignores") or [
+        claim[key] for key in ("increasing", "decreasing") if key in claim
+    ]
 
 
 def breaches(model, claim, data, random):
     """Count the rows that break a claim. Each round starts from the last one's nearest misses."""
     starts, broken, free = data[inside(data, claim)], 0, free_columns(claim)
     for _ in range(ROUNDS):
-        rows = mutated(starts.sample(4 * ROWS, replace=True, random_state=random), data, random, 0.2)
+        rows = mutated(
+            starts.sample(4 * ROWS, replace=True, random_state=random), data, random, 0.2
+        )
         others = rows.assign(**mutated(rows[free], data[free], random, 1.0))
         kept = np.flatnonzero(inside(rows, claim) & inside(others, claim))[:ROWS]
         each = margins(model, claim, rows.iloc[kept], others.iloc[kept])

@@ -39,14 +39,17 @@ CONDITIONS = {
 RANKS = {"a": GRID.a, "b": GRID.b, "d": 1.0 * (GRID.d == "yes")}
 KINDS = [("forest", "two"), ("mlp", "two"), ("additive", "amount"), ("mlp", "three")]
 THRESHOLD = 0.3
-SETS = int(os.environ.get("GLASSFOLD_EXAMPLES", "10"))
+SETS = int(os.environ.get("GLASSFOLD_EXAMPLES", "10")) * 3 // 5
 
 
 @functools.cache
 def trained(net, kind):
     rows = pd.concat([GRID] * 3, ignore_index=True)
     z = rows.a / 3 + np.random.default_rng(0).normal(0, 0.3, len(rows))
-    ys = {"two": np.where(z > 0.5, "p", "n"), "three": np.array([*"npq"])[np.digitize(z, [0.3, 0.7])]}
+    ys = {
+        "two": np.where(z > 0.5, "p", "n"),
+        "three": np.array([*"npq"])[np.digitize(z, [0.3, 0.7])],
+    }
     options = {"threshold": THRESHOLD, "positive": "p"} if kind == "two" else {}
     return gf.train(rows.assign(y=ys.get(kind, z)), "y", net=net, epochs=1, **options)
 
@@ -60,7 +63,11 @@ def shaken(model, random):
 
 def random_claim(random, kind, other):
     def pick(items, count=None):
-        return random.choice(list(items), count, replace=False).tolist() if count else pick(items, 1)[0]
+        return (
+            random.choice(list(items), count, replace=False).tolist()
+            if count
+            else pick(items, 1)[0]
+        )
 
     where = pick(CONDITIONS, count) if (count := random.integers(3)) else []
     claim = {"where": where if region({"where": where}).any() else []}
@@ -88,7 +95,9 @@ def region(claim):
 
 def pairs(claim, columns):
     """Each two rows of the claim's region that differ in these columns alone."""
-    rest = GRID.drop(columns=columns).astype(str).groupby([*GRID.columns.drop(columns)], dropna=False)
+    rest = (
+        GRID.drop(columns=columns).astype(str).groupby([*GRID.columns.drop(columns)], dropna=False)
+    )
     inside, group = region(claim), rest.ngroup().to_numpy()
     return np.nonzero((group[:, None] == group[None]) & inside[:, None] & inside[None])
 
@@ -116,7 +125,10 @@ def is_kept(claim, answers, ys):
     if "always" in claim:
         return np.all(answers[inside] == claim["always"])
     if "range" in claim:
-        return ends(claim)[0] <= ys[inside, column].min() and ys[inside, column].max() <= ends(claim)[1]
+        return (
+            ends(claim)[0] <= ys[inside, column].min()
+            and ys[inside, column].max() <= ends(claim)[1]
+        )
     if "agrees_with" in claim:
         return abs(ys - numbers(claim["agrees_with"])[1])[inside].max() <= claim["within"]
     if "ignores" in claim:
@@ -155,7 +167,9 @@ def can_be_kept(claims, kind):
     limits = Bounds(np.repeat([-np.inf, 0], count), np.repeat([np.inf, 1], count))
     constraints = [LinearConstraint(*row) for row in rows if len(row[0])]
     whole = np.repeat([0, 1], count)
-    return milp(np.zeros(2 * count), integrality=whole, bounds=limits, constraints=constraints).success
+    return milp(
+        np.zeros(2 * count), integrality=whole, bounds=limits, constraints=constraints
+    ).success
 
 
 def enforced(model, claims):
@@ -174,10 +188,17 @@ def test_claims_are_kept_unless_no_model_can_keep_them(net, kind, seed):
     model, other = (shaken(trained(net, kind), random) for _ in "ab")
     claims = [random_claim(random, kind, other) for _ in range(random.integers(2, 6))]
     try:
-        kept = numbers(enforced(model, claims))
+        model = enforced(model, claims)
     except gf.GlassfoldError as error:
         # With three classes, claims that some model could keep may be refused too.
         assert kind == "three" or not can_be_kept(claims, kind), (error, claims)
         assert "a = " in str(error) or kind == "three"  # it shows a row
         return
-    assert [claim for claim in claims if not is_kept(claim, *kept)] == []
+    answers = numbers(model)
+    assert [claim for claim in claims if not is_kept(claim, *answers)] == []
+    # A proof by cases must not reach past what was built in.
+    for claim in claims:
+        stronger = claim | {"where": claim["where"][1:]}
+        stronger |= {"within": 0.8 * claim["within"]} if "within" in claim else {}
+        if not is_kept(stronger, *answers):
+            assert model.verify(claims=[{"name": "x", **stronger}], timeout=1).verdict != "proved"

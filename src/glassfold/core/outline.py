@@ -73,7 +73,8 @@ def title_of(node: Network) -> str:
         case Unfold():
             return f"unfold, {node.length} steps"
         case Forest():
-            return f"forest, {counted(len(node.trees), 'tree')}, {node.trees.leaf_count:,} leaves"
+            leaves = "leaf" if node.trees.leaf_count == 1 else "leaves"
+            return f"forest, {counted(len(node.trees), 'tree')}, {node.trees.leaf_count:,} {leaves}"
         case Chain():
             return "chain" if node.links else "identity"
     return node.label

@@ -63,7 +63,7 @@ class Training(NamedTuple):
 
         def policy() -> Policy:
             names = [claim.name for claim in enforcer.claims]
-            estimates = estimate_costs(fitted, setup.train, [o for o in known if o.claim in names])
+            estimates = estimate_costs(fitted, setup.folded, [o for o in known if o.claim in names])
             added = [*dict.fromkeys(r.claim for r in enforcer.relations if r not in known)]
             effects = measure_effects(built, added, without, names, setup.test, estimates)
             return policy_of(enforcer.claims, effects)
@@ -119,7 +119,7 @@ def repair(
         # What an earlier run built into the base network costs nothing more, but did cost that.
         earlier = model.policy.effects
         kept = (c.name for c in claims_of(model.policy) if c.values in (m.values for m in merged))
-        effects |= {n: earlier[n] for n in kept if n in added and not effects[n]["acts_on"]}
+        effects |= {n: dict(earlier[n]) for n in kept if n in added and not effects[n]["acts_on"]}
         (task, net), policy = built, policy_of(merged, effects)
     repaired = model._replace(task=task, net=net, policy=policy)
     return _with_new_predictions(repaired, examples)

@@ -82,6 +82,7 @@ class Setup:
     baselines: Mapping[str, Network] = field(default_factory=dict)
     # If given, it trains in place of the recipe. A table's may be given its columns' roles.
     learn: Callable[..., Learnt] | None = None
+    folded: Any = None  # a table's rows in folds, if `learn` trains on those
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,7 @@ def _conditions(
     for feature, (i, bins) in placements.items():
         if i not in own:
             own[i] = np.tile(axes[i].whole(), (len(trees.features), 1))
-        splits = np.flatnonzero(trees.features == feature)
+        splits: Ints = np.flatnonzero(trees.features == feature)
         lefts = trees.left[splits]
         own[i][lefts], own[i][lefts + 1] = axes[i].sides(trees, splits, bins)
     for level in trees.levels[1:]:

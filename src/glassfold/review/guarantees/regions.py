@@ -64,7 +64,7 @@ def region_of(
     if not len(space.numbers):
         space = narrowed(space, conditions)
         named = dict.fromkeys([*(c.column for c in conditions), *free])
-        each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
+        each = space.described(named | dict.fromkeys(space.columns))
         heading = f"{WHOLE}{where}" + f", in {space.scope}" * bool(space.scope)
         return ClaimRegion.whole(space, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column in free])

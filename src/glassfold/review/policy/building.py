@@ -41,7 +41,11 @@ from glassfold.tasks.table.task import TableTask
 from glassfold.verification.specifications import log_odds_room
 
 _USED = 0.98  # the share of a tolerance that a clamp uses. The rest is for rounding
-_TILTS = 1.0, 1 / 3, 3.0  # the slopes of the lines that follow a band of probabilities in log-odds
+_TILTS = [
+    1.0,
+    1 / 3,
+    3.0,
+]  # the slopes of the lines that follow a band of probabilities in log-odds
 _MOST_GROUPS = 4  # of regions that each get a network of their own
 Keeping = Callable[[Sequence[Relation], bool], Distilled]
 
@@ -167,7 +171,7 @@ class Plan:
         for relation, reach in zip(self.relations, reached, strict=True):
             halves = (((*k, relation), c & reach, k, c & ~reach) for k, c in groups.items())
             pairs = (pair for each in halves for pair in (each[:2], each[2:]))
-            groups = {kept: cells for kept, cells in pairs if cells.any()}  # type: ignore[misc, union-attr]
+            groups = {kept: cells for kept, cells in pairs if cells.any()}
             while len(groups) > _MOST_GROUPS:  # the two with most relations keep those of both
                 first, second = sorted(groups, key=len)[-2:]
                 cells = groups.pop(first) | groups.pop(second)
@@ -175,7 +179,9 @@ class Plan:
                 groups[both] = cells | groups.get(both, False)
         return groups
 
-    def _relating(self, common: tuple[Relation, ...], base: Network, keeping: Keeping) -> Adjustment:
+    def _relating(
+        self, common: tuple[Relation, ...], base: Network, keeping: Keeping
+    ) -> Adjustment:
         """Return the step that gives each group of cells a score that keeps its relations."""
 
         def adjust(score: Wire, features: Wire, row: Any) -> Wire:

@@ -7,7 +7,7 @@ it. With one score, some function keeps all the rules if and only if no floor sp
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 from scipy.special import expit, logit
@@ -52,7 +52,7 @@ def name_claims(names: Sequence[str]) -> str:
     return f"claim{'s' * (len(names) > 1)} {in_prose(map(repr, names))}"
 
 
-def show_row(row: Mapping[str, object]) -> str:
+def show_row(row: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} = {cell(value)}" for name, value in row.items())
 
 
@@ -114,7 +114,7 @@ class ContradictionFinder:
             # A floor on one class is a cap on another, since their probabilities add up to 1.
             if (floor.label == other.label) == (other.sign > 0):
                 continue
-            gaps = floor.table + other.table
+            gaps: Floats = floor.table + other.table
             gaps = np.where(gaps > _ROUNDING * np.nan_to_num(abs(floor.table)) + 1e-14, gaps, 0)
             if _both_decide(floor, other):
                 gaps = 1.0 * (self.grid.region(floor.rule) & self.grid.region(other.rule))

@@ -102,7 +102,9 @@ class Distiller:
         key = tuple(sorted((column, tuple(signs.tolist())) for column, signs in directions.items()))
         has_order = any(directions[column].any() for column in held)
         is_additive = is_base and self.task.terms is not None and not has_order
-        return self._distilled(held, key, is_additive) if held else Distilled(self.task, self.teacher)
+        return (
+            self._distilled(held, key, is_additive) if held else Distilled(self.task, self.teacher)
+        )
 
     @cached_property
     def _typical(self) -> Floats:
@@ -154,7 +156,9 @@ class Distiller:
         chances = expit(self._answers[:, 0] - threshold_log_odds(self.task.target))
         return 0.1 + 4 * chances * (1 - chances)
 
-    def _distil(self, held: frozenset[str], key: tuple[tuple[str, Any], ...], is_additive: bool) -> Distilled:
+    def _distil(
+        self, held: frozenset[str], key: tuple[tuple[str, Any], ...], is_additive: bool
+    ) -> Distilled:
         directions, parts, task = dict(key), self._pinned_parts(held), self.task
         residuals = self._answers - self._scores(self._pinned(held))
         if task.average is not None:

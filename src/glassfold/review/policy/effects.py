@@ -1,8 +1,7 @@
 """Measures what each claim does to a model: on how many rows it acts, and what it costs."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,12 @@ from glassfold.review.policy.rules import Relation
 from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.table.learning import table_trees
 from glassfold.tasks.table.steps import stages_of
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.table.trees.boosting import HistogramBooster
-from glassfold.tasks.table.trees.forests import TWO_LOGITS
+from glassfold.tasks.table.trees.forests import TWO_LOGITS, TableTrees
 
 _MOST_ROWS = 100_000
-_PROXY_ROWS, _PROXY_ROUNDS = 10_000, 25
 _NOTICEABLE = 1e-5  # of a probability, or of a quantity's standard deviation
 
 
@@ -82,22 +79,19 @@ def _changes(task: TableTask, before: Floats, after: Floats) -> np.ndarray:
 
 
 def estimate_costs(
-    task: TableTask, train: Examples, orders: Sequence[Relation]
+    task: TableTask, trees: TableTrees, orders: Sequence[Relation]
 ) -> dict[str, float]:
-    """Estimate what each order that was trained in cost, by cross-validating a few boosted trees
-    with and without it. To train the model itself again for each would take too long."""
-    layout, rows = task.layout, train.at(sample_positions(len(train.ys), _PROXY_ROWS))
-    trees = table_trees(task.target, layout, rows, rows.at(np.arange(0)), None, 0)
+    """Estimate what each order that was trained in cost, from the held-out scores of the boosting
+    baseline with and without it. To train the model itself again for each would take too long."""
     claims = [*dict.fromkeys(order.claim for order in orders)]
+    names = [task.layout.names[i] for i in task.layout.numeric]
 
-    def losses() -> Iterator[float]:
-        for count in range(len(claims) + 1 if claims else 0):
-            held = {order.columns[0] for order in orders if order.claim in claims[:count]}
-            names = (layout.names[i] for i in layout.numeric)
-            directions = [task.roles.direction(name) * (name in held) for name in names]
-            proxy = replace(trees, may_learn_held=False, directions=directions)
-            zs = proxy.boost(HistogramBooster, lambda *_: None, _PROXY_ROUNDS).held_out
-            outputs = zs * TWO_LOGITS[None] if task.target.outputs == 2 else zs
-            yield _loss(task, outputs, rows.at(proxy.held))[1]
+    def loss(count: int) -> float:
+        held = {order.columns[0] for order in orders if order.claim in claims[:count]}
+        directed = trees.directed([task.roles.direction(name) * (name in held) for name in names])
+        zs = directed.boost(HistogramBooster, lambda *_: None).held_out
+        outputs = zs * TWO_LOGITS[None] if task.target.outputs == 2 else zs
+        return _loss(task, outputs, trees.rows.at(trees.held))[1]
 
-    return {name: b - a for name, (a, b) in zip(claims, itertools.pairwise(losses()), strict=True)}
+    losses = map(loss, range(len(claims) + 1 if claims else 0))
+    return {name: b - a for name, (a, b) in zip(claims, itertools.pairwise(losses), strict=True)}

@@ -73,8 +73,8 @@ class Enforcer:
         for kind, columns in self.task.trained_claims().items():
             for column in columns if kind != "ignores" else ():
                 if not any(claim.states(kind, column) for claim in self.claims):
-                    values = {"name": f"--{kind} {column}", kind: [column]}
-                    yield NamedClaim(Entry(values, values["name"]), values)
+                    values = {"name": (name := f"--{kind} {column}"), kind: [column]}
+                    yield NamedClaim(Entry(values, name), values)
 
     def _embedded(self) -> Iterator[tuple[Agreement, Network]]:
         """Yield each other model's network, as it takes our rows and gives our units."""

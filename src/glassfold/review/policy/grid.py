@@ -54,7 +54,7 @@ class Axis:
     def meeting(self, rule: Rule) -> Bools:
         """Tell which cells have a value that meets the rule's conditions on this column."""
         each = [c.holds(self.firsts) for c in rule.conditions if c.column == self.column]
-        return self.covers[:, np.all(each, 0)].any(1) if each else np.ones(1, bool)
+        return np.asarray(self.covers[:, np.all(each, 0)].any(1) if each else [True])
 
     def merged(self, rules: Sequence[Rule]) -> "Axis":
         """Join the cells that no rule tells apart, unless they have an order."""
@@ -168,7 +168,9 @@ class Grid:
             at, varying = len(nodes) - 1, (i for i in cells if np.any(part != part.take([0], i)))
             if (i := next(varying, None)) is None:
                 return at
-            feature, cuts, of_bins = self.axes[i].split or Split(0, table, table)
+            split = self.axes[i].split
+            assert split is not None
+            feature, cuts, of_bins = split
             halves = np.array_split(np.arange(len(cells[i])), 2)
             is_first = np.isin(of_bins, cells[i][halves[0]])
             sides = (grow(part.take(half, i), cells | {i: cells[i][half]}) for half in halves)
@@ -179,7 +181,8 @@ class Grid:
             return at
 
         grow(table, {i: np.arange(size) for i, size in enumerate(table.shape) if size > 1})
-        return DecisionTree(*map(np.array, zip(*nodes, strict=True)))._replace(sets=sets)
+        arrays: Any = map(np.array, zip(*nodes, strict=True))
+        return DecisionTree(*arrays)._replace(sets=sets)
 
 
 def _checked(tables: list[np.ndarray]) -> list[np.ndarray]:

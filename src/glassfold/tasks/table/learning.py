@@ -79,8 +79,7 @@ def train_bagged(trees: TableTrees, roles: Roles, options: Options) -> TrainedEn
     name, target, layout, rows = bagged_name(options), trees.target, trees.layout, trees.rows
     if not isinstance(target, Classes) and (ys := clip_outliers(target, rows.ys)) is not rows.ys:
         trees = replace(trees, rows=(rows := replace(rows, ys=ys)))
-    if any(of_numbers := [roles.direction(layout.names[i]) for i in layout.numeric]):
-        trees = replace(trees, directions=of_numbers)
+    trees = trees.directed(of_numbers := [roles.direction(layout.names[i]) for i in layout.numeric])
     with progress_bar(options.progress if jax.process_index() == 0 else False) as show:
         if name == "forest":
             return train_forest(trees, options.epochs, show)

@@ -14,7 +14,7 @@ import numpy as np
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
 from glassfold.core.composition import in_series
 from glassfold.core.primitives.affine import OneHot
-from glassfold.core.primitives.weighted import Embedding, precision_of
+from glassfold.core.primitives.weighted import Embedding, precision_of, token_count
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type, atoms, map_atoms
 from glassfold.core.wiring import Wire, graph, record
@@ -43,8 +43,8 @@ def _run(net: Network, x: Any) -> Any:
         return record(net, (x,))
     match net:
         case Embedding() | OneHot():
-            is_own = x.codes[:, None] == np.arange(net.dom.count)[None]  # type: ignore[union-attr]
-            rows = np.asarray(net.table)[x.codes] if isinstance(net, Embedding) else 1.0 * is_own
+            table = net.table if isinstance(net, Embedding) else np.eye(token_count(net.dom))
+            rows = np.asarray(table)[x.codes]
             return constant(rows[0]) if x.token is None else lookup(rows)(x.token)
         case Named() | Frozen():
             return _run(net.body, x)

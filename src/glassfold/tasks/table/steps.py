@@ -42,7 +42,7 @@ class Step:
 def greatest(*wires: Wire) -> Wire:
     if len(wires) == 1:
         return wires[0]
-    return reduce("max", axis=0)(reshape(len(wires), -1)(concat(wires)))  # type: ignore[no-any-return]
+    return reduce("max", axis=0)(reshape(len(wires), -1)(concat(wires)))
 
 
 def least(*wires: Wire) -> Wire:
@@ -59,7 +59,7 @@ def score_of(outputs: Wire) -> Wire:
 
 def constant(values: Any) -> Wire:
     """Return a wire that always carries this vector."""
-    return record(Zeros((), Array(len(values))), ((),)) + np.asarray(values, float)  # type: ignore[no-any-return]
+    return record(Zeros((), Array(len(values))), ((),)) + np.asarray(values, float)
 
 
 def with_steps(

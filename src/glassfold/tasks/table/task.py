@@ -131,7 +131,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             )
             return Setup(task, train, validation, test, {head.name: net}, setting_up.RECIPE, rivals)
         learn = functools.partial(task._train_bagged, trees, options)
-        return Setup(task, train, validation, test, {}, setting_up.RECIPE, rivals, learn)
+        return Setup(task, train, validation, test, {}, setting_up.RECIPE, rivals, learn, trees)
 
     def with_baselines(
         self,

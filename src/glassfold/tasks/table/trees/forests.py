@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, final
 
@@ -70,6 +70,13 @@ class TableTrees:
     may_learn_held: bool = True  # false if the held-out rows are only for validation
     directions: Sequence[int] = ()  # of the first features, for the quantity or the positive class
     _boosted: dict[tuple[type[Booster], int], Part] = field(default_factory=dict, init=False)
+    _directed: dict[tuple[int, ...], "TableTrees"] = field(default_factory=dict, init=False)
+
+    def directed(self, directions: Sequence[int]) -> "TableTrees":
+        """Return the same rows with these `directions`, and with any trees that they have grown."""
+        if not any(directions):
+            return self
+        return self._directed.setdefault(tuple(directions), replace(self, directions=directions))
 
     @cached_property
     def _folds(self) -> list[Fold]:

@@ -155,7 +155,8 @@ class _Comparison:
             network, limits = first.network_of(above), self._raised(least)
         else:
             network, limits = second.network_of(Form().plus(-1, below)), self._raised(-most)
-        holds, limits = (np.broadcast_to(a, [*map(len, starts.values())]) for a in (holds, limits))
+        shape = [*map(len, starts.values())]
+        holds, limits = np.broadcast_to(holds, shape), np.broadcast_to(limits, shape)
         claims = (
             (specifications.score_between(np.ones(1), -np.inf, limit), ~holds & (limits == limit))
             for limit in np.unique(limits[~holds]).tolist()

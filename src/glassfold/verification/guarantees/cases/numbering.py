@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Table(NamedTuple):
 
     starts: Mapping[int, Floats]  # for each of its variables in order, where each cell starts
     values: Floats  # with an axis for each variable
+
+    @property
+    def contents(self) -> Hashable:
+        return *self.starts, *(each.tobytes() for each in (*self.starts.values(), self.values))
 
     def on(self, starts: Mapping[int, Floats]) -> Floats:
         """Return its values on a finer grid, with an axis of length 1 for each other variable."""
@@ -116,33 +120,21 @@ class NumberedNet:
     def _visit(self, i: int, node: Operation) -> tuple[Ints, Box]:
         if exact := self._as_exact(i, node):
             self._exact[i], values = exact, exact.at_ends.astype(float)
-            keys = zip(
-                exact.owners.tolist(),
-                exact.copied.tolist(),
-                map(bytes, values.T.copy() + 0.0),
-                strict=True,
-            )
+            contents = map(bytes, values.T.copy() + 0.0)  # which turns −0 into 0
+            keys = zip(exact.owners.tolist(), exact.copied.tolist(), contents, strict=True)
             box = Box(values.min(0)[None], values.max(0)[None])
             return self._numbered(keys), self.graph.rounding.checked(box)
-        xs, boxes = ([each[s] for s in node.sources] for each in (self.numbers, self.boxes))
+        xs, boxes = [self.numbers[s] for s in node.sources], [self.boxes[s] for s in node.sources]
         box = node.interval(boxes, self.graph.rounding)
         if isinstance(node, GatherOp):
             return node.evaluate(xs), box  # type: ignore[arg-type, return-value]
         if isinstance(node, MaxOp):
             return self._number_maxima(node, xs[0], boxes[0]), box
         if isinstance(node, ForestOp) and (tables := self._tabulate(node)):
-            keys = (
-                tuple(
-                    map(np.ndarray.tobytes, [np.array([*t.starts]), *t.starts.values(), t.values])
-                )
-                for t in tables
-            )
-            numbers, ends = (
-                self._numbered(keys),
-                ([end(t.values) for t in tables] for end in (np.min, np.max)),
-            )
+            numbers = self._numbered(table.contents for table in tables)
             self.tables.update(zip(numbers.tolist(), tables, strict=True))
-            return numbers, Box(*(np.array([end]) for end in ends))
+            ranges = np.array([(table.values.min(), table.values.max()) for table in tables])
+            return numbers, Box(*ranges.T[:, None])
         if (is_scaled := exact_scalings(node)).any():
             ends = np.sort([node.evaluate([end]) for end in (boxes[0].lower, boxes[0].upper)], 0)
             box = box.cut(Box(*np.where(is_scaled, ends, np.nan)))
@@ -160,8 +152,8 @@ class NumberedNet:
         xs = [self._exact[source] for source in node.sources]
         at_ends, none = node.run([x.at_ends for x in xs]), np.zeros(node.size, int)
         if isinstance(node, GatherOp):
-            owners, _, copied = (node.evaluate(each) for each in zip(*xs, strict=True))
-            return _OfOneVariable(owners, at_ends, copied)  # type: ignore[arg-type]
+            gathered: Any = [node.evaluate(each) for each in zip(*xs, strict=True)]
+            return _OfOneVariable(*gathered)
         if isinstance(node, LookupOp):
             return _OfOneVariable(
                 xs[0].owners.repeat(node.size // len(node.entries)), at_ends, none
@@ -220,11 +212,11 @@ class NumberedNet:
                 *(getattr(weights, f.name) for f in fields(weights)[1:]),
             ]
             if isinstance(weights, Diagonal | IdentityMap):
-                xs = [*xs, np.broadcast_to(weights.weight, node.size), node.bias]  # type: ignore[list-item]
+                xs = [*xs, np.broadcast_to(weights.weight, node.size), node.bias]
                 return self._number_entrywise(kind, xs)
             kind += [weights.weight.shape, weights.weight.tobytes(), node.bias.tobytes()]
         elif isinstance(node, ActivationOp | ProductOp):
-            return self._number_entrywise([*kind, type(getattr(node, "function", None))], xs)
+            return self._number_entrywise([*kind, id(getattr(node, "function", None))], xs)
         elif isinstance(node, ForestOp):
             forest = node.forest
             kind += [forest.trees, forest.values.tobytes(), forest.bias.tobytes()]
