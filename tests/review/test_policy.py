@@ -134,7 +134,7 @@ def test_a_contradiction_is_refused_before_training_with_a_row(monkeypatch):
         gf.train(loans(), "y", positive="bad", increasing="late", claims=claims, epochs=1)
     message = str(refusal.value)
     assert "'A', 'B' and '--increasing late'" in message and "Sex" not in message
-    assert "job = cook" in message and ("late = 3" in message or "late = 4" in message)
+    assert "late = 1, job = cook" in message
 
 
 def test_rules_that_meet_at_a_number_both_hold_beside_it():

@@ -19,7 +19,7 @@ from glassfold.review.policy.enforcing import Enforcer
 from glassfold.review.policy.rules import Relation
 from glassfold.review.validation.profile import Profile
 from glassfold.tasks.options import Options
-from glassfold.tasks.policy import NO_POLICY, Policy, Reference
+from glassfold.tasks.policy import Policy, Reference
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.table.networks.mlp import RECIPE
 from glassfold.tasks.table.roles import with_threshold
@@ -107,22 +107,33 @@ def repair(
         task = replace(task, target=with_threshold(task.target, threshold, costs))
     given = [] if claims is None else read_claims(claims, load)
     merged = [*{claim.name: claim for claim in claims_of(model.policy) + given}.values()]
-    net, policy = base_of(model.net, task.steps), NO_POLICY
-    task = replace(task, steps=())
     examples = replace(task, is_exact=True).examples(data)
-    if merged:
-        enforcer = Enforcer(task, model.origin.columns, merged, precision_of(net))
-        built, without, _ = enforcer.enforce(Distilled(task, net), examples.xs)
-        names = [claim.name for claim in merged]
-        added = [*dict.fromkeys(relation.claim for relation in enforcer.relations)]
-        effects = measure_effects(built, added, without, names, examples, {})
-        # What an earlier run built into the base network costs nothing more, but did cost that.
-        earlier = model.policy.effects
-        kept = (c.name for c in claims_of(model.policy) if c.values in (m.values for m in merged))
-        effects |= {n: dict(earlier[n]) for n in kept if n in added and not effects[n]["acts_on"]}
-        (task, net), policy = built, policy_of(merged, effects)
-    repaired = model._replace(task=task, net=net, policy=policy)
+    repaired = model._replace(task=task)
+    repaired = _keeping(repaired, task, merged, examples) if merged else repaired
     return _with_new_predictions(repaired, examples)
+
+
+def _keeping(
+    model: ModelParts, task: TableTask, claims: Sequence[NamedClaim], examples: Examples
+) -> ModelParts:
+    """Build the steps anew on the model's base network."""
+    base = Distilled(replace(task, steps=()), base_of(model.net, task.steps))
+    enforcer = Enforcer(base.task, model.origin.columns, claims, precision_of(base.net))
+    earlier, now = (
+        [c.values for c in each if c.values.keys() & {"increasing", "decreasing", "ignores"}]
+        for each in (claims_of(model.policy), claims)
+    )
+    # What was learnt for the same relations stays, or a new threshold would move every prediction.
+    known = enforcer.relations if earlier == now else None
+    if known and task.steps and task.steps[0].columns:
+        enforcer.reuse(task.steps[0], model.net[1])
+    built, without, kept = enforcer.enforce(base, examples.xs, known)
+    added = [*dict.fromkeys(each.claim for each in enforcer.relations if each not in kept)]
+    effects = measure_effects(built, added, without, [c.name for c in claims], examples, {})
+    # A claim that is built in already costs nothing more, but it did cost something.
+    unchanged = (values["name"] for values in earlier if values in now)
+    effects |= {n: dict(model.policy.effects[n]) for n in unchanged if not effects[n]["acts_on"]}
+    return model._replace(task=built.task, net=built.net, policy=policy_of(claims, effects))
 
 
 def _with_new_predictions(model: ModelParts, examples: Examples) -> ModelParts:

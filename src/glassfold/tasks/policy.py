@@ -44,15 +44,20 @@ class Policy:
             return ""
         first = next(iter(self.effects.values()))
         metric = first["metric"] if first["metric"] == "accuracy" else first["metric"].upper()
-        table = [
-            [f"On {first['rows']:,} rows", "acts on", "changed decisions", f"cost in {metric}"]
-        ]
+        table = [["claim", "rows tried", "acts on", "changed decisions", f"cost in {metric}"]]
         for name, effect in self.effects.items():
             counts = (effect[key] for key in ("acts_on", "changed_decisions"))
             cost = "about " * effect["is_estimate"] + _spelt(effect["cost"], first["metric"])
-            table.append([name, *("trained in" if n is None else f"{n:,}" for n in counts), cost])
+            table.append(
+                [
+                    name,
+                    f"{effect['rows']:,}",
+                    *("trained in" if n is None else f"{n:,}" for n in counts),
+                    cost,
+                ]
+            )
         is_quantity = first["metric"] == "rmse"
-        return aligned([line[:2] + line[2 + is_quantity :] for line in table])
+        return aligned([line[:3] + line[3 + is_quantity :] for line in table])
 
     @property
     def networks(self) -> dict[str, Network]:

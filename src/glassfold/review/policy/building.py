@@ -57,6 +57,7 @@ class Plan:
 
     An agreement is a clamp around the network in `others`, or if it is in `tabulated`, a floor and
     a cap at every point. With `most_amount`, a clamp is no wider than that, and has no tilt.
+    `relating` is the step that keeps the relations, if it has been built before.
     """
 
     task: TableTask
@@ -66,6 +67,7 @@ class Plan:
     others: Mapping[Agreement, Network]
     tabulated: Mapping[Agreement, Floats]
     most_amount: float | None = None
+    relating: tuple[Step, Network] | None = None
 
     @property
     def _outputs(self) -> int:
@@ -130,8 +132,10 @@ class Plan:
         groups = self._groups
         everywhere = (r for r in self.relations if all(r in kept for kept in groups))
         base = keeping(common := [relation for relation in everywhere if not relation.amount], True)
-        steps = list[tuple[Step, Adjustment]]()
-        if others := [relation for relation in self.relations if relation not in common]:
+        steps = list[tuple[Step, Adjustment | Network]]()
+        if self.relating is not None:
+            steps.append(self.relating)
+        elif others := [relation for relation in self.relations if relation not in common]:
             columns = dict.fromkeys(column for relation in others for column in relation.columns)
             step = Step(tuple(dict.fromkeys(relation.claim for relation in others)), tuple(columns))
             steps.append((step, self._relating(tuple(common), base.net, keeping)))

@@ -29,7 +29,7 @@ from glassfold.review.policy.distilling import FOR_DECISIONS, FOR_SCORE, Distill
 from glassfold.review.policy.grid import Grid
 from glassfold.review.policy.rules import Agreement, Relation, Rule, rules_of
 from glassfold.tasks.table.recoding import reading
-from glassfold.tasks.table.steps import constant
+from glassfold.tasks.table.steps import Step, constant
 from glassfold.tasks.table.task import TableTask
 from glassfold.verification.clock import Clock
 from glassfold.verification.result import PROVED, REFUTED
@@ -139,6 +139,10 @@ class Enforcer:
                 return apart[i:]
             failures.append(failure)
         raise self._refusal(failures[0])
+
+    def reuse(self, step: Step, layer: Network) -> None:
+        """Try first to keep the relations by a step of an earlier network, which has the same."""
+        self._plans = [replace(plan, relating=(step, layer)) for plan in self._plans] + self._plans
 
     def enforce(
         self, learnt: Distilled, xs: Value, known: Sequence[Relation] | None = None

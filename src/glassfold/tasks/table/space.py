@@ -198,12 +198,17 @@ def _reader_of(column: Column, other: Column) -> Callable[..., _ReadColumn]:
 
 
 def _entries(
-    column: Column, place: int, tokens: Any, fields: list[Field], ties: list[Tie]
+    column: Column,
+    place: int,
+    tokens: Any,
+    fields: list[Field],
+    ties: list[Tie],
+    parts: dict[Any, int],
 ) -> tuple[list[Entry], list[Entry]]:
     """Return a column's numeric and categorical network inputs, as functions of domain variables.
 
     A date's month, weekday and hour are appended to `fields`, and `ties` gains the rules that
-    compute them from the date.
+    compute them from the date. `parts` has the places of those that were appended.
     """
     field = fields[place]
     if isinstance(column, CategoryColumn):
@@ -221,10 +226,12 @@ def _entries(
     per_day = DAY / field.seconds
     of_calendar: list[Entry] = []
     for part, (count, reach) in enumerate(_CALENDAR[: 2 + column.has_hours]):
-        of_calendar.append((len(fields), np.asarray))
-        function = functools.partial(_calendar_part, column, per_day, part)
-        ties.append(Tie(len(fields), (place,), function, reach * per_day))
-        fields.append(Field(column.name, Variable.among(range(count)), is_shown=False))
+        if (key := (place, part, column.median)) not in parts:  # two models may share one
+            parts[key] = len(fields)
+            function = functools.partial(_calendar_part, column, per_day, part)
+            ties.append(Tie(len(fields), (place,), function, reach * per_day))
+            fields.append(Field(column.name, Variable.among(range(count)), is_shown=False))
+        of_calendar.append((parts[key], np.asarray))
     return [(place, lambda x: _days(column, per_day, x) - column.median)], of_calendar + flags
 
 
@@ -282,11 +289,9 @@ def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
         reads.append(read(columns, cells, typical))
         sources |= {r: (len(reads) - 1, t) for r, t in zip(readers, reads[-1].tokens, strict=True)}
     fields, ties, random = [read.field for read in reads], list[Tie](), np.random.default_rng(0)
+    entries = functools.partial(_entries, fields=fields, ties=ties, parts={})
     encoders = tuple(
-        _encoder(
-            layout,
-            [_entries(c, *sources[model, i], fields, ties) for i, c in enumerate(layout.columns)],
-        )
+        _encoder(layout, [entries(c, *sources[model, i]) for i, c in enumerate(layout.columns)])
         for model, (layout, _) in enumerate(models)
     )
     values = [r.values if tables else random.choice(r.values, TYPICAL_ROWS) for r in reads]

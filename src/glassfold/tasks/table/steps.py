@@ -63,7 +63,10 @@ def constant(values: Any) -> Wire:
 
 
 def with_steps(
-    base: Network, features: Network, steps: Sequence[tuple[Step, Adjustment]], dtype: Float
+    base: Network,
+    features: Network,
+    steps: Sequence[tuple[Step, Adjustment | Network]],
+    dtype: Float,
 ) -> Network:
     """Return the network that runs `base`, and then adjusts its score by each step in turn."""
     if not steps:
@@ -73,7 +76,9 @@ def with_steps(
     def start(row: Any) -> Any:
         return score_of(parts[0](row)), parts[1](row), row
 
-    def layer(step: Step, adjust: Adjustment) -> Any:
+    def layer(step: Step, adjust: Adjustment | Network) -> Any:
+        if isinstance(adjust, Network):  # a step of an earlier network
+            return adjust
         return named(step.name, graph(lambda *state: (adjust(*state), *state[1:])))
 
     def finish(score: Wire, *_: Any) -> Wire:
