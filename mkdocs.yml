@@ -19,6 +19,7 @@ nav:
       - how-to/trees.md
       - how-to/explain.md
       - how-to/prove.md
+      - how-to/policy.md
       - how-to/review.md
       - how-to/share.md
       - how-to/scale.md
@@ -39,6 +40,7 @@ nav:
       - reference/images-and-text.md
       - reference/explanations.md
       - reference/proofs.md
+      - reference/claims.md
       - reference/reports.md
       - reference/importing.md
       - reference/forests.md
