@@ -123,6 +123,10 @@ def trainings(scratch):
     limit = {"name": "The young stay", "always": "stayed", "where": "age<30"}
     limited = {"target": "churn", "pairs": 1, "claims": [limit]}
     yield "table-limits", table[["spend", "colour", "age", "churn"]], limited
+    tiny = table[["spend", "colour", "churn"]], "churn"
+    trained(*tiny, net=small, epochs=1).save(scratch / "earlier.gf")
+    near = {"name": "Near the earlier one", "agrees_with": scratch / "earlier.gf", "within": 0.1}
+    yield "table-agreement", tiny[0], {"target": "churn", "net": small, "claims": [near]}
 
     forecast = {"target": "sales", "time": "date", "window": 6}
     yield "forecast-hours", sales(90, frequency="h"), forecast | {"horizon": 3, "net": "lstm"}

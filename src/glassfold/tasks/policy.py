@@ -46,18 +46,13 @@ class Policy:
         metric = first["metric"] if first["metric"] == "accuracy" else first["metric"].upper()
         table = [["claim", "rows tried", "acts on", "changed decisions", f"cost in {metric}"]]
         for name, effect in self.effects.items():
-            counts = (effect[key] for key in ("acts_on", "changed_decisions"))
-            cost = "about " * effect["is_estimate"] + _spelt(effect["cost"], first["metric"])
-            table.append(
-                [
-                    name,
-                    f"{effect['rows']:,}",
-                    *("trained in" if n is None else f"{n:,}" for n in counts),
-                    cost,
-                ]
-            )
+            counts = (effect[key] for key in ("rows", "acts_on", "changed_decisions"))
+            cost = _spelt(effect["cost"], first["metric"]) + "*" * effect["is_estimate"]
+            table.append([name, *("trained in" if n is None else f"{n:,}" for n in counts), cost])
         is_quantity = first["metric"] == "rmse"
-        return aligned([line[:3] + line[3 + is_quantity :] for line in table])
+        lines = aligned([line[:3] + line[3 + is_quantity :] for line in table])
+        has_estimate = any(effect["is_estimate"] for effect in self.effects.values())
+        return lines + "\n* An estimate: what the order costs the boosting baseline." * has_estimate
 
     @property
     def networks(self) -> dict[str, Network]:

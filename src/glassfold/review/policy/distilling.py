@@ -29,14 +29,16 @@ from glassfold.review.policy.rules import Relation
 from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
+from glassfold.tasks.table.networks.bagging import Fold
 from glassfold.tasks.table.recoding import pinned
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.table.trees.binning import Binned
-from glassfold.tasks.table.trees.boosting import HistogramBooster, Output
+from glassfold.tasks.table.trees.boosting import HistogramBooster, Output, boost
 from glassfold.tasks.table.trees.forests import TWO_LOGITS, on_one_core
 
 _FEWEST_ROWS = 4000  # to learn from. Fewer are filled up with mixed rows
 _MIXED = 0.2  # the share of a mixed row's columns that come from other rows
+_ONE_HELD_IN = 7
 _AT_ONCE = 2048  # rows
 # For each column to hold, the direction of each raw output in it. Where that is 0, it is ignored.
 Directions = Mapping[str, tuple[int, ...]]
@@ -190,12 +192,15 @@ class Distiller:
         binned = Binned.of(run(features, self._rows), unordered.tolist())
         bins = np.take_along_axis(binned.bins, self._sources[:, owners], 0)
         trees, biases, rounds = [], [], max(30, self._effort.rounds // self._units)
+        # Without early stopping, the trees would learn each row's ignored values by heart.
+        is_held = np.arange(len(bins)) % len(self._rows) % _ONE_HELD_IN == 0
+        fold = Fold(np.flatnonzero(~is_held | is_held.all()), np.flatnonzero(is_held))
         for unit, ys in enumerate(residuals.T):
             read = replace(binned, bins=bins * ~(is_named & (signs[:, unit] == 0))[None])
             scale = float(ys.std()) or 1.0
             output = Output(read, ys / scale, False, self._weights, signs[:, unit], 0)
             with on_one_core():
-                grown, bias = HistogramBooster(output, np.arange(len(ys)), rounds).trees(rounds)
+                grown, bias, _ = boost(HistogramBooster, output, [fold], rounds, refits=False)
             trees += [tree._replace(values=tree.values * scale, output=unit) for tree in grown]
             biases.append(bias * scale)
         net = features >> Forest.of(len(owners), *Trees.of(trees, LARGEST), np.array(biases), dtype)
