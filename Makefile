@@ -8,11 +8,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # It runs apart from the other laws, since it has a number of terms of its own.
 SOUNDNESS := tests/verification/test_soundness.py
 # These train whole models, start processes or run peers.
-SLOW := $(addprefix tests/, test_dependencies.py test_docs.py cli/test_cli.py training/test_scaling.py \
-	$(addprefix formats/test_, from_torch.py pretrained.py) layers/test_transformer.py \
+SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py \
+	cli/test_cli.py training/test_scaling.py layers/test_transformer.py \
+	$(addprefix formats/test_, from_torch.py pretrained.py) \
 	$(addprefix model/test_, importing.py models.py) \
-	$(addprefix review/test_, cleaning.py drift_and_compare.py explaining_trees.py findings.py guarantees.py privacy.py report_faults.py) \
-	$(addprefix tasks/test_, many_series.py table_networks.py table_roles.py))
+	$(addprefix review/test_, claims.py cleaning.py drift_and_compare.py explaining_claims.py \
+		explaining_trees.py findings.py gates.py guarantees.py privacy.py proofs.py \
+		report_faults.py score_columns.py weak_slices.py) \
+	$(addprefix tasks/test_, many_series.py table_answers.py table_networks.py table_roles.py))
 EXAMPLES ?= 30
 TERMS ?= 5000
 

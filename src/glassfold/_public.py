@@ -53,6 +53,8 @@ from glassfold.review.origin import Origin as _Origin
 from glassfold.review.origin import RowSet as _RowSet
 from glassfold.review.sketch import Sketch as _Sketch
 from glassfold.tasks import records as _records
+from glassfold.tasks.policy import Policy as _Policy
+from glassfold.tasks.policy import Reference as _Reference
 from glassfold.tasks.table import old_trees as _old_trees
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
@@ -67,6 +69,7 @@ from glassfold.verification.verify import Verifier, verify
 pickles.pickle_by_tag({tag: _records.record(tag) for tag in _records.PLACES})
 pickles.pickle_by_tag({"model": Model, "evaluation": _Evaluation, "origin": _Origin})
 pickles.pickle_by_tag({"row_set": _RowSet, "sketch": _Sketch})
+pickles.pickle_by_tag({"policy": _Policy, "reference": _Reference})
 pickles.UPGRADES["model"] = _old_trees.upgrade_pickled
 _reduce_model = _copyreg.dispatch_table[Model]
 _copyreg.pickle(Model, lambda model: _reduce_model(model._for_storage()))

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import sys
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -92,7 +93,7 @@ def file(tmp_path):
 
 def untrained(data, target="churn", **options):
     """The schema and the rows that the network would get. Those decide the model."""
-    with notes():
+    with notes(), mock.patch.object(TableTask, "with_baselines", lambda task, *_: (task, {})):
         setup = TableTask.set_up(data, Options(data, target, **options))
     return np.column_stack([*setup.train.xs, setup.train.ys])
 

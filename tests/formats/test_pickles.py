@@ -19,6 +19,7 @@ from terms import bent
 
 import glassfold as gf
 from glassfold.formats.pickled_names import FIRST_RELEASE_TAGS, MOVED, look_up
+from glassfold.tasks.policy import Reference
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"
 PICKLES = sorted(RELEASED.parent.glob("pickles-*"))
@@ -39,6 +40,13 @@ def test_a_new_pickle_names_no_module_but_the_public_ones():
         assert modules_named_by(gf.load(path)) == {"glassfold"}
     for path in RELEASED.glob("*.gf"):
         assert modules_named_by(gf.Model.load(path)) == {"glassfold"}
+    model = gf.Model.load(limited := RELEASED.with_name("format-3") / "options" / "table-limits.gf")
+    policy = dataclasses.replace(
+        model._policy, references={"a": Reference(model._task, model.net, ())}
+    )
+    assert modules_named_by(policy) == {"glassfold"}
+    assert pickle.loads(pickle.dumps(policy)).references["a"].net == model.net
+    assert pickle.loads(pickle.dumps(model)).claims == gf.Model.load(limited).claims != []
     column = gf.Model.load(RELEASED / "options" / "table-vary.gf")._task.columns[0]
     assert modules_named_by(dataclasses.replace(column, domain=column.extent)) == {"glassfold"}
     estimator = gf.upgrade_pickle(RELEASED / "estimators" / "regressor.pickle")

@@ -47,6 +47,8 @@ def to_record(value: Any, tag: str) -> Record:
     """Return a dict of a value's fields, with its class's tag under "is". It does not recurse."""
     if isinstance(value, Frozen):
         return {"is": tag, "body": value.body}
+    if isinstance(value, tuple):
+        return {"is": tag} | value._asdict()  # type: ignore[attr-defined]
     names = ["array"] if isinstance(value, Fixed) else [field.name for field in fields(value)]
     return {"is": tag} | {name: _as_plain(getattr(value, name)) for name in names}
 
@@ -66,6 +68,8 @@ def from_record(record: Record) -> Any:
         return Fixed(parts["array"])
     if kind is Frozen:
         return Frozen.of(parts["body"])
+    if issubclass(kind, tuple):
+        return kind(**parts)
     if issubclass(kind, Weighted):
         doubles = (k for k, v in parts.items() if isinstance(v, np.ndarray) and v.dtype == DOUBLE)
         parts |= {name: as_weights(parts[name], DOUBLE) for name in doubles}
