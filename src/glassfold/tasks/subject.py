@@ -104,6 +104,10 @@ def positions_of(row: int | None, count: int) -> Ints:
     return np.arange(count) if row is None else np.array([row - 1])
 
 
+def sample_positions(count: int, most: int) -> Ints:
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
 def take_rows(values: Value, positions: Ints) -> Value:
     """Select rows of a list, an array, or a tuple of these."""
     if isinstance(values, tuple):

@@ -26,8 +26,8 @@ from glassfold.data.schema.columns import CategoryColumn
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.policy.rules import Relation
-from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks.outputs import threshold_log_odds
+from glassfold.tasks.subject import sample_positions
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.networks.bagging import Fold
 from glassfold.tasks.table.recoding import pinned

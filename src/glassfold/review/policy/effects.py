@@ -12,9 +12,9 @@ from glassfold.ndarrays import Floats
 from glassfold.review.evaluation import RATES
 from glassfold.review.policy.distilling import Distilled, entries_of, run
 from glassfold.review.policy.rules import Relation
-from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples
+from glassfold.tasks.subject import sample_positions
 from glassfold.tasks.table.steps import stages_of
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.table.trees.boosting import HistogramBooster

@@ -33,7 +33,6 @@ from glassfold.review.validation.profile import (
     Profile,
     affordable_rows,
     prediction_feature,
-    sample_positions,
     target_feature,
 )
 from glassfold.review.validation.score_changes import decline_findings
@@ -42,6 +41,7 @@ from glassfold.tasks.column_features import as_frame
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import decisions
 from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.subject import sample_positions
 
 _MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 50_000, 4000, 12, 20, 20
 _MANY_OUTSIDE = 0.1

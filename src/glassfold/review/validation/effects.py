@@ -11,12 +11,11 @@ from glassfold.data.schema.targets import Classes
 from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.explainer import Explainer
-from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.subject import take_rows
+from glassfold.tasks.subject import sample_positions, take_rows
 
 _COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
 _TREE_PAIRS = 8

@@ -10,7 +10,7 @@ from glassfold.core.semantics.large import stages
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 from glassfold.review.validation.association import Association, rank_associations
 from glassfold.review.validation.histograms import Histogram, without_rare_values
 from glassfold.review.validation.leakage import chance_of_repeats, find_leaks
@@ -18,6 +18,7 @@ from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.subject import sample_positions
 
 _MOST_ROWS, _MOST_PREDICTED, _MOST_OF_A_LARGE_NETWORK = 100_000, 5000, 200
 _DIGITS = 3  # of a probability
@@ -131,10 +132,6 @@ class Profile:
         """
         features = task.typical_features() if isinstance(task, Tabular) else []
         return Profile([*map(Histogram.of, features)]) if features else None
-
-
-def sample_positions(count: int, most: int) -> Ints:
-    return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
 def affordable_rows(net: Network, rows: int) -> int:

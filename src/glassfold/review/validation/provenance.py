@@ -32,10 +32,11 @@ from glassfold.review.sketch import Checksums, Sketch
 from glassfold.review.validation.association import MOST_ROWS
 from glassfold.review.validation.groups import find_proxies
 from glassfold.review.validation.leakage import leakage_finding, overlap_findings
-from glassfold.review.validation.profile import Profile, sample_positions
+from glassfold.review.validation.profile import Profile
 from glassfold.tasks.capabilities import Tabular, protected_features_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup, Task
+from glassfold.tasks.subject import sample_positions
 
 _PACKAGES = "glassfold", "jax", "jaxlib", "numpy", "optax", "pandas", "scikit-learn"
 _OF_THE_RUN = "data", "checkpoint", "resume", "progress"

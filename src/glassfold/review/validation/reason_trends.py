@@ -22,13 +22,12 @@ from glassfold.review.validation.evidence import (
     normal_p_value,
     percent,
 )
-from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks.capabilities import Annotations, GivesReasons, Tabular
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import as_explained, decisions
 from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.rows import rows_of
-from glassfold.tasks.subject import take_rows
+from glassfold.tasks.subject import sample_positions, take_rows
 from glassfold.tasks.table.directions import HIGH, LOW
 
 _ROWS, _REASONS = 1000, 4  # a notice of refusal usually has up to four
