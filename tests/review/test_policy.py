@@ -98,9 +98,10 @@ def test_a_rule_changes_only_the_decisions_that_break_it():
     assert model.claims[0]["cost"] == pytest.approx(np.subtract(*scores))
 
 
-def test_an_order_that_a_model_keeps_changes_nothing():
+@pytest.mark.parametrize("claim", [CLAIMS["order"], {"name": "A", "ignores": "sex", "within": 0.6}])
+def test_a_claim_that_a_model_keeps_changes_nothing(claim):
     model = gf.train(loans(), "y", net="forest", epochs=3, positive="bad", increasing="late")
-    assert model.repair(loans(), claims=[CLAIMS["order"]]).net == model.net
+    assert model.repair(loans(), claims=[claim]).net == model.net
 
 
 def test_the_columns_of_a_claim_vary_together():

@@ -41,11 +41,8 @@ from glassfold.tasks.table.task import TableTask
 from glassfold.verification.specifications import log_odds_room
 
 _USED = 0.98  # the share of a tolerance that a clamp uses. The rest is for rounding
-_TILTS = [
-    1.0,
-    1 / 3,
-    3.0,
-]  # the slopes of the lines that follow a band of probabilities in log-odds
+# The slopes of the lines that follow a band of probabilities, in log-odds.
+_TILTS = [1.0, 1 / 3, 3.0]
 _MOST_GROUPS = 4  # of regions that each get a network of their own
 Keeping = Callable[[Sequence[Relation], bool], Distilled]
 
@@ -57,7 +54,8 @@ class Plan:
 
     An agreement is a clamp around the network in `others`, or if it is in `tabulated`, a floor and
     a cap at every point. With `most_amount`, a clamp is no wider than that, and has no tilt.
-    `relating` is the step that keeps the relations, if it has been built before.
+    `relating` is the step that keeps the relations, if it has been built before. None is needed if
+    they `are_kept` by the network as it is.
     """
 
     task: TableTask
@@ -68,6 +66,7 @@ class Plan:
     tabulated: Mapping[Agreement, Floats]
     most_amount: float | None = None
     relating: tuple[Step, Network] | None = None
+    are_kept: bool = False
 
     @property
     def _outputs(self) -> int:
@@ -110,16 +109,13 @@ class Plan:
         for rule in self.rules:
             inside = self.grid.region(rule)
             if isinstance(rule, Limit):
-                yield Bound(
-                    rule, rule.label, rule.sign, np.where(inside, rule.built_level, -np.inf)
-                )
-            for sign in (1, -1) if isinstance(rule, Agreement) and rule in self.tabulated else ():
-                assert isinstance(rule, Agreement)
-                floors = lowered(
-                    sign * self.tabulated[rule], 0.999 * rule.amount, self._outputs > 1
-                )
-                floors = np.where(inside, self.grid.gathered(floors), -np.inf)
-                yield Bound(rule, self._outputs - 1, sign, floors)
+                floors = np.where(inside, rule.built_level, -np.inf)
+                yield Bound(rule, rule.label, rule.sign, floors)
+            elif isinstance(rule, Agreement) and rule in self.tabulated:
+                for sign in 1, -1:
+                    theirs, are_odds = sign * self.tabulated[rule], self._outputs > 1
+                    floors = self.grid.gathered(lowered(theirs, 0.999 * rule.amount, are_odds))
+                    yield Bound(rule, self._outputs - 1, sign, np.where(inside, floors, -np.inf))
 
     def crossing(self) -> tuple[Bound, Bound] | None:
         """Return a floor that is somewhere above a cap, and that cap, if there are such."""
@@ -129,13 +125,13 @@ class Plan:
 
     def build(self, keeping: Keeping) -> Distilled:
         """Return a network that keeps the rules, given networks that keep relations exactly."""
-        groups = self._groups
-        everywhere = (r for r in self.relations if all(r in kept for kept in groups))
+        groups, relations = self._groups, [] if self.are_kept else self.relations
+        everywhere = (r for r in relations if all(r in kept for kept in groups))
         base = keeping(common := [relation for relation in everywhere if not relation.amount], True)
         steps = list[tuple[Step, Adjustment | Network]]()
         if self.relating is not None:
             steps.append(self.relating)
-        elif others := [relation for relation in self.relations if relation not in common]:
+        elif others := [relation for relation in relations if relation not in common]:
             columns = dict.fromkeys(column for relation in others for column in relation.columns)
             step = Step(tuple(dict.fromkeys(relation.claim for relation in others)), tuple(columns))
             steps.append((step, self._relating(tuple(common), base.net, keeping)))
@@ -160,9 +156,8 @@ class Plan:
         """Return a table's number for the row, as the output of one tree."""
         tree = self.grid.tree(without_idle_axes(np.clip(table, -self._far, self._far)))
         count = len(feature_owners(self.task.layout))
-        value: Wire = Forest.of(count, *Trees.of([tree], LARGEST), np.zeros(1), self.dtype)(
-            features
-        )
+        forest = Forest.of(count, *Trees.of([tree], LARGEST), np.zeros(1), self.dtype)
+        value: Wire = forest(features)
         return value[[0] * units]
 
     @cached_property
@@ -173,9 +168,9 @@ class Plan:
         reached = [self.grid.closure(region, links) == 0 for region in regions]
         groups: dict[tuple[Relation, ...], Bools] = {(): self.grid.region(Rule("", ()))}
         for relation, reach in zip(self.relations, reached, strict=True):
-            halves = (((*k, relation), c & reach, k, c & ~reach) for k, c in groups.items())
-            pairs = (pair for each in halves for pair in (each[:2], each[2:]))
-            groups = {kept: cells for kept, cells in pairs if cells.any()}
+            inside = {(*kept, relation): cells & reach for kept, cells in groups.items()}
+            outside = {kept: cells & ~reach for kept, cells in groups.items()}
+            groups = {kept: cells for kept, cells in (inside | outside).items() if cells.any()}
             while len(groups) > _MOST_GROUPS:  # the two with most relations keep those of both
                 first, second = sorted(groups, key=len)[-2:]
                 cells = groups.pop(first) | groups.pop(second)

@@ -153,11 +153,13 @@ class Enforcer:
         claims; and those of the `known` relations that `learnt` did keep. Without `known` it is a
         repair, and short proofs find out which it keeps.
         """
-        failures = list[Guarantee]()
+        failures, plans = list[Guarantee](), self._plans
+        if known is None and self._keeps_all(learnt.net):
+            known, plans = self.relations, [replace(plans[0], are_kept=True), *plans]
         for trusted in known, list[Relation]():
             keeps = self._keeps if trusted is None else lambda _, rule, kept=trusted: rule in kept
             distiller = Distiller(*learnt, xs, keeps, FOR_DECISIONS if known is None else FOR_SCORE)
-            for plan in self._plans:
+            for plan in plans if trusted is known else self._plans:
                 if (failure := self._failure(built := plan.build(distiller.keeping))) is None:
                     if plan.most_amount is not None and plan.most_amount < math.inf:
                         note(_FOLLOWS_CLOSELY)
@@ -165,18 +167,27 @@ class Enforcer:
                 failures.append(failure)
         raise self._refusal(failures[0])
 
-    def _keeps(self, net: Network, relation: Relation) -> bool:
-        """Tell whether a short proof shows that a network keeps an order or ignores columns."""
+    def _keeps_all(self, net: Network) -> bool:
+        """Tell whether a network needs no clamp for `ignores`, nor any change for an order."""
+        ignoring = [relation for relation in self.relations if not relation.direction]
+        orders = (relation for relation in self.relations if relation.direction)
+        are_ignored = ignoring and all(self._keeps(net, each, False) for each in ignoring)
+        return bool(are_ignored) and all(self._keeps(net, order) for order in orders)
+
+    def _keeps(self, net: Network, relation: Relation, is_exact: bool = True) -> bool:
+        """Tell whether a short proof shows that a network keeps a relation. If it `is_exact`, any
+        columns must be ignored wholly and everywhere."""
         if relation.direction and self.task.target.outputs > 2 and self._has_steps:
             return False  # the steps need an order in each logit, which is more than is claimed
-        values: dict[str, Any] = {"name": relation.claim}
+        where = [condition.text for condition in relation.conditions]
+        values: dict[str, Any] = {"name": relation.claim, "where": where}
         if relation.direction:
             values["increasing" if relation.direction > 0 else "decreasing"] = relation.columns
-            values["where"] = [condition.text for condition in relation.conditions]
             if classes := self._model.classes:
                 values["output"] = classes.labels[relation.label]
         else:
-            values |= {"ignores": relation.columns, "within": 0}
+            values |= {"ignores": relation.columns, "within": relation.amount}
+            values |= {"within": 0, "where": []} if is_exact else {}
         claim = NamedClaim(Entry(values, relation.claim), values)
         model = ProofModel(self.task, net, self._trained_on)
         return prove_named(model, claim, _TO_SEE_IF_KEPT).verdict == PROVED
