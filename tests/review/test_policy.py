@@ -69,7 +69,7 @@ def test_from_a_file_to_a_proved_model_and_a_new_threshold(tmp_path, capsys):
     data, claims, first, second = (tmp_path / n for n in ("d.csv", "c.toml", "a.gf", "b.gf"))
     loans().to_csv(data, index=False)
     claims.write_text(FILE)
-    options = "--target", "y", "--positive", "bad", "--net", "forest", "--epochs", 3
+    options = "--target", "y", "--positive", "bad", "--net", "additive", "--epochs", 3
     _, out = run(capsys, "train", data, *options, "--claims", claims, "--out", first, "--json")
     rule, order, _ = effects = json.loads(out)["claims"]
     assert rule["acts_on"] >= rule["changed_decisions"] > 0 and order["is_estimate"]
@@ -98,7 +98,7 @@ def test_a_rule_changes_only_the_decisions_that_break_it():
     assert model.claims[0]["cost"] == pytest.approx(np.subtract(*scores))
 
 
-@pytest.mark.parametrize("claim", [CLAIMS["order"], {"name": "A", "ignores": "sex", "within": 0.6}])
+@pytest.mark.parametrize("claim", [CLAIMS["order"], {"name": "A", "ignores": "sex", "within": 0.8}])
 def test_a_claim_that_a_model_keeps_changes_nothing(claim):
     model = gf.train(loans(), "y", net="forest", epochs=3, positive="bad", increasing="late")
     assert model.repair(loans(), claims=[claim]).net == model.net

@@ -21,6 +21,7 @@ from glassfold.review.validation.profile import Profile
 from glassfold.tasks.options import Options
 from glassfold.tasks.policy import Policy, Reference
 from glassfold.tasks.protocol import Examples, Learnt, Setup
+from glassfold.tasks.table.learning import bagged_name
 from glassfold.tasks.table.networks.mlp import RECIPE
 from glassfold.tasks.table.roles import with_threshold
 from glassfold.tasks.table.steps import base_of
@@ -42,7 +43,9 @@ class Training(NamedTuple):
         task = setup.task
         assert isinstance(task, TableTask)
         enforcer = Enforcer(task, data.names, claims, SINGLE)
-        orders = _trainable_orders(task, enforcer.relations) if setup.learn else []
+        # Trees alone lose less, and are done sooner, if an order is learnt from them afterwards.
+        can_learn = bagged_name(options) not in (None, "forest")
+        orders = _trainable_orders(task, enforcer.relations) if can_learn else []
         return Training(setup, enforcer, orders)
 
     def learn(self, plainly: Callable[[], Learnt]) -> tuple[Learnt, Callable[[], Policy]]:
@@ -57,8 +60,9 @@ class Training(NamedTuple):
             )
         fitted, net, history = setup.learn(roles) if setup.learn else plainly()
         assert isinstance(fitted, TableTask)
+        promised = [each for each in enforcer.relations if _is_option(task, each)]
         built, without, known = enforcer.enforce(
-            Distilled(fitted, net), setup.train.xs, self.orders
+            Distilled(fitted, net), setup.train.xs, [*dict.fromkeys(self.orders + promised)]
         )
 
         def policy() -> Policy:
@@ -69,6 +73,13 @@ class Training(NamedTuple):
             return policy_of(enforcer.claims, effects)
 
         return Learnt(*built, history), policy
+
+
+def _is_option(task: TableTask, relation: Relation) -> bool:
+    """Tell whether the options --increasing and --decreasing train for this order."""
+    is_positive = relation.label == getattr(task.target, "positive_class", 0)
+    direction = task.roles.direction(relation.columns[0]) * (1 if is_positive else -1)
+    return relation.direction == direction != 0 and (is_positive or task.target.outputs == 2)
 
 
 def _trainable_orders(task: TableTask, relations: Sequence[Relation]) -> list[Relation]:
