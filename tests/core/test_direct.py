@@ -94,7 +94,7 @@ def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
     customers().to_csv(file := tmp_path / "rows.csv", index=False)
     monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.work_per_row(model.net))
     monkeypatch.setattr(
-        "glassfold.tasks.table.task.read_parts", lambda data: read_parts(data, 9 * 250)
+        "glassfold.tasks.table.predicting.read_parts", lambda data: read_parts(data, 9 * 250)
     )
     with mock.patch.object(direct.DirectRunner, "__call__") as run, notes():
         assert len(model.predict(file)) == 400 and not run.called

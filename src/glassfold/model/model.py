@@ -621,7 +621,7 @@ class Model:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
             >>> model = gf.train(data, target="pet", epochs=1)
-            >>> model.drift(data).drifted, model.drift(data.assign(kg=data["kg"] + 9)).drifted
+            >>> model.drift(data[["kg"]]).drifted, model.drift(data[["kg"]] + 9).drifted
             ([], ['kg'])
         """
         from glassfold.review.validation.drift import measure_drift
