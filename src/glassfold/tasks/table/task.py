@@ -17,7 +17,7 @@ import numpy as np
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
-from glassfold.core.types import Array
+from glassfold.core.types import Array, map_atoms
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up
@@ -198,7 +198,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return self.layout.encode(table, DOUBLE if self.is_exact else SINGLE)
 
     def example_identity(self, examples: Examples) -> Value:
-        xs = tuple(x.astype(SINGLE) if x.dtype.kind == "f" else x for x in examples.xs)
+        """A row is the same row in float64, which a repair may need, as it was in training."""
+        xs = map_atoms(lambda x: x.astype(SINGLE) if x.dtype.kind == "f" else x, examples.xs)
         return xs, examples.ys
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
