@@ -115,7 +115,8 @@ class Model:
         return self._policy.listed()
 
     def _describe_claims(self) -> str:
-        return self._policy.describe() and f"Every claim is proved.\n{self._policy.describe()}"
+        table = self._policy.describe()
+        return table and f"Every claim is proved.\n{table}"
 
     def predict(
         self,

@@ -148,12 +148,11 @@ def _named_claims(
 ) -> list[NamedClaim]:
     """Return the claims of the file, or if nothing is claimed, those that the model remembers."""
     flags = options.of_flags
-    has_flags = flags or any(
-        x is not None for x in (options.agrees_with, flags.within, flags.output)
-    )
+    others = options.agrees_with, flags.within, flags.output
+    has_flags = flags or flags.where or any(each is not None for each in others)
     if options.claims is None:
-        return [] if has_flags or flags.where else claims_of(model.policy)
-    if has_flags or flags.where:
+        return [] if has_flags else claims_of(model.policy)
+    if has_flags:
         raise GlassfoldError(
             "--claims goes with no other claim, and no --where, --within or --output. Put them in "
             "the claims file, or prove them in a separate command."

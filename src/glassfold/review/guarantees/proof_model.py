@@ -65,6 +65,10 @@ class ProofModel:
     def _measuring(self) -> Network:
         return self.net if self.target.outputs <= 2 else (self.net >> softmax()).init()
 
+    @functools.cached_property
+    def _deciding(self) -> Network:
+        return outputs.apply_threshold(self.target, self.net)
+
     def space(self, data: Data | None, row: int | None, other: "ProofModel | None" = None) -> Space:
         task = HasDomain.require(self.task, "A proof over columns")
         space = task.input_space(data, row, other and other.task)
@@ -75,9 +79,7 @@ class ProofModel:
         """Return the network whose greatest output is the decision, or else the one whose outputs
         `scores` measures."""
         if decides and self.classes and self.classes.threshold is not None:
-            return self._encoded(
-                "decision", outputs.apply_threshold(self.target, self.net), encoder
-            )
+            return self._encoded("decision", self._deciding, encoder)
         if decides or self.target.outputs <= 2:
             return self.encoded_logits(encoder)
         return self._encoded("probabilities", self._measuring, encoder)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, final
 import numpy as np
 from scipy.special import expit
 
-from glassfold.core.combinators import Named
 from glassfold.core.composition import named
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.primitives.forest import Forest
@@ -31,6 +30,7 @@ from glassfold.tasks.subject import sample_positions
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.networks.bagging import Fold
 from glassfold.tasks.table.recoding import pinned
+from glassfold.tasks.table.subject import parts_of_blend
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.table.trees.binning import Binned
 from glassfold.tasks.table.trees.boosting import HistogramBooster, Output, boost
@@ -54,6 +54,8 @@ FOR_SCORE, FOR_DECISIONS = Effort(6000, 40), Effort(30_000, 200)
 
 
 class Distilled(NamedTuple):
+    """A table's network, with the task that goes with it."""
+
     task: TableTask  # which says how the network is explained
     net: Network
 
@@ -71,7 +73,8 @@ def entries_of(xs: Value) -> Floats:
 
 @final
 class Distiller:
-    """`keeps` tells whether a network is known to keep a relation as it is."""
+    """Makes copies of the network `teacher` that keep orders and ignore columns, learning from the
+    rows `xs`. `keeps` tells whether a network is known to keep a relation as it is."""
 
     def __init__(
         self,
@@ -118,10 +121,9 @@ class Distiller:
     @cached_property
     def _parts(self) -> dict[str, Network]:
         """The teacher as a blend of a network with embeddings and of trees, or as one of those."""
-        parts = {p.name: p.body for p in self.teacher.parts.values() if isinstance(p, Named)}
         if self.task.average is None:
             return {"trees": self.teacher}
-        return parts if parts.keys() == {"network", "trees"} else {"network": self.teacher}
+        return parts_of_blend(self.teacher) or {"network": self.teacher}
 
     def _pinned_parts(self, held: frozenset[str]) -> dict[str, Network]:
         return {k: pinned(net, self.layout, held, self._typical) for k, net in self._parts.items()}

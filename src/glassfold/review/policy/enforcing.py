@@ -23,7 +23,12 @@ from glassfold.review.guarantees.claims import FEW_POINTS
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.policy.building import Plan
-from glassfold.review.policy.claims import NamedClaim, prepare_named, prove_named
+from glassfold.review.policy.claims import (
+    NamedClaim,
+    prepare_named,
+    prove_named,
+    trained_apart_from,
+)
 from glassfold.review.policy.contradictions import ContradictionFinder, name_claims, show_row
 from glassfold.review.policy.distilling import FOR_DECISIONS, FOR_SCORE, Distilled, Distiller, run
 from glassfold.review.policy.grid import Grid
@@ -70,11 +75,10 @@ class Enforcer:
 
     def _options_as_claims(self) -> Iterator[NamedClaim]:
         """Yield the orders that training's options promised, which the steps must not undo."""
-        for kind, columns in self.task.trained_claims().items():
+        for kind, columns in trained_apart_from(self.task, self.claims).items():
             for column in columns if kind != "ignores" else ():
-                if not any(claim.states(kind, column) for claim in self.claims):
-                    values = {"name": (name := f"--{kind} {column}"), kind: [column]}
-                    yield NamedClaim(Entry(values, name), values)
+                values = {"name": (name := f"--{kind} {column}"), kind: [column]}
+                yield NamedClaim(Entry(values, name), values)
 
     def _embedded(self) -> Iterator[tuple[Agreement, Network]]:
         """Yield each other model's network, as it takes our rows and gives our units."""

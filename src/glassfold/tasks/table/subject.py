@@ -92,12 +92,17 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
     return replace(subject, stepped=Stepped(plain, steps.names, steps.adjust))
 
 
+def parts_of_blend(net: Network) -> dict[str, Network]:
+    """Return a blend's "network" and "trees" by name, or nothing if it is no blend."""
+    parts = {part.name: part.body for part in net.parts.values() if isinstance(part, Named)}
+    return parts if parts.keys() == {"network", "trees"} else {}
+
+
 def _with_parts(subject: Subject, task: Explainable, net: Network, xs: Value) -> Subject:
     """Add the views of `net` that make it quick to explain: its embeddings, and a blend's parts."""
     if task.average is None:
         return subject
-    named = {part.name: part.body for part in net.parts.values() if isinstance(part, Named)}
-    if named.keys() != {"network", "trees"}:
+    if not (named := parts_of_blend(net)):
         return _with_embeddings(subject, task, net, task.average.array, xs)
     # The network's part takes the threshold and the origin, which must be counted once.
     plain = (

@@ -90,7 +90,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     @classmethod
     def set_up(cls, data: Data, options: Options, others: Sequence[Layout] = ()) -> Setup:
-        """The inputs of the `others`, whose models it is to agree with, follow from its own."""
+        """`others` are the layouts of any models that this one must agree with. Its columns are
+        then encoded so that their inputs can be computed from its own."""
         from glassfold.tasks.table import learning, recoding, setting_up
 
         table, bagged = read_table(data), learning.bagged_name(options)
