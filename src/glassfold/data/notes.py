@@ -33,6 +33,7 @@ class Note(NamedTuple):
 
 _kept: contextvars.ContextVar[list[Note] | None] = contextvars.ContextVar("notes", default=None)
 _muted = contextvars.ContextVar[tuple[NoteKind, ...]]("muted", default=("choice",))
+_held: contextvars.ContextVar[list[Note] | None] = contextvars.ContextVar("held", default=None)
 
 
 def note(text: str, kind: NoteKind = "data", without_numbers: str | None = None) -> None:
@@ -44,8 +45,12 @@ def note(text: str, kind: NoteKind = "data", without_numbers: str | None = None)
         if any(text == earlier.text for earlier in kept):
             return
         kept.append(Note(text, kind, without_numbers))
-    if kind not in _muted.get():
+    if kind in _muted.get():
+        return
+    if (held := _held.get()) is None:
         warn(text)
+    else:
+        held.append(Note(text, kind, without_numbers))
 
 
 def warn(message: str) -> None:
@@ -62,6 +67,20 @@ def keeping_notes() -> Iterator[list[Note]]:
         yield kept
     finally:
         _kept.reset(token)
+
+
+@contextlib.contextmanager
+def holding_notes() -> Iterator[list[Note]]:
+    """Put in a list the notes that this block would raise as warnings, and raise none of them.
+
+    Unlike `warnings.catch_warnings`, it does not affect other threads.
+    """
+    held: list[Note] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @contextlib.contextmanager
@@ -113,5 +132,24 @@ def silence() -> Iterator[None]:
     token = _tallies.set({})
     try:
         yield
+    finally:
+        _tallies.reset(token)
+
+
+@contextlib.contextmanager
+def postponing_notes() -> Iterator[Callable[[], None]]:
+    """Make no note or tally in this block, and yield a function that makes them all afterwards."""
+    tallies: _Tallies = {}
+
+    def make_notes() -> None:
+        for each in notes:
+            note(*each)
+        for about, (count, message) in tallies.items():
+            tally(about, count, message)
+
+    token = _tallies.set(tallies)
+    try:
+        with keeping_notes() as notes, holding_notes():
+            yield make_notes
     finally:
         _tallies.reset(token)
