@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import glassfold as gf
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Impute, Mask
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.primitives.matrices import MatMul, Transpose
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.primitives.routing import AsArray, ItemAt, Positions
 from glassfold.core.recursion import nodes
 from glassfold.core.values import Fixed

@@ -1,7 +1,5 @@
 """Every public name. The package imports this on first use, so that `--help` needs no JAX."""
 
-import copyreg as _copyreg
-
 from glassfold.attribution.checks import check_explanations
 from glassfold.attribution.explain import explain
 from glassfold.attribution.inside import inspect
@@ -19,7 +17,6 @@ from glassfold.decoding.dist import Dist
 from glassfold.decoding.parts import alignment, log_probability
 from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
-from glassfold.formats import pickles as pickles
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.forests import from_forest
 from glassfold.formats.model_file import load, save
@@ -48,14 +45,6 @@ from glassfold.layers.transformer import layer_norm, self_attention, transformer
 from glassfold.model.importing.sources import import_model
 from glassfold.model.model import Model
 from glassfold.model.train import train
-from glassfold.review.evaluation import Evaluation as _Evaluation
-from glassfold.review.origin import Origin as _Origin
-from glassfold.review.origin import RowSet as _RowSet
-from glassfold.review.sketch import Sketch as _Sketch
-from glassfold.tasks import records as _records
-from glassfold.tasks.policy import Policy as _Policy
-from glassfold.tasks.policy import Reference as _Reference
-from glassfold.tasks.table import old_trees as _old_trees
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
@@ -65,14 +54,6 @@ from glassfold.verification.inputs import around, box, union
 from glassfold.verification.refinement import refines
 from glassfold.verification.relations import decreasing, ignores, increasing
 from glassfold.verification.verify import Verifier, verify
-
-pickles.pickle_by_tag({tag: _records.record(tag) for tag in _records.PLACES})
-pickles.pickle_by_tag({"model": Model, "evaluation": _Evaluation, "origin": _Origin})
-pickles.pickle_by_tag({"row_set": _RowSet, "sketch": _Sketch})
-pickles.pickle_by_tag({"policy": _Policy, "reference": _Reference})
-pickles.UPGRADES["model"] = _old_trees.upgrade_pickled
-_reduce_model = _copyreg.dispatch_table[Model]
-_copyreg.pickle(Model, lambda model: _reduce_model(model._for_storage()))
 
 __all__ = [
     "Architecture", "Array", "Dist", "GlassfoldError", "GlassfoldWarning", "Learner", "Loss",

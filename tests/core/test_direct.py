@@ -14,7 +14,7 @@ from terms import seeds
 
 import glassfold as gf
 from glassfold.core.primitives.families import Primitive
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import direct
 from glassfold.data.readers.tables import read_parts

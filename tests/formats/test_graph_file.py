@@ -40,7 +40,7 @@ def test_it_opens_and_runs_with_no_jax():
 from glassfold.formats.graph_file import open_graph
 graph = open_graph(sys.argv[1])
 assert np.isfinite(graph.run(np.zeros((1, graph.inputs), np.float32))[-1]).all()
-assert not {"jax", "equinox"} & set(sys.modules)"""
+assert not {"jax"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", program, TABLES[-1]], check=True)
 
 

@@ -13,7 +13,7 @@ import glassfold as gf
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import example, round_capacities, take
 from glassfold.core.primitives.families import Primitive
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.semantics.running import forward
 from glassfold.formats.onnx.exporting import rules, trial
 from glassfold.formats.onnx.exporting.exporter import export_network

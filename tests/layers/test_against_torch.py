@@ -1,6 +1,7 @@
 """Given the same weights, the cells, convolutions and batch norm are PyTorch's, in float64."""
 
-import equinox as eqx
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -167,7 +168,7 @@ def test_batch_norm_in_training_and_then_in_inference(torch):
     peer = torch.nn.BatchNorm2d(3).double()
     torch.nn.init.normal_(peer.weight), torch.nn.init.normal_(peer.bias)
     net = gf.batch_norm().init(gf.Array(4, 5, 3), dtype="float64")
-    net = eqx.tree_at(lambda n: (n.scale, n.shift), net, (array(peer.weight), array(peer.bias)))
+    net = replace(net, scale=array(peer.weight), shift=array(peer.bias))
     statistics = None
 
     def loss(net, xs, statistics):

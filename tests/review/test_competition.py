@@ -319,7 +319,7 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     words = "-X importtime -m glassfold verify n.onnx.gz p.vnnlib.gz --results r --out c.csv"
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
+    heavy = {"jax", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
     heavy |= {"typer", "chardet"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
 

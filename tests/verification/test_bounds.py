@@ -15,8 +15,8 @@ import glassfold as gf
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.families import Move, Primitive
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.primitives.matrices import MatMul
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.semantics import lowering
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box, Rounding

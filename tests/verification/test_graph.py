@@ -8,7 +8,7 @@ from hypothesis import given
 
 import glassfold as gf
 from glassfold.core.precision import DOUBLE
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.recursion import nodes
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.builder import GraphBuilder

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import glassfold as gf
 from glassfold.core.precision import DOUBLE
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder

@@ -8,9 +8,9 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from glassfold.attribution.blends import blend_rule, endpoints, numbers_of, select_output
 from glassfold.core.batches.entries import over
@@ -182,11 +182,24 @@ def with_pullback(y: Value, x: Value, pull: jax.tree_util.Partial) -> Value:
 
     `pull` sees only the float arrays of `y` and `x`, with None in place of their integer arrays.
     """
-    return eqx.combine(_with_pullback(jax.lax.stop_gradient(floats_of(y)), floats_of(x), pull), y)
+    return with_floats(_with_pullback(jax.lax.stop_gradient(floats_of(y)), floats_of(x), pull), y)
 
 
 def floats_of(value: Value) -> Value:
-    return eqx.filter(value, eqx.is_inexact_array)
+    """Return a value with None in place of all but its float arrays."""
+
+    def is_float(leaf: object) -> bool:
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return is_array and jax.dtypes.issubdtype(leaf.dtype, np.inexact)  # type: ignore[attr-defined]
+
+    return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, value)
+
+
+def with_floats(floats: Value, value: Value) -> Value:
+    """Return `value` with other float arrays, which come as `floats_of` gives them."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, floats, value, is_leaf=lambda a: a is None
+    )
 
 
 @jax.custom_vjp

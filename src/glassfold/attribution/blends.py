@@ -2,7 +2,6 @@
 
 from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Mask, Tokens, Zeros
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.routing import Positions
+from glassfold.core.pytrees import Pytree
 from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
@@ -21,7 +21,7 @@ ABSENT = -1  # a baseline's token that stands for no token, with an embedding of
 
 
 @final
-class Blend(eqx.Module):
+class Blend(Pytree):
     """A token whose embedding is interpolated between those of two tokens, `other` and `token`.
 
     The field `presence` is the interpolation weight: 0 gives `other`, and 1 gives `token`.

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +23,7 @@ from glassfold.attribution.backward import (
     Features,
     Sinks,
     floats_of,
+    with_floats,
     with_pullback,
 )
 from glassfold.attribution.blends import amount, apply
@@ -34,6 +34,7 @@ from glassfold.core.primitives.families import Activation, Affine, Move, Primiti
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
+from glassfold.core.pytrees import Pytree
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
@@ -44,7 +45,7 @@ from glassfold.ndarrays import Ints
 
 
 @final
-class BaselineAndInput(eqx.Module):
+class BaselineAndInput(Pytree):
     """The values that the baseline and the input have at one place in the network."""
 
     baseline: Value
@@ -123,11 +124,11 @@ def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) 
 
     def pull(means: Value, back: Value) -> Value:
         def product(factors: Value) -> Value:
-            return floats_of(node.apply(eqx.combine(factors, means), Rows(rows.count, rows.dtype)))
+            return floats_of(node.apply(with_floats(factors, means), Rows(rows.count, rows.dtype)))
 
         return jax.vjp(product, floats_of(means))[1](back)[0]
 
-    return Partial(pull, eqx.combine(means, x))
+    return Partial(pull, with_floats(means, x))
 
 
 def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:

@@ -9,7 +9,6 @@ import functools
 from dataclasses import dataclass
 from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +20,7 @@ from glassfold.attribution.backward import (
     Features,
     floats_of,
     run_blended,
+    with_floats,
 )
 from glassfold.attribution.blends import amount, endpoints, interpolate
 from glassfold.core.batches.entries import over
@@ -98,7 +98,7 @@ def _integrate(
             along = jnp.tile(points, len(share)).reshape(-1, *[1] * (share.ndim - 1))
             return jnp.repeat(share, copies, axis=0) + along
 
-        shares = over(net.dom, spread, eqx.combine(share, x))
+        shares = over(net.dom, spread, with_floats(share, x))
         outputs = run_blended(net, interpolate(net.dom, many[0], many[1], shares), many[2], dtype)[
             1
         ]
@@ -112,5 +112,5 @@ def _integrate(
             jnp.add, total, jax.grad(weighted_outputs)(floats_of(none), *block)
         ), None
 
-    scores = eqx.combine(jax.lax.scan(add, floats_of(none), line)[0], x)
+    scores = with_floats(jax.lax.scan(add, floats_of(none), line)[0], x)
     return Attribution(scores, index, output, run_blended(net, first, index, dtype)[1])

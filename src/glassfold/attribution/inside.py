@@ -8,12 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Backward, backward_pass, floats_of, relevance
+from glassfold.attribution.backward import (
+    Backward,
+    backward_pass,
+    floats_of,
+    relevance,
+    with_floats,
+)
 from glassfold.attribution.blends import endpoints, select_output
 from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import check_baseline, method_for, score_batches
@@ -249,7 +254,7 @@ def _relevance(
     start = method.start(net.dom, *endpoints(net.dom, baseline, x, dtype))
     walk(net, start, Scope(method.rule(net, method.sinks(net, rows)), rows, probe=probe))
     nudges = jax.tree.map(jnp.zeros_like, probe.seen)
-    back = eqx.combine(floats_of(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
+    back = with_floats(floats_of(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
     return {
         at: relevance(method, visit.around(wires), probe.seen[at], back[at])
         for visit in visits(net)

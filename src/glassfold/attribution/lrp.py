@@ -12,12 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from glassfold.attribution.backward import Backward, Sinks, floats_of, with_pullback
+from glassfold.attribution.backward import Backward, Sinks, floats_of, with_floats, with_pullback
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives import families
@@ -154,7 +153,7 @@ def _contribution_map(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callab
     """Return a layer's affine map, as modified by the chosen LRP rule (ε, γ or z⁺) at `x`."""
 
     def plain(values: Value) -> Value:
-        return floats_of(apply(node, eqx.combine(values, x), rows))
+        return floats_of(apply(node, with_floats(values, x), rows))
 
     if lrp.rule_name == "epsilon" or not isinstance(node, Dense | Conv):
         return plain
@@ -191,7 +190,7 @@ def _matmul(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -
     That is `Rⱼᵢ = Σₚ AⱼᵢVᵢₚ Rⱼₚ / (2Oⱼₚ + ε)`.
     """
     total, pull = jax.vjp(
-        lambda both: floats_of(node.apply(eqx.combine(both, x), rows)), floats_of(x)
+        lambda both: floats_of(node.apply(with_floats(both, x), rows)), floats_of(x)
     )
     rate, stabilised = _rates(relevance, jax.tree.map(lambda z: 2 * z, total), lrp.epsilon)
     return _times(floats_of(x), pull(rate)[0]), (), stabilised

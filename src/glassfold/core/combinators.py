@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias, final
 
-import equinox as eqx
-import jax
-
 from glassfold.core.paths import Key
+from glassfold.core.pytrees import Leafless, leaves_of, map_leaves, static
 from glassfold.core.term import Network
 from glassfold.core.types import (
     Seq,
@@ -45,7 +43,7 @@ class Chain(Network):
 
     kind = "chain"
     links: tuple[Network, ...]
-    dom: Type = eqx.field(static=True)
+    dom: Type = static()
 
     def __check_init__(self) -> None:
         flowing = self.dom
@@ -109,9 +107,9 @@ class Named(Network):
     """A subnetwork with a name, which counts as one layer. Drawings and errors show the name."""
 
     kind = "named"
-    name: str = eqx.field(static=True)
+    name: str = static()
     body: Network
-    is_preprocessing: bool = eqx.field(static=True, default=False)  # it only changes units
+    is_preprocessing: bool = static(default=False)  # it only changes units
 
     @property
     def dom(self) -> Type:
@@ -134,9 +132,8 @@ class Named(Network):
 
 
 @final
-@jax.tree_util.register_static
 @dataclass(frozen=True)
-class Hole:
+class Hole(Leafless):
     """A placeholder for a weight of a frozen subnetwork, which is stored apart as a constant."""
 
 
@@ -153,13 +150,13 @@ class Frozen(Network):
 
     @staticmethod
     def of(body: Network) -> "Frozen":
-        weights = (Fixed(weight, as_it_is=True) for weight in jax.tree.leaves(body))
-        return Frozen(jax.tree.map(lambda _: Hole(), body), tuple(weights))
+        weights = (Fixed(weight, as_it_is=True) for weight in leaves_of(body))
+        return Frozen(map_leaves(lambda _: Hole(), body), tuple(weights))
 
     @property
     def body(self) -> Network:
         weights = (weight.array for weight in self.weights)
-        return jax.tree.map(lambda _: next(weights), self.shell, is_leaf=lambda p: type(p) is Hole)
+        return map_leaves(lambda _: next(weights), self.shell, is_leaf=lambda p: type(p) is Hole)
 
     @property
     def dom(self) -> Type:
@@ -195,12 +192,12 @@ class Graph(Network):
 
     kind = "graph"
     boxes: tuple[Network, ...]
-    names: tuple[str, ...] = eqx.field(static=True)
-    steps: tuple[tuple[int, Pattern], ...] = eqx.field(static=True)
-    result: Pattern = eqx.field(static=True)
-    dom: Type = eqx.field(static=True)
-    cod: Type = eqx.field(static=True)
-    inputs: tuple[str, ...] = eqx.field(static=True, default=())  # their names, if a file gave any
+    names: tuple[str, ...] = static()
+    steps: tuple[tuple[int, Pattern], ...] = static()
+    result: Pattern = static()
+    dom: Type = static()
+    cod: Type = static()
+    inputs: tuple[str, ...] = static(default=())  # their names, if a file gave any
 
     def __check_init__(self) -> None:
         if len(set(self.inputs)) not in (0, len([*atoms(self.dom)])):
@@ -247,7 +244,7 @@ class Map(Network):
 
     kind = "map"
     each: Network
-    dom: Type = eqx.field(static=True)
+    dom: Type = static()
 
     def __check_init__(self) -> None:
         container, context = split_context(self.dom)
@@ -272,8 +269,8 @@ class Scan(Network):
 
     kind = "scan"
     cell: Network
-    reverse: bool = eqx.field(static=True)
-    dom: Any = eqx.field(static=True)
+    reverse: bool = static()
+    dom: Any = static()
 
     def __check_init__(self) -> None:
         state, sequence, *context = self.dom
@@ -301,8 +298,8 @@ class Unfold(Network):
 
     kind = "unfold"
     step: Network
-    length: int = eqx.field(static=True)
-    has_context: bool = eqx.field(static=True)
+    length: int = static()
+    has_context: bool = static()
 
     def __check_init__(self) -> None:
         seed = _expect_pair("A step with a context", self.dom)[0] if self.has_context else self.dom
@@ -333,7 +330,7 @@ class TreeFold(Network):
     kind = "tree_fold"
     leaf: Network
     node: Network
-    dom: Type = eqx.field(static=True)
+    dom: Type = static()
 
     def __check_init__(self) -> None:
         (tree, context), state = split_context(self.dom), self.leaf.cod

@@ -17,9 +17,9 @@ from collections.abc import Callable
 from typing import IO, Any, ParamSpec, TypeVar, cast, final
 
 import cloudpickle
-import jax
 import numpy as np
 
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError
 
 P = ParamSpec("P")

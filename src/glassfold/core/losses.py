@@ -5,17 +5,16 @@ import math
 from collections.abc import Callable
 from typing import Any, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.precision import Float, computing_in, to_caller, widest
+from glassfold.core.pytrees import Pytree
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
+from glassfold.deferred import jax, jit, jnp
 from glassfold.errors import GlassfoldError
 
 
-class TypedPredicate(eqx.Module):
+class TypedPredicate(Pytree):
     """A loss function that knows the type of its input, such as `net << loss`."""
 
     @abc.abstractmethod
@@ -24,7 +23,7 @@ class TypedPredicate(eqx.Module):
 
 
 @final
-class Loss(eqx.Module):
+class Loss(Pytree):
     """A function from a state (a network's input, output or inner value) to a number.
 
     `loss(y)` is its value, `loss.erosion(y)` its gradient.
@@ -124,7 +123,7 @@ def without_integers(cotangent: Value, x: Value) -> Value:
 
 
 @final
-class _Combination(eqx.Module):
+class _Combination(Pytree):
     losses: tuple[Loss, ...]
     factors: tuple[float, ...]
 
@@ -176,7 +175,7 @@ def _pair_up(y: Value, target: Value) -> list[tuple[Numeric, Numeric]]:
 
 
 @final
-class _SquaredError(eqx.Module):
+class _SquaredError(Pytree):
     target: Value
     rate: float
 
@@ -197,7 +196,7 @@ def squeeze_shape(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-@jax.jit
+@jit
 def _half_square(output: jax.Array, target: jax.Array, rate: float) -> jax.Array:
     return rate * jnp.square(output - target.reshape(output.shape)).sum() / 2
 
@@ -224,7 +223,7 @@ def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
 
 
 @final
-class _CrossEntropy(eqx.Module):
+class _CrossEntropy(Pytree):
     label: Value
     rate: float
 
@@ -257,7 +256,7 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
     return Loss(_CrossEntropy(as_arrays(label), _check_rate(rate)))
 
 
-@jax.jit
+@jit
 def softmax_cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
     """Return the cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from glassfold.core.forking import is_forked, refuse_if_forked
+from glassfold.core.pytrees import leaves_of, map_leaves
 from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.deferred import is_jax_imported, jax, jnp
 from glassfold.errors import GlassfoldError
 
 Float = np.dtype[Any]
@@ -18,18 +18,19 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
 
 def check_float(dtype: DTypeLike) -> Float:
-    if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, jnp.float32, jnp.float64):
+    of_jax = (jnp.float32, jnp.float64) if is_jax_imported() else ()
+    if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, *of_jax):
         raise GlassfoldError(f"The dtype must be float32 or float64, not {dtype}.")
     return np.dtype(dtype)
 
 
 def x64_is_on() -> bool:
-    return bool(jax.dtypes.canonicalize_dtype(DOUBLE) == DOUBLE)
+    return is_jax_imported() and bool(jax.dtypes.canonicalize_dtype(DOUBLE) == DOUBLE)
 
 
 def widest(values: Value) -> Float:
     """Return float64 if any of these arrays has that type, and otherwise float32."""
-    leaves = jax.tree.leaves(values)
+    leaves = leaves_of(values)
     return DOUBLE if any(getattr(leaf, "dtype", SINGLE) == DOUBLE for leaf in leaves) else SINGLE
 
 
@@ -53,20 +54,25 @@ def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
             yield
 
 
+def _has_jax() -> bool:
+    return is_jax_imported() and not is_forked()
+
+
 def to_caller(result: Value) -> Value:
-    """Return a result as JAX arrays, or as NumPy arrays if JAX would cut float64 to float32."""
+    """Return a result as JAX arrays. They are NumPy's if JAX is not in use here, or would cut
+    float64 to float32."""
 
     def convert(leaf: Numeric) -> Numeric:
-        if (leaf.dtype == DOUBLE and not x64_is_on()) or is_forked():
+        if (leaf.dtype == DOUBLE and not x64_is_on()) or not _has_jax():
             return np.asarray(leaf)
         return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
 
-    return jax.tree.map(convert, result)
+    return map_leaves(convert, result)
 
 
 def as_weights(values: ArrayLike, dtype: Float) -> jax.Array:
-    """Convert values to a JAX array of this dtype, to be a network's weights."""
-    if is_forked():
+    """Convert values to a network's weights of this dtype: a JAX array, if JAX is in use here."""
+    if not _has_jax():
         return cast(jax.Array, np.array(values, dtype))
     with computing_in(dtype, values):
         if isinstance(values, jax.Array) and values.dtype == dtype:

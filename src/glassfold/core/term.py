@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, final, overload
 
-import equinox as eqx
-import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
 from glassfold.core.losses import Loss, LossLike
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float
+from glassfold.core.pytrees import Pytree, leaves_of
 from glassfold.core.types import Array, Mismatch, Type, array_hint, check_type, flatten_hint
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, counted, unknown, whole_number
 from glassfold.ndarrays import Bools
 
@@ -162,7 +162,7 @@ class Architecture:
         return self
 
 
-class Network(eqx.Module):
+class Network(Pytree):
     """A neural network with its weights: an immutable pytree whose leaves are all trainable.
 
     `net(x)` runs one example, `net << loss` pulls a loss back to the input, `net[i]` is a layer of
@@ -231,7 +231,7 @@ class Network(eqx.Module):
     def weight_count(self) -> int:
         if parts := self.parts:  # a frozen part has weights, though no leaves
             return sum(part.weight_count for part in parts.values())
-        return sum(leaf.size for leaf in jax.tree.leaves(self))
+        return sum(leaf.size for leaf in leaves_of(self))
 
     @property
     def transition(self) -> Numeric:
@@ -355,16 +355,6 @@ class Network(eqx.Module):
 
     def __bool__(self) -> bool:
         return True
-
-    def __eq__(self, other: object) -> bool:  # type: ignore[override, unused-ignore]
-        if not isinstance(other, Network) or is_traced((self, other)):
-            return self is other
-        shapes: list[Any] = [jax.tree.structure(net) for net in (self, other)]
-        mine, theirs = jax.tree.leaves(self), jax.tree.leaves(other)
-        return bool(shapes[0] == shapes[1]) and all(map(np.array_equal, mine, theirs))
-
-    def __hash__(self) -> int:
-        return hash(jax.tree.structure(self))
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         restore_fields(self, state)

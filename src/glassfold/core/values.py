@@ -3,12 +3,12 @@
 import hashlib
 from typing import Any, TypeAlias, cast, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from glassfold.core.pytrees import Leafless, Pytree
+from glassfold.core.pytrees import is_traced as is_traced
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 
 # A value is made of arrays, tuples, Padded and TreeValue, as its Type describes. Python's types
@@ -18,7 +18,7 @@ Numeric: TypeAlias = jax.Array | np.ndarray  # inside a program or outside
 
 
 @final
-class Padded(eqx.Module):
+class Padded(Pytree):
     """Sequences padded to a common length. What lies past their real lengths affects no result.
 
     Args:
@@ -38,7 +38,7 @@ class Padded(eqx.Module):
 
 
 @final
-class TreeValue(eqx.Module):
+class TreeValue(Pytree):
     """A binary tree in post-order, so children come before their parent and the root is last.
 
     `gf.tree` makes one from nested lists. A batch has one more leading axis, and `lengths`.
@@ -108,8 +108,7 @@ def tree(nested: object) -> TreeValue:
 
 
 @final
-@jax.tree_util.register_static
-class Fixed:
+class Fixed(Leafless):
     """A constant array in a network, hidden from optimisers because it is not a pytree leaf.
 
     Two constants are equal if their contents are. A constant that JAX is tracing has no contents
@@ -145,10 +144,6 @@ class Fixed:
 
     def __repr__(self) -> str:
         return f"Fixed({self.array.dtype}{list(self.array.shape)})"
-
-
-def is_traced(value: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def extent(x: Padded | TreeValue) -> tuple[int, int]:

@@ -49,7 +49,7 @@ class ScalarFunction(abc.ABC):
     def __call__(self, x: Numbers) -> Numbers:
         if namespace(x) is np:
             return self._value(x)
-        from glassfold.core.primitives.nonlinear import ACTIVATIONS  # JAX is loaded already
+        from glassfold.core.primitives.jax_functions import ACTIVATIONS  # JAX is loaded already
 
         return ACTIVATIONS[self.name](x)
 

@@ -1,6 +1,8 @@
 """Saving networks to a model file, and loading them from one."""
 
-from collections.abc import Callable, Mapping
+import functools
+import importlib
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
@@ -61,7 +63,7 @@ def load(path: PathLike) -> Network:
         >>> gf.load("net.gf")
         <Network dense: Array(4) -> Array(2)>
     """
-    return read(path, lambda contents: contents.networks[MAIN])
+    return read(path, lambda contents: contents.networks[MAIN], runs_in_numpy=())
 
 
 def write(path: PathLike, contents: Contents) -> None:
@@ -74,21 +76,28 @@ def write(path: PathLike, contents: Contents) -> None:
     write_document(path, networks, model, tensors)
 
 
-def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
+def read(
+    path: PathLike, interpret: Callable[[Contents], T], runs_in_numpy: Container[str] = ("table",)
+) -> T:
     """Read a model file, and return `interpret` applied to its contents.
 
     The checksum has passed by then, so an error in `interpret` is not reported as a damaged file.
+    A model of one of the tasks `runs_in_numpy` is read without JAX.
     """
-    return interpret(read_document(path, _decode_contents))
+    return interpret(read_document(path, functools.partial(_decode_contents, runs_in_numpy)))
 
 
-def _decode_contents(document: Any, tensors: Tensors) -> Contents:
-    networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
+def _decode_contents(runs_in_numpy: Container[str], document: Any, tensors: Tensors) -> Contents:
+    in_numpy = bool(document["model"]) and document["model"]["task"]["is"] in runs_in_numpy
+    if not in_numpy:
+        importlib.import_module("jax")  # or each call would copy the weights to the device
+    decoded = functools.partial(decode, tensors=tensors, in_numpy=in_numpy)
+    networks = {name: decoded(term) for name, term in document["networks"].items()}
     if MAIN not in networks or not all(isinstance(n, Network) for n in networks.values()):
         raise ValueError("a network is missing")
     for net in networks.values():
         check_size(net, "it")
-    return Contents(networks, _restore_arrays(document["model"], tensors))
+    return Contents(networks, _restore_arrays(document["model"], decoded))
 
 
 def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
@@ -103,12 +112,12 @@ def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
     return value
 
 
-def _restore_arrays(value: Any, tensors: Tensors) -> Any:
-    """Replace the array names in a JSON value by the arrays from `tensors`."""
+def _restore_arrays(value: Any, decoded: Callable[[Any], Any]) -> Any:
+    """Replace the array names in a JSON value by the `decoded` arrays."""
     if not isinstance(value, dict):
         return value
     if value.get("is") == "network":
-        return decode(value["term"], tensors)
+        return decoded(value["term"])
     if value.get("is") == "constant":
-        return decode(value, tensors)
-    return {key: _restore_arrays(part, tensors) for key, part in value.items()}
+        return decoded(value)
+    return {key: _restore_arrays(part, decoded) for key, part in value.items()}

@@ -14,7 +14,6 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
-import jax
 import numpy as np
 
 from glassfold.core.combinators import Frozen
@@ -25,21 +24,22 @@ from glassfold.core.primitives.weighted import Weighted
 from glassfold.core.term import Architecture, restore_fields
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed
+from glassfold.deferred import is_jax_imported, jax
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, Record, migrate
 from glassfold.formats.pickled_names import look_up
 
-CLASSES: dict[str, type] = {}  # by tag
+CLASSES: dict[str, Callable[[], type]] = {}  # by tag; a call may import the class's module
 # By tag, a migration that builds networks, as the steps in `migrations` may not.
 UPGRADES: dict[str, Callable[[Record], Record]] = {}
 
 
 def pickle_by_tag(classes: Mapping[str, type]) -> None:
     """Make `pickle` store each class under its tag (its key in `classes`), not its module path."""
-    CLASSES.update(classes)
     for tag, kind in classes.items():
+        CLASSES[tag] = lambda kind=kind: kind  # type: ignore[misc]
         copyreg.pickle(kind, lambda value, tag=tag: (_unpickle, (to_record(value, tag), FORMAT)))  # type: ignore[misc]
 
 
@@ -64,13 +64,13 @@ def _as_plain(value: object) -> object:
 def from_record(record: Record) -> Any:
     """Return the value that a record of today's format describes, without checking its fields."""
     parts = dict(record)
-    if (kind := CLASSES[parts.pop("is")]) is Fixed:
+    if (kind := CLASSES[parts.pop("is")]()) is Fixed:
         return Fixed(parts["array"])
     if kind is Frozen:
         return Frozen.of(parts["body"])
     if issubclass(kind, tuple):
         return kind(**parts)
-    if issubclass(kind, Weighted):
+    if issubclass(kind, Weighted) and is_jax_imported():
         doubles = (k for k, v in parts.items() if isinstance(v, np.ndarray) and v.dtype == DOUBLE)
         parts |= {name: as_weights(parts[name], DOUBLE) for name in doubles}
     value: object = object.__new__(kind)
@@ -82,7 +82,8 @@ def _unpickle(record: Record, version: int) -> object:
     """Rebuild a value from its record in format `version`. Stored pickles call this by name."""
     if version > FORMAT:
         raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
-    home_process()  # unpickling the weights has started JAX
+    if any(isinstance(part, jax.Array) for part in record.values()):
+        home_process()  # unpickling them has started JAX
     return from_record(UPGRADES.get(record["is"], dict)(migrate(record, version)))
 
 

@@ -5,7 +5,6 @@ from dataclasses import MISSING, fields
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-import jax
 import numpy as np
 
 from glassfold.core import combinators
@@ -22,6 +21,7 @@ from glassfold.core.primitives import (
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Mismatch, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.formats.container import Tensors
@@ -71,13 +71,16 @@ def _encode(value: Any, name: str, tensors: Tensors) -> Any:
     return value
 
 
-def decode(value: Any, tensors: Tensors) -> Any:
-    """Rebuild a network or one of its parts from its JSON, and check the type of every field."""
+def decode(value: Any, tensors: Tensors, in_numpy: bool = False) -> Any:
+    """Rebuild a network or one of its parts from its JSON, and check the type of every field.
+
+    With `in_numpy` the weights stay NumPy's arrays, so that JAX does not start.
+    """
     if isinstance(value, list):
-        return tuple(decode(part, tensors) for part in value)
+        return tuple(decode(part, tensors, in_numpy) for part in value)
     if not isinstance(value, dict):
         return value
-    parts = {key: decode(part, tensors) for key, part in value.items() if key != "is"}
+    parts = {key: decode(part, tensors, in_numpy) for key, part in value.items() if key != "is"}
     match value["is"]:
         case "Array":
             return Array(*parts["shape"])
@@ -85,7 +88,8 @@ def decode(value: Any, tensors: Tensors) -> Any:
             return Fixed(tensors[parts["tensor"]])
         case "weights":
             array = tensors[parts["tensor"]]
-            return as_weights(array, check_float(array.dtype))
+            dtype = check_float(array.dtype)
+            return Fixed(array).array if in_numpy else as_weights(array, dtype)
         case "splits":
             return read_splits(parts)
         case "frozen":
@@ -104,7 +108,6 @@ def decode(value: Any, tensors: Tensors) -> Any:
                 raise ValueError(f"the parts of a {tag} do not fit together") from error
 
 
-# In a forked process, weights stay NumPy's arrays.
 _ACCEPTED: dict[type, Any] = {float: float | int, bool: int, jax.Array: jax.Array | np.ndarray}
 
 

@@ -74,7 +74,7 @@ def _migrating_class(tag: str) -> type:
     Each instance then changes its `__class__` to the real class for `tag`. It cannot be replaced by
     a new object, since the unpickler already refers to it.
     """
-    kind = CLASSES[tag]
+    kind = CLASSES[tag]()
 
     def set_state(self: object, state: Record) -> None:
         record = migrate({"is": tag, **state}, _FIRST_FORMAT)

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
-
 from glassfold.core.combinators import Named, chain
 from glassfold.core.composition import identity
 from glassfold.core.primitives.families import axis_of
-from glassfold.core.primitives.nonlinear import ACTIVATIONS, Custom, Pointwise, Softmax
+from glassfold.core.primitives.nonlinear import Custom, Pointwise, Softmax
 from glassfold.core.term import Architecture, BuildSite, Network, place
 from glassfold.core.types import Type
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError, choose
+from glassfold.flat_graph.activations import FUNCTIONS
 
 Activation: TypeAlias = "str | Architecture | Callable[[Any], Any] | None"
 
@@ -39,15 +38,18 @@ def activation(function: Activation) -> Architecture:
     """
     if isinstance(function, Architecture):
         return function
-    function = next((name for name, known in ACTIVATIONS.items() if known is function), function)
     if callable(function):
+        from glassfold.core.primitives.jax_functions import ACTIVATIONS
+
+        if names := [name for name, known in ACTIVATIONS.items() if known is function]:
+            return activation(names[0])
         _check_scalar_function(function)
         return Architecture("activation", lambda dom, _: Custom(dom, function))
     if function in (None, "identity", "linear"):
         return identity()
     if function in ("softmax", "log_softmax"):
         return softmax(log=function == "log_softmax")
-    choose("activation", function, {**ACTIVATIONS, "softmax": None, "identity": None})
+    choose("activation", function, {**FUNCTIONS, "softmax": None, "identity": None})
     return Architecture(str(function), lambda dom, _: Pointwise(dom, str(function)))
 
 

@@ -30,6 +30,7 @@ from glassfold.formats.endings import CSV, HTML, check_ending
 from glassfold.formats.model_file import Contents
 from glassfold.limits import TIMEOUT
 from glassfold.model.old_notes import upgrade_note
+from glassfold.model.pickling import pickle_as_model
 from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint, name_of
@@ -971,6 +972,9 @@ class Model:
         if self._is_bare:
             return f"<Model: a bare network from {self.net.dom} to {self.net.cod}>"
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
+
+
+pickle_as_model(Model, Model._for_storage)
 
 
 def _as_model(given: Model | PathLike, argument: str) -> Model:

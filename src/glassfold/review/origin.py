@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, final
 
-import jax
 import numpy as np
 import pandas as pd
 
+from glassfold.core.pytrees import leaves_of
 from glassfold.core.types import atoms
 from glassfold.data.kinds import Data
 from glassfold.data.readers.sources import is_path
@@ -104,7 +104,7 @@ def _contents(parts: list[Any]) -> Iterator[bytes]:
         isinstance(p, np.ndarray) and p.dtype.kind in "fiub" and p.dtype.isnative for p in parts
     ):
         for row in zip(*parts, strict=True):
-            yield b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
+            yield b"".join(np.asarray(leaf).tobytes() for leaf in leaves_of(row))
         return
     at_once = max(1, _BYTES_AT_ONCE // max(1, sum(part[:1].nbytes for part in parts)))
     for start in range(0, len(parts[0]), at_once):

@@ -5,13 +5,13 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-import jax
 import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.pytrees import map_leaves
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value
@@ -164,7 +164,7 @@ def _regions(
     is slightly larger than asked, and the box for counterexamples slightly smaller.
     """
     dom, dtype = net.dom, precision_of(net)
-    wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
+    wide = map_leaves(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
     near, centres = perturbation.around(dom, wide), flat(dom, wide).astype(DOUBLE)
     entries = np.arange(centres.shape[1])[None]
     originals = np.broadcast_to(entries if originals is None else originals, centres.shape)
@@ -185,7 +185,7 @@ def _regions(
     for rows in map(np.array, groups.values()):
         domain = is_whole[rows[0]], None, originals[rows[0]]
         region = Region.of_entries(outer[rows], inner[rows], dtype, centres[rows], *domain)
-        frame = jax.tree.map(itemgetter(rows), frame_like(dom, wide, dtype))
+        frame = map_leaves(itemgetter(rows), frame_like(dom, wide, dtype))
         yield rows, TypedRegion(dom, frame, region)
 
 

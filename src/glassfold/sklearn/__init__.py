@@ -19,7 +19,6 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-import glassfold._public  # noqa: F401  (importing it settles how networks and models are pickled)
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array

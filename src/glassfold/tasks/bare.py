@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
 import numpy as np
 
 from glassfold.core.batches.entries import as_numbers
+from glassfold.core.pytrees import leaves_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Type
 from glassfold.data.kinds import Data
@@ -59,7 +59,7 @@ class BareTask(Perturbable):
     def predict(self, net: Network, data: Data) -> Predictions:
         """Return each example's output: one number, or a list of all its numbers."""
         xs, _ = self._read_inputs(data)
-        parts = jax.tree.leaves(net.batch(xs))
+        parts = leaves_of(net.batch(xs))
         return outputs.vectors(np.hstack([np.reshape(part, (len(xs), -1)) for part in parts]))
 
     def subject(self, net: Network, data: Data) -> Subject:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, final
 
-import jax
 import numpy as np
 
+from glassfold.core.pytrees import map_leaves
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
@@ -53,7 +53,7 @@ class Examples:
     def followed_by(self, other: Examples) -> Examples:
         """Concatenate two sets of array examples. If `other` has no weights, each is 1."""
         mine, theirs = ((e.xs, e.ys, e.keys) for e in (self, other))
-        both = Examples(*jax.tree.map(lambda *parts: np.concatenate(parts), mine, theirs))
+        both = Examples(*map_leaves(lambda *parts: np.concatenate(parts), mine, theirs))
         if self.weights is None:
             return both
         more = np.ones(len(other.ys)) if other.weights is None else other.weights

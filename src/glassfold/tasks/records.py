@@ -4,6 +4,7 @@ Each dataclass is stored under a tag, and its module is imported only when a fil
 """
 
 import importlib
+import sys
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -48,6 +49,11 @@ _TAGS = {f"glassfold.{place}": tag for tag, place in PLACES.items()}
 def record(tag: str) -> Any:
     module, _, name = PLACES[tag].rpartition(".")
     return getattr(importlib.import_module(f"glassfold.{module}"), name)
+
+
+def imported() -> dict[str, type]:
+    """Return the classes whose modules have been imported, by their tags."""
+    return {tag: record(tag) for at, tag in _TAGS.items() if at.rpartition(".")[0] in sys.modules}
 
 
 def to_json(value: Any) -> Any:

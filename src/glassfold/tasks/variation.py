@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, final
 
-import jax
 import numpy as np
 
 from glassfold.core.precision import DOUBLE
+from glassfold.core.pytrees import map_leaves
 from glassfold.core.types import Type
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import name_key
@@ -164,7 +164,7 @@ class Perturbation:
         near = self.near.spread(dom, DOUBLE)
         if self.further is None:
             return near
-        return near._replace(radius=jax.tree.map(np.add, near.radius, self.further(xs)))
+        return near._replace(radius=map_leaves(np.add, near.radius, self.further(xs)))
 
 
 def around_numbers(radius: float) -> Perturbation:

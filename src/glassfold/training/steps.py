@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from glassfold.core.batches.packing import Ragged, Store, size
 from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
+from glassfold.core.pytrees import Pytree, static
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.walk import Preparation, no_preparation
 from glassfold.core.semantics.xla_options import Options, for_gradients, for_short_work
@@ -89,7 +89,7 @@ def start(
 
 
 @final
-class StepRange(eqx.Module):
+class StepRange(Pytree):
     """A range of an epoch's batches, from index `first` up to `stop`, with their data.
 
     Changing `first` or `stop` causes no recompilation.
@@ -99,8 +99,8 @@ class StepRange(eqx.Module):
     batches: jax.Array
     first: int
     stop: int
-    reach: int = eqx.field(static=True)
-    has_gaps: bool = eqx.field(static=True)
+    reach: int = static()
+    has_gaps: bool = static()
 
 
 def _fold_batches(

@@ -20,7 +20,6 @@ from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock, on_all_cores
 from glassfold.verification.graphs import GraphCache
 from glassfold.verification.inputs import batch_of_ends, value_of
-from glassfold.verification.traced.bounds import traced_bounds
 
 METHODS = {"linear": Effort(inner_steps=2, steps=12), "interval": Effort(work=0)}
 
@@ -66,6 +65,8 @@ def bounds_by(graphs: GraphCache, lower: Value, upper: Value, method: str) -> tu
         )
         low, high = _round_outward(net.dom, *given, dtype)
         if has_tracers:
+            from glassfold.verification.traced.bounds import traced_bounds  # it imports JAX
+
             ends = traced_bounds(net, low, high, Rounding(dtype, working), method == "linear")
         else:
             ends = _bound_flat(graphs, low, high, effort)

@@ -4,18 +4,19 @@ import functools
 from operator import itemgetter
 from typing import NamedTuple, final
 
-import jax
 import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
+from glassfold.core.pytrees import leaves_of, map_leaves
 from glassfold.core.semantics.lowering import Lowering, Nodes, items_of
 from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, has_fixed_size, map_atoms
 from glassfold.core.values import Value, extent
+from glassfold.deferred import jax
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools
@@ -44,7 +45,7 @@ class GraphCache:
     def at(self, frame: Value, clock: Clock) -> LoweredNetwork:
         """Return the flat graph for inputs with the same sequence lengths and tree shapes as
         `frame`, which is a batch of one input."""
-        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(frame))
+        shapes = tuple(leaf.shape for leaf in leaves_of(frame))
         key = shapes, structure(self.net.dom, frame).tobytes()
         if key not in self.kept:
             if len(self.kept) >= _MOST_KEPT:
@@ -73,7 +74,7 @@ class GraphCache:
         with computing_in(self.dtype):
             x = value_of(net.dom, frame, flat(net.dom, frame).astype(self.dtype))
             run = functools.partial(walk, scope=Scope(forward_rule, Rows(1, self.dtype)))
-            return jax.tree.map(lambda a: np.zeros(a.shape, int), jax.eval_shape(run, net, x))
+            return map_leaves(lambda a: np.zeros(a.shape, int), jax.eval_shape(run, net, x))
 
 
 def blank(type_: Type) -> Value:
@@ -83,8 +84,8 @@ def blank(type_: Type) -> Value:
 
 def structure(type_: Type, batch: Value) -> np.ndarray:
     """Return a row of integers for each example that gives its sequence lengths and tree shapes."""
-    rows = len(jax.tree.leaves(batch)[0])
-    leaves = jax.tree.leaves(over(type_, lambda *_: None, batch))
+    rows = len(leaves_of(batch)[0])
+    leaves = leaves_of(over(type_, lambda *_: None, batch))
     return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])
 
 
@@ -96,7 +97,7 @@ def _unpad(type_: Type, batch: Value) -> Value:
     if not isinstance(type_, Seq | Tree):
         return batch
     length = extent(batch)[1] if batch.lengths is None else int(batch.lengths[0])
-    steps = (jax.tree.map(itemgetter((slice(None), i)), batch.values) for i in range(length))
+    steps = (map_leaves(itemgetter((slice(None), i)), batch.values) for i in range(length))
     items = [_unpad(type_.item, step) for step in steps]
     return Nodes(items, np.asarray(batch.children[0])) if isinstance(type_, Tree) else items
 

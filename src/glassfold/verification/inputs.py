@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import example, round_capacities, take
 from glassfold.core.precision import DOUBLE, Float
+from glassfold.core.pytrees import leaves_of, map_leaves
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -72,9 +72,7 @@ class Neighbourhood(NamedTuple):
                 lambda t, end, is_lone: min(np.inf if is_lone else end, t.count - 1),
             ),
         )
-        if not all(
-            np.all((leaf >= 0) & (leaf < np.inf)) for leaf in jax.tree.leaves(spread.radius)
-        ):
+        if not all(np.all((leaf >= 0) & (leaf < np.inf)) for leaf in leaves_of(spread.radius)):
             raise GlassfoldError(
                 f"The radius must be a finite number of at least 0, not {self.radius!r}."
             )
@@ -92,7 +90,7 @@ class Neighbourhood(NamedTuple):
         xp = jnp if is_traced((xs, scale)) else np
 
         def end(sign: int, limits: Value) -> Value:
-            known = zip(jax.tree.leaves(self.radius), jax.tree.leaves(limits), strict=True)
+            known = zip(leaves_of(self.radius), leaves_of(limits), strict=True)
             inward, outward = (xp.minimum, xp.maximum)[::sign]
 
             def moved(atom: Type, x: Numeric) -> Numeric:
@@ -237,12 +235,12 @@ def batch_of_ends(
     type_: Type, lower: Value, upper: Value, dtype: Float = DOUBLE
 ) -> tuple[Value, Value]:
     low, high = (batch_of(type_, end, dtype) for end in (lower, upper))
-    shapes = [jax.tree.map(np.shape, end) for end in (low, high)]
+    shapes = [map_leaves(np.shape, end) for end in (low, high)]
     frames = [over(type_, lambda *_: None, end) for end in (low, high)]
     if is_traced((low, high)):
         is_alike = shapes[0] == shapes[1]
     else:
-        is_alike = shapes[0] == shapes[1] and jax.tree.all(jax.tree.map(np.array_equal, *frames))
+        is_alike = shapes[0] == shapes[1] and jax.tree.all(map_leaves(np.array_equal, *frames))
     if not is_alike:
         raise GlassfoldError(
             "A box's `lower` and `upper` must have sequences of the same lengths and trees of the "
@@ -310,7 +308,7 @@ class TypedRegion:
         return TypedRegion(*both, self.region.beside(extra.region))
 
     def frame_of(self, rows: Ints | list[int]) -> Value:
-        return jax.tree.map(lambda a: a[rows], self.frame)
+        return map_leaves(lambda a: a[rows], self.frame)
 
     def example(self, row: int, entries: Floats) -> Value:
         """Convert a flattened input (`entries`) from the box number `row` back to the arrays,

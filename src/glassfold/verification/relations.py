@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import final
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.pytrees import map_leaves
 from glassfold.core.term import Network
 from glassfold.core.types import has_fixed_size
 from glassfold.core.values import Value
@@ -135,10 +135,10 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
     def run(entries: Floats) -> Floats:
         size = _FEW if len(entries) <= _FEW else _MANY
         filled = np.resize(entries, (-(-len(entries) // size) * size, entries.shape[1]))
-        frames = jax.tree.map(lambda a: np.broadcast_to(a, (len(filled), *a.shape[1:])), frame)
+        frames = map_leaves(lambda a: np.broadcast_to(a, (len(filled), *a.shape[1:])), frame)
         with np.errstate(over="ignore"):
             xs = value_of(net.dom, frames, filled.astype(precision_of(net)))
-        ys = jax.device_get(net.batch(xs, batch_size=size))
+        ys = map_leaves(np.asarray, net.batch(xs, batch_size=size))
         return flat(net.cod, ys)[: len(entries)].astype(DOUBLE)
 
     return run

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.pytrees import leaves_of
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.deferred import jnp
 
 
 def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
@@ -69,7 +69,7 @@ def live_entries(type_: Type, value: Value) -> Any:
             for part, inner in zip(type_, value, strict=True):
                 yield from masks(part, inner, live)
         elif isinstance(type_, Seq | Tree):
-            live, capacity = live[..., None], jax.tree.leaves(value.values)[0].shape[live.ndim]
+            live, capacity = live[..., None], leaves_of(value.values)[0].shape[live.ndim]
             if value.lengths is not None:
                 time = np.arange(capacity, dtype=np.int32).reshape((1,) * (live.ndim - 1) + (-1,))
                 live = live & (time < value.lengths[..., None])

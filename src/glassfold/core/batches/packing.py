@@ -2,14 +2,13 @@
 
 from typing import Any, TypeAlias, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.precision import Float
+from glassfold.core.pytrees import Pytree, leaves_of, map_leaves, static
 from glassfold.core.types import Array, Numbers, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
+from glassfold.deferred import jnp
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 
@@ -18,20 +17,20 @@ Store: TypeAlias = Any
 
 
 @final
-class Ragged(eqx.Module):
+class Ragged(Pytree):
     """Sequences or trees laid end to end, so that memory follows their total size."""
 
     values: Store
     children: Any  # None for sequences
     starts: Numeric
     lengths: Numeric
-    longest: int = eqx.field(static=True)
-    even: bool = eqx.field(static=True)
+    longest: int = static()
+    even: bool = static()
 
 
 def size(store: Store) -> int:
     """Return the number of examples in a store (a batch that is packed without padding)."""
-    parts = jax.tree.leaves(store, is_leaf=lambda part: isinstance(part, Ragged))
+    parts = leaves_of(store, is_leaf=lambda part: isinstance(part, Ragged))
     sizes = {len(part.starts if isinstance(part, Ragged) else part) for part in parts}
     if len(sizes) > 1:
         raise GlassfoldError(
@@ -158,7 +157,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
     for example in examples:
         values, children, length = _unpack_container(type_, example)
         if length is not None:
-            stacked = jax.tree.map(lambda a: a[None], _as_arrays(example))
+            stacked = map_leaves(lambda a: a[None], _as_arrays(example))
             one = _pack_stacked(type_, stacked, dtype)
             items, children, length = one.values, one.children, one.lengths[0]
         else:
@@ -188,14 +187,14 @@ def _are_alike(examples: list[Value]) -> bool:
 def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     values, children, lengths = _unpack_container(type_, examples)
     values = _as_arrays(values)
-    leading = {leaf.shape[:2] for leaf in jax.tree.leaves((values, children))}
+    leading = {leaf.shape[:2] for leaf in leaves_of((values, children))}
     if len(leading) != 1 or len(min(leading)) < 2:
         raise GlassfoldError(
             f"Expected a batch of {type_}: a list, or arrays with the examples first and time "
             f"second. Got {_describe(examples)}."
         )
     rows, capacity = leading.pop()
-    flat = jax.tree.map(lambda a: a.reshape(rows * capacity, *a.shape[2:]), (values, children))
+    flat = map_leaves(lambda a: a.reshape(rows * capacity, *a.shape[2:]), (values, children))
     starts = np.arange(rows, dtype=np.int32) * np.int32(capacity)
     lengths = np.full(rows, capacity) if lengths is None else _numeric(lengths, type_)
     if lengths.shape != (rows,) or lengths.dtype.kind not in "iu":
@@ -210,7 +209,7 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
                 f"arrays, but they run from {lengths.min()} to {lengths.max()}."
             )
         real = np.flatnonzero(np.arange(capacity)[None] < lengths[:, None])
-        flat = jax.tree.map(lambda a: a[real], flat)  # drop the padding unread
+        flat = map_leaves(lambda a: a[real], flat)  # drop the padding unread
         starts, capacity = (np.cumsum(lengths) - lengths).astype(np.int32), int(lengths.max())
     values, children = flat
     if children is not None and not is_traced((children, lengths)):
@@ -298,7 +297,7 @@ def _check_tree(children: Ints | None, nodes: int) -> None:
 
 def _as_arrays(x: Value) -> Value:
     """Convert nested lists of numbers to arrays, inside tuples, Padded and TreeValue."""
-    return jax.tree.map(
+    return map_leaves(
         lambda leaf: _numeric(leaf, Numbers()), x, is_leaf=lambda part: isinstance(part, list)
     )
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core.batches.packing import Ragged, Store, size
+from glassfold.core.pytrees import leaves_of, map_leaves
 from glassfold.core.types import atoms, map_atoms
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, select
+from glassfold.deferred import jnp
 from glassfold.ndarrays import Ints
 
 SHORTEST_BUCKET, _LONG = 8, 256
@@ -174,11 +174,11 @@ def example(batch: Value, row: int) -> Value:
         return tuple(example(part, row) for part in batch)
     if not isinstance(batch, Padded | TreeValue):
         return batch[row]
-    one = jax.tree.map(lambda leaf: leaf[row], batch)
+    one = map_leaves(lambda leaf: leaf[row], batch)
     if is_traced(one.lengths):
         return one
-    length = len(jax.tree.leaves(one.values)[0]) if one.lengths is None else int(one.lengths)
-    one = jax.tree.map(lambda leaf: leaf[:length], replace(one, lengths=None))
+    length = len(leaves_of(one.values)[0]) if one.lengths is None else int(one.lengths)
+    one = map_leaves(lambda leaf: leaf[:length], replace(one, lengths=None))
     values = stacked(_drop_even_padding(one.values))
     if any(isinstance(part, Padded | TreeValue) for part in atoms(values)):
         values = [example(one.values, step) for step in range(length)]
@@ -194,7 +194,7 @@ def _drop_even_padding(batch: Value) -> Value:
         lengths = np.unique(part.lengths)
         if len(lengths) != 1:
             return part
-        return Padded(jax.tree.map(lambda leaf: leaf[:, : lengths[0]], part.values))
+        return Padded(map_leaves(lambda leaf: leaf[:, : lengths[0]], part.values))
 
     return map_atoms(even, batch)
 
@@ -222,5 +222,5 @@ def padded_as(x: Value, scores: Value) -> Value:
     if isinstance(x.values, list) or any(isinstance(p, Padded | list) for p in atoms(values)):
         return scores
     return replace(
-        x, values=jax.tree.map(lambda a, s: resize_array(s, np.shape(a)), x.values, values)
+        x, values=map_leaves(lambda a, s: resize_array(s, np.shape(a)), x.values, values)
     )

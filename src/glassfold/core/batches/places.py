@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
 from glassfold.core.values import Value, select, with_capacity
+from glassfold.deferred import jax, jnp
 
 
 def take_from_rows(values: Value, positions: jax.Array) -> Value:

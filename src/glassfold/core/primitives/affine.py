@@ -4,9 +4,6 @@ import functools
 import operator
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core import types
@@ -19,8 +16,10 @@ from glassfold.core.primitives.families import (
     without_axis,
 )
 from glassfold.core.primitives.weighted import rows_of, token_count
+from glassfold.core.pytrees import static
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type
 from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
+from glassfold.deferred import jax, jnp
 
 
 @final
@@ -31,7 +30,7 @@ class Zeros(Move):
     """
 
     kind = "zeros"
-    cod: Type = eqx.field(static=True)
+    cod: Type = static()
 
     def apply(self, x: Value, rows: Rows) -> Value:
         def zeros(atom: Array | Token) -> jax.Array:
@@ -47,7 +46,7 @@ class Tokens(Move):
     """Gives a fixed sequence of tokens from no input."""
 
     kind = "tokens"
-    token: Token = eqx.field(static=True)
+    token: Token = static()
     sentence: Fixed
 
     @property
@@ -110,8 +109,8 @@ class Sum(Summing):
     """The sum or mean along an axis, or over time. An empty sequence gives zeros."""
 
     kind = "sum"
-    axis: int | None = eqx.field(static=True)
-    mean: bool = eqx.field(static=True)
+    axis: int | None = static()
+    mean: bool = static()
 
     @property
     def cod(self) -> Type:
@@ -194,8 +193,8 @@ class Dropout(Move):
     """
 
     kind = "dropout"
-    rate: float = eqx.field(static=True)
-    whole: bool = eqx.field(static=True)
+    rate: float = static()
+    whole: bool = static()
 
     @property
     def cod(self) -> Type:

@@ -2,20 +2,19 @@
 
 from typing import Any, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.pytrees import Pytree, static
 from glassfold.core.values import Padded, Value, live_places, select
+from glassfold.deferred import jax, jnp
 
 
 @final
-class Along(eqx.Module):
+class Along(Pytree):
     """The axis that a max or a softmax works along. For a time axis, it has the lengths too."""
 
-    axis: int = eqx.field(static=True)
-    is_time: bool = eqx.field(static=True)
+    axis: int = static()
+    is_time: bool = static()
     lengths: jax.Array | None = None
 
     @staticmethod

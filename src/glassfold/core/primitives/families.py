@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-import equinox as eqx
-import jax
-
 from glassfold.core.paths import Path, spell
 from glassfold.core.precision import Float
+from glassfold.core.pytrees import static
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array
 from glassfold.core.values import Value
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ class Primitive(Network):
     """One indivisible operation of a network. `dom` is the type of its input."""
 
     rounds: ClassVar[bool] = True  # false if each output is a copy of an input or of a weight
-    dom: Type = eqx.field(static=True)
+    dom: Type = static()
 
     def __check_init__(self) -> None:
         _ = self.cod  # working it out raises Mismatch if `dom` does not suit

@@ -2,19 +2,18 @@
 
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.core.precision import DOUBLE, Float, as_weights
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.weighted import Weighted, add_bias, vector_size
+from glassfold.core.pytrees import static
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Mismatch, Type
 from glassfold.core.values import Value
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Floats
@@ -30,12 +29,12 @@ class Forest(Weighted):
     """
 
     kind = "forest"
-    units: int = eqx.field(static=True)
-    trees: Trees = eqx.field(static=True)
+    units: int = static()
+    trees: Trees = static()
     values: jax.Array  # leaves × the outputs of one tree
     bias: jax.Array
     # Whether the library that it came from adds in float32, which proofs then allow for.
-    sums_in_single: bool = eqx.field(static=True, default=False)
+    sums_in_single: bool = static(default=False)
 
     @staticmethod
     def of(

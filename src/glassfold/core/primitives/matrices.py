@@ -2,11 +2,8 @@
 
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-
 from glassfold.core.primitives.families import Move, Primitive, Rows
+from glassfold.core.pytrees import static
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array
 from glassfold.core.values import (
     Padded,
@@ -17,6 +14,7 @@ from glassfold.core.values import (
     select,
     with_capacity,
 )
+from glassfold.deferred import jax, jnp
 
 
 @final
@@ -79,7 +77,7 @@ class Transpose(Move):
     """
 
     kind = "transpose"
-    order: tuple[int, ...] | None = eqx.field(static=True)
+    order: tuple[int, ...] | None = static()
 
     @property
     def cod(self) -> Type:

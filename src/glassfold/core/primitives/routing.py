@@ -2,13 +2,11 @@
 
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.primitives.affine import joint_shape
 from glassfold.core.primitives.families import Move, Rows, without_axis
+from glassfold.core.pytrees import static
 from glassfold.core.types import (
     Array,
     Mismatch,
@@ -30,6 +28,7 @@ from glassfold.core.values import (
     select,
     with_capacity,
 )
+from glassfold.deferred import jax, jnp
 
 
 def _with_axis_size(shape: tuple[int, ...], axis: int, size: int) -> Array:
@@ -39,7 +38,7 @@ def _with_axis_size(shape: tuple[int, ...], axis: int, size: int) -> Array:
 @final
 class Concat(Move):
     kind = "concat"
-    axis: int = eqx.field(static=True)
+    axis: int = static()
 
     @property
     def cod(self) -> Type:
@@ -57,8 +56,8 @@ class Take(Move):
     """Selects the entries at `positions` along an axis: a slice, or any other selection."""
 
     kind = "take"
-    positions: Fixed = eqx.field(static=True)
-    axis: int = eqx.field(static=True)
+    positions: Fixed = static()
+    axis: int = static()
 
     @property
     def cod(self) -> Type:
@@ -78,7 +77,7 @@ class Take(Move):
 @final
 class Reshape(Move):
     kind = "reshape"
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...] = static()
 
     @property
     def cod(self) -> Type:
@@ -94,7 +93,7 @@ class Reshape(Move):
 @final
 class Broadcast(Move):
     kind = "broadcast"
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...] = static()
 
     @property
     def cod(self) -> Type:
@@ -126,7 +125,7 @@ class AsArray(Move):
     """Stacks a sequence of exactly `length` arrays into one array. Another length gives NaN."""
 
     kind = "as_array"
-    length: int = eqx.field(static=True)
+    length: int = static()
 
     @property
     def cod(self) -> Type:
@@ -171,8 +170,8 @@ class ItemAt(Move):
     """
 
     kind = "step"
-    position: int = eqx.field(static=True)
-    count: int | None = eqx.field(static=True, default=None)
+    position: int = static()
+    count: int | None = static(default=None)
 
     @property
     def cod(self) -> Type:
@@ -192,7 +191,7 @@ class Positions(Move):
     """
 
     kind = "positions"
-    count: int = eqx.field(static=True)
+    count: int = static()
 
     @property
     def cod(self) -> Type:

@@ -3,16 +3,13 @@
 from dataclasses import fields, replace
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, to_caller, widest
-from glassfold.core.primitives.correlation import correlate
 from glassfold.core.primitives.families import ElementwiseAffine, Lookup, Primitive, Rows, Summing
 from glassfold.core.primitives.windows import Sliding
+from glassfold.core.pytrees import static
 from glassfold.core.recursion import cache_per_network, nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.types import (
@@ -25,6 +22,7 @@ from glassfold.core.types import (
     flatten_hint,
 )
 from glassfold.core.values import Fixed, Numeric, Value
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
 
@@ -34,7 +32,7 @@ class Weighted(Primitive):
 
     # Whether the weights are float64. They cannot show it, since JAX truncates them on their way
     # into jit unless x64 is on.
-    double: bool = eqx.field(static=True)
+    double: bool = static()
 
 
 def _check_shape(what: str, array: Numeric | None, *shape: int) -> None:
@@ -63,7 +61,7 @@ class Dense(Weighted, Summing):
     """
 
     kind = "dense"
-    units: int = eqx.field(static=True)
+    units: int = static()
     weight: jax.Array
     bias: jax.Array | None
     mutable: Fixed | None = None
@@ -114,9 +112,9 @@ class Conv(Weighted, Summing):
     """A convolution: one dense map on every window. `kernel` is out × window… × (in / groups)."""
 
     kind = "conv"
-    channels: int = eqx.field(static=True)
-    sliding: Sliding = eqx.field(static=True)
-    groups: int = eqx.field(static=True)
+    channels: int = static()
+    sliding: Sliding = static()
+    groups: int = static()
     kernel: jax.Array
     bias: jax.Array | None
 
@@ -133,6 +131,8 @@ class Conv(Weighted, Summing):
         return Array(*places, self.channels)
 
     def apply(self, x: Value, rows: Rows) -> Value:
+        from glassfold.core.primitives.correlation import correlate  # it imports JAX
+
         return add_bias(correlate(x, self.kernel.astype(x.dtype), self.sliding), self.bias)
 
 
@@ -141,7 +141,7 @@ class Embedding(Weighted, Lookup):
     """Maps token i to row i of the trainable matrix `table`."""
 
     kind = "embedding"
-    units: int = eqx.field(static=True)
+    units: int = static()
     table: jax.Array
 
     def __check_init__(self) -> None:
@@ -199,8 +199,8 @@ class BatchNorm(Weighted, ElementwiseAffine):
     shift: jax.Array
     mean: Fixed
     variance: Fixed
-    momentum: float = eqx.field(static=True)
-    epsilon: float = eqx.field(static=True)
+    momentum: float = static()
+    epsilon: float = static()
 
     def __check_init__(self) -> None:
         for array in (self.scale, self.shift, self.mean.array, self.variance.array):

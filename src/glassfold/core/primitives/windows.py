@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-
 from glassfold.core.primitives.families import Move, Rows
+from glassfold.core.pytrees import static
 from glassfold.core.types import Array, Mismatch, Seq, Type, array_hint, expect_array
 from glassfold.core.values import Padded, Value, extent, live_places, select, with_capacity
+from glassfold.deferred import jax, jnp
 
 
 @final
@@ -93,7 +91,7 @@ class Patches(Move):
     """
 
     kind = "patches"
-    sliding: Sliding = eqx.field(static=True)
+    sliding: Sliding = static()
 
     @property
     def cod(self) -> Type:
@@ -109,7 +107,7 @@ class Windows(Move):
     """Cuts a sequence into windows of `size` steps. A shorter sequence gives no windows."""
 
     kind = "windows"
-    sliding: Sliding = eqx.field(static=True)
+    sliding: Sliding = static()
 
     @property
     def cod(self) -> Type:

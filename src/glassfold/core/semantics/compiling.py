@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.pytrees import Leafless, Pytree, static
 from glassfold.core.semantics.xla_options import Options
 from glassfold.core.values import Fixed, Value, is_traced
+from glassfold.deferred import jax, jnp
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -26,16 +26,18 @@ def sealed(value: Value) -> Value:
     a CPU an optimisation barrier stops only the merging, so the value goes through a branch, whose
     condition the barrier hides.
     """
-    return jax.tree.map(lambda a: _sealed(a) if a.dtype.kind == "f" else a, value)
+    return jax.tree.map(lambda a: _sealer()(a) if a.dtype.kind == "f" else a, value)
 
 
-@jax.custom_jvp
-def _sealed(x: jax.Array) -> jax.Array:
-    always = jax.lax.optimization_barrier(np.True_)
-    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
+@functools.cache
+def _sealer() -> Callable[[jax.Array], jax.Array]:
+    @jax.custom_jvp
+    def seal(x: jax.Array) -> jax.Array:
+        always = jax.lax.optimization_barrier(np.True_)
+        return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
 
-
-_sealed.defjvp(lambda primals, tangents: (*primals, *tangents))  # training keeps its fused loops
+    seal.defjvp(lambda primals, tangents: (*primals, *tangents))  # training keeps its fused loops
+    return seal
 
 
 def is_staging() -> bool:
@@ -44,9 +46,8 @@ def is_staging() -> bool:
 
 
 @final
-@jax.tree_util.register_static
 @dataclass(frozen=True)
-class Slot:
+class Slot(Leafless):
     """A placeholder for a network's constant array, which is kept at `position` in a list."""
 
     position: int
@@ -81,16 +82,12 @@ def with_constants(value: T, constants: list[Fixed]) -> T:
 
 
 @final
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["leaves", "constants"], meta_fields=["shape"]
-)
-@dataclass(frozen=True)
-class Flat:
+class Flat(Pytree):
     """A network's pytree, flattened once so that a compiled call need not do it each time."""
 
     leaves: list[jax.Array]
     constants: list[np.ndarray]
-    shape: Any
+    shape: Any = static()
 
     @staticmethod
     def of(term: object) -> "Flat":

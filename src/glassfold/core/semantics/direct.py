@@ -7,7 +7,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
 import numpy as np
 
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
@@ -17,6 +16,7 @@ from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense, Embedding, precision_of
+from glassfold.core.pytrees import leaves_of
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.term import Network
@@ -43,7 +43,7 @@ def work_per_row(net: Network) -> float:
 
     The result is infinite if the network cannot be run in that way, or is too large.
     """
-    leaves = jax.tree.leaves(net, is_leaf=lambda part: isinstance(part, Fixed))
+    leaves = leaves_of(net, is_leaf=lambda part: isinstance(part, Fixed))
     if is_traced([leaf.array if isinstance(leaf, Fixed) else leaf for leaf in leaves]):
         return np.inf
     inputs, outputs = list(atoms(net.dom)), list(atoms(net.cod))

@@ -7,9 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.padding import padded_as, resize_array
@@ -27,6 +24,7 @@ from glassfold.core.semantics.running import dtype_for, forward, from_row, to_ro
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, lengths_of
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 
 Erosion: TypeAlias = Callable[[Value], Value]
@@ -136,7 +134,7 @@ def state_of(net: Network, x: Value) -> Value:
 def _convert_to_type(type_: Type, x: Value, dtype: Float) -> Value:
     if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
         x = as_arrays(x)
-        return eqx.tree_at(lambda x: x.values, x, _convert_to_type(type_.item, x.values, dtype))
+        return replace(x, values=_convert_to_type(type_.item, x.values, dtype))
     if isinstance(type_, Seq | Tree):
         is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
         if is_listed:

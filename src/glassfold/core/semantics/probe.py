@@ -8,10 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, final
 
-import jax
-
 from glassfold.core.paths import Key
 from glassfold.core.values import Value
+from glassfold.deferred import jax
 
 Side: TypeAlias = Literal["<", ">"]
 BEFORE: Side = "<"

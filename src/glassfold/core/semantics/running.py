@@ -2,7 +2,6 @@
 
 from operator import itemgetter
 
-import jax
 import numpy as np
 
 from glassfold.core.batches.packing import Store, pack, size
@@ -21,6 +20,7 @@ from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value, is_traced
+from glassfold.deferred import jax
 
 
 def forward_rule(node: Primitive, x: Value, scope: Scope) -> Value:

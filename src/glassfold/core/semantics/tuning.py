@@ -9,9 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.combinators import (
@@ -33,10 +30,12 @@ from glassfold.core.primitives.nonlinear import Max, Pointwise
 from glassfold.core.primitives.routing import Reshape, Take
 from glassfold.core.primitives.weighted import Conv, Dense, add_bias
 from glassfold.core.primitives.windows import Patches
+from glassfold.core.pytrees import static
 from glassfold.core.recursion import cata, rewrite
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Type, expect_array
 from glassfold.core.values import Value
+from glassfold.deferred import jax, jnp
 
 _RISING = ("relu", "leaky_relu", "ramp")  # monotone even after rounding, which tanh is not
 
@@ -121,8 +120,8 @@ class Split(Move):
     """
 
     kind = "split"
-    sizes: tuple[int, ...] = eqx.field(static=True)
-    axis: int = eqx.field(static=True)
+    sizes: tuple[int, ...] = static()
+    axis: int = static()
 
     @property
     def cod(self) -> Type:

@@ -11,9 +11,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeAlias, assert_never, cast, final
 
-import jax
-import jax.numpy as jnp
-
 from glassfold.core.batches.places import Places, take_from_rows
 from glassfold.core.combinators import (
     Chain,
@@ -45,6 +42,7 @@ from glassfold.core.values import (
     select,
     with_capacity,
 )
+from glassfold.deferred import jax, jnp
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
 Change: TypeAlias = Callable[[Value], Value]

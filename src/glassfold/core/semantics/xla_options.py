@@ -3,9 +3,9 @@
 import functools
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 
+from glassfold.deferred import jax
 from glassfold.files import processor_features
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +23,7 @@ from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.routing import Reshape
+from glassfold.core.pytrees import Pytree
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
@@ -49,7 +49,7 @@ class Setting:
 
 
 @final
-class Visits(eqx.Module):
+class Visits(Pytree):
     """The bounds on one layer's input each time that it is applied. Each step of a sequence, or
     node of a tree, gets a row of its own."""
 
