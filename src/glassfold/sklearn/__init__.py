@@ -19,6 +19,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+import glassfold.formats.pickles  # noqa: F401  (importing it settles how networks are pickled)
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array
