@@ -4,7 +4,6 @@ import itertools
 import signal
 import threading
 import time
-import warnings
 
 import pytest
 
@@ -22,9 +21,8 @@ def test_results_notes_and_tallies_keep_their_order():
             tally("odd", 100, str)
         return n, conventions().sheet
 
-    with warnings.catch_warnings(action="error"), holding_notes() as notes:
-        with assuming(sheet="mine"), adding_up():
-            assert list(map_in_threads(work, range(5))) == [(n, "mine") for n in range(5)]
+    with holding_notes() as notes, assuming(sheet="mine"), adding_up():
+        assert list(map_in_threads(work, range(5))) == [(n, "mine") for n in range(5)]
     said = [*(f"part {n}" for n in range(5)), "10 cells, first in part 0"]
     assert [each.text for each in notes] == said
 

@@ -24,9 +24,9 @@ def print_status(text: str) -> None:
     print(_printable(text, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
-def print_output(text: str) -> None:
+def print_output(text: str, end: str = "\n") -> None:
     try:
-        print(_printable(text, sys.stdout.encoding), flush=True)
+        print(_printable(text, sys.stdout.encoding), end=end, flush=True)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_CLOSED_PIPE)

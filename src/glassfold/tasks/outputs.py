@@ -10,6 +10,7 @@ from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Numeric
 from glassfold.core.wiring import Wire, graph
+from glassfold.data.coded import Coded, widened
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
@@ -152,8 +153,8 @@ def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
 
 def check_finite(outputs: Numeric, first_row: int = 1) -> Floats:
     array = np.asarray(outputs).astype(np.float64)
-    broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
-    if broken.any():
+    if not np.isfinite(array).all():
+        broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
         raise GlassfoldError(
             f"The network overflows on row {np.argmax(broken) + first_row}: an input there lies "
             "far outside anything in training. Check that row for a mistyped or huge value."
@@ -167,12 +168,18 @@ def probabilities(logits: Numeric) -> Floats:
     return odds / odds.sum(axis=1, keepdims=True)
 
 
+def as_printed(numbers: Numeric, origin: float = 0.0) -> Floats:
+    """Return results as a column of `Predictions`, with the offset `origin` added to each."""
+    singles = check_finite(numbers).astype(np.float32)
+    return widened(singles) + origin if origin else singles + np.float32(0)  # so −0 becomes 0
+
+
 def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
     """Return float32 results as Python numbers, without the digits that float32 never had.
 
     The offset `origin` is added to each result.
     """
-    return (check_finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
+    return widened(as_printed(numbers, origin)).tolist()
 
 
 def predictions(
@@ -182,16 +189,13 @@ def predictions(
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     if not isinstance(target, Classes):
-        return Predictions(
-            shortest_decimals(np.asarray(outputs)[:, 0], target.origin), details, names
-        )
-    chances, labels = probabilities(outputs), target.values()
-    rounded = np.array(shortest_decimals(chances))
-    details |= {"classes": labels, "probabilities": rounded.tolist()}
-    columns = {f"p({label})": rounded[:, i] for i, label in enumerate(target.labels)}
+        return Predictions(as_printed(np.asarray(outputs)[:, 0], target.origin), details, names)
+    chances, labels = probabilities(outputs).astype(np.float32), target.values()
+    details |= {"classes": labels, "probabilities": chances}
+    columns = {f"p({label})": chances[:, i] for i, label in enumerate(target.labels)}
     if target.threshold is not None:
         details |= {"positive": labels[target.positive_class or 0], "threshold": target.threshold}
-    return Predictions([labels[i] for i in decisions(target, outputs)], details, names, columns)
+    return Predictions(Coded(decisions(target, outputs), labels), details, names, columns)
 
 
 def vectors(
@@ -200,10 +204,10 @@ def vectors(
     """Return raw output vectors as `Predictions`, for a network that has no target."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
-    values = shortest_decimals(ys) if ys.dtype == np.float32 else check_finite(ys).tolist()
+    values = as_printed(ys) if ys.dtype == np.float32 else check_finite(ys)
     if ys.shape[1] == 1:
-        return Predictions([row[0] for row in values], details, names)
+        return Predictions(values[:, 0], details, names)
     titles = labels or [f"output {i}" for i in range(ys.shape[1])]
-    columns = dict(zip(titles, zip(*values, strict=True), strict=True))
-    details |= {"largest": ys.argmax(1).tolist()} | ({"classes": list(labels)} if labels else {})
+    columns = dict(zip(titles, values.T, strict=True))
+    details |= {"largest": ys.argmax(1)} | ({"classes": list(labels)} if labels else {})
     return Predictions(values, details, names | columns, {"largest": ys.argmax(1)})

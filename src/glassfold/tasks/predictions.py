@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, final
 
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
+from glassfold.data.coded import BLANK, Chained, Coded, Results, as_list, as_pandas
 from glassfold.drawing.fans import Fan, save_fans
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.ndarrays import Bools
 
-_OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
+OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
 
 
 @final
@@ -26,12 +28,13 @@ class Predictions(Sequence[Any]):
     A row that `strict` left undecided has None.
     """
 
-    _values: list[Any]
+    _values: Results
     _details: Mapping[str, Any] = field(default_factory=dict)  # further keys of the JSON
-    _before: Mapping[str, Any] = field(default_factory=dict)  # further columns of the table
-    _after: Mapping[str, Any] = field(default_factory=dict)
+    _before: Mapping[str, Results] = field(default_factory=dict)  # further columns of the table
+    _after: Mapping[str, Results] = field(default_factory=dict)
     _index: pd.Index | None = None  # of the DataFrame that they are for
     _fans: Sequence[Fan] = ()
+    _undecided: int = 0  # rows
 
     def to_frame(self) -> pd.DataFrame:
         """Return the predictions as a table, with their probabilities, dates or intervals.
@@ -50,16 +53,20 @@ class Predictions(Sequence[Any]):
             >>> list(frame.columns), list(frame.index)
             (['prediction', 'p(cat)', 'p(dog)', 'flags'], [58, 59])
         """
-        is_wide = any(isinstance(value, list) for value in self._values[:1])
-        values: Any = self._values
-        if None in values and any(isinstance(value, int) for value in values):
-            values = pd.array(values)  # or the label 1 would become 1.0
-        main = {} if is_wide else {"prediction": values}
-        return pd.DataFrame({**self._before, **main, **self._after}, self._index)
+        columns = {name: as_pandas(column) for name, column in self._columns().items()}
+        return pd.DataFrame(columns, self._index)
+
+    def _columns(self) -> dict[str, Results]:
+        is_wide = "largest" in self._after  # a vector has a column for each entry instead
+        return {**self._before, **({} if is_wide else {"prediction": self._values}), **self._after}
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold predict --json` prints."""
-        return {"predictions": list(self._values), **self._details}
+        details = self._details.items()
+        return {
+            "predictions": as_list(self._values),
+            **{key: each if key in OF_ALL_ROWS else as_list(each) for key, each in details},
+        }
 
     def plot(self, path: PathLike) -> None:
         """Draw a forecast: the history, forecast and interval of each of its first 12 series.
@@ -80,18 +87,25 @@ class Predictions(Sequence[Any]):
             )
         save_fans(self._fans, path)
 
+    @cached_property
+    def _list(self) -> list[Any]:
+        return as_list(self._values)
+
     def __getitem__(self, index: int | slice) -> Any:
-        return self._values[index]
+        return self._list[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._list)
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._values, dtype)
+        return np.array(self._list, dtype)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Predictions | list):
-            return self._values == list(other)
+            return self._list == list(other)
         return NotImplemented  # so that an array compares entry by entry
 
     def __repr__(self) -> str:
@@ -101,15 +115,18 @@ class Predictions(Sequence[Any]):
 def withhold(predictions: Predictions, is_withheld: Bools) -> Predictions:
     """Blank out these rows' predictions, with their probabilities or intervals."""
 
-    def blanked(values: list[Any]) -> list[Any]:
-        return [None if is_blank else v for v, is_blank in zip(values, is_withheld, strict=True)]
+    def blanked(column: Any) -> Results:
+        if isinstance(column, Coded):
+            return Coded(np.where(is_withheld, BLANK, column.codes), column.values)
+        return np.where(is_withheld, np.nan, column.T).T
 
     details, after = predictions._details.items(), predictions._after.items()
     return replace(
         predictions,
         _values=blanked(predictions._values),
-        _details={key: each if key in _OF_ALL_ROWS else blanked(each) for key, each in details},
-        _after={name: np.where(is_withheld, np.nan, column) for name, column in after},
+        _details={key: each if key in OF_ALL_ROWS else blanked(each) for key, each in details},
+        _after={name: blanked(column) for name, column in after},
+        _undecided=int(is_withheld.sum()),
     )
 
 
@@ -118,17 +135,18 @@ def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predi
 
     def whole(each: list[Mapping[str, Any]]) -> dict[str, Any]:
         return {
-            key: first
-            if key in _OF_ALL_ROWS or len(each) == 1
-            else [row for part in each for row in part[key]]
+            key: first if key in OF_ALL_ROWS else Chained([part[key] for part in each])
             for key, first in each[0].items()
         }
 
-    each = list(parts)
+    each, index = list(parts), data.index if isinstance(data, pd.DataFrame) else None
+    if len(each) == 1:
+        return each[0] if index is None else replace(each[0], _index=index)
     return Predictions(
-        [value for part in each for value in part._values],
+        Chained([part._values for part in each]),
         whole([part._details for part in each]),
         whole([part._before for part in each]),
         whole([part._after for part in each]),
-        data.index if isinstance(data, pd.DataFrame) else None,
+        index,
+        _undecided=sum(part._undecided for part in each),
     )

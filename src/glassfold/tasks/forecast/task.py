@@ -106,14 +106,14 @@ class ForecastTask(Windowed):
         ends = np.minimum(firsts + lengths, len(is_outside))
         return np.asarray(counts[ends] > counts[np.maximum(firsts, ends - self.window)])
 
-    def _flags(self, origins: Origins) -> dict[str, Bools]:
-        """Return, by column, which forecasts read a value from outside the domain."""
+    def _flags(self, origins: Origins) -> Bools:
+        """Tell which forecasts read a value from outside the domain: forecasts × columns."""
         is_outside = self.outside_domain(origins.stack)
         flags = np.repeat(self._outside_in_window(origins, is_outside)[:, None], self.horizon, 1)
         ahead = is_outside[:, self.known][origins.rows()[:, self.window :]]
         # An unfolded network carries each step's known columns on to the steps after it.
         flags[..., self.known] |= ahead if self.is_direct else np.logical_or.accumulate(ahead, 1)
-        return {reading.name: flags[..., i].ravel() for i, reading in enumerate(self.readings)}
+        return flags.reshape(-1, flags.shape[-1])
 
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
         return origins.forecasts(self.over_steps(net, self.horizon))
@@ -229,7 +229,7 @@ class ForecastTask(Windowed):
         before = {key + " (series)" * (key in taken): column for key, column in names.items()}
         fans = self._fans(origins[:MOST_FANS], guesses[:MOST_FANS])
         predictions = Predictions(middle, details, before | {"date": dates}, interval, None, fans)
-        return with_flags(predictions, self._flags(origins))
+        return with_flags(predictions, [each.name for each in self.readings], self._flags(origins))
 
     def _name_columns(self, names: list[Name]) -> dict[str, list[Any]]:
         """Return the output columns that identify each forecast's series, such as its shop.

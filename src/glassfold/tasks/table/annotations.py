@@ -1,13 +1,15 @@
-"""Adds intervals, warning flags and id columns to a table's predictions."""
+"""Adds intervals, reasons, warning flags and id columns to a table's predictions."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from glassfold.core.values import Value
-from glassfold.ndarrays import Bools, Floats
-from glassfold.tasks.outputs import shortest_decimals
+from glassfold.data.coded import Coded, Dicts, Lists, Marked, Results
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.tasks.outputs import as_printed
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import Entries
@@ -33,25 +35,49 @@ def with_intervals(
 ) -> Predictions:
     coverage = intervals.usual_coverage if coverage is None else float(coverage)
     lower, upper = (
-        shortest_decimals(end, origin)
-        for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
+        as_printed(end, origin) for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
     )
     ends = {"lower": lower, "upper": upper}
     return extended(predictions, ends | {"coverage": coverage}, ends)
 
 
-def with_flags(predictions: Predictions, doubts: dict[str, Bools]) -> Predictions:
-    flags: list[list[str]] = [[] for _ in range(len(predictions))]
-    for name, where in doubts.items():
-        for row in np.flatnonzero(where).tolist():
-            flags[row].append(name)
-    return extended(predictions, {"flags": flags}, {"flags": ["; ".join(names) for names in flags]})
+def with_reasons(
+    predictions: Predictions, fields: Mapping[str, np.ndarray | Coded], counts: Ints
+) -> Predictions:
+    """Add the reasons as a list for each row, and as columns for each rank.
+
+    Each field is rows × ranks. Of each row only the first `counts` are reasons.
+    """
+    slots = fields["score"].shape[1]  # type: ignore[union-attr]
+    is_used = np.arange(slots) < counts[:, None]
+    items, ranked = dict[str, Results](), dict[str, Sequence[Results]]()
+    for key, field in fields.items():
+        if isinstance(field, Coded):
+            items[key], values = Coded(field.codes.ravel(), field.values), [*field.values, ""]
+            codes = np.where(is_used, field.codes, len(field.values))
+            ranked[key] = [Coded(each, values) for each in codes.T]
+        else:
+            items[key] = field.ravel()
+            ranked[key] = [*np.where(is_used, field, np.nan if key == "score" else "").T]
+    columns = {
+        f"reason {rank + 1} {key}".removesuffix(" feature"): each[rank]
+        for rank in range(slots)
+        for key, each in ranked.items()
+        if key != "group"
+    }
+    return extended(predictions, {"reasons": Lists(Dicts(items), counts)}, columns)
 
 
-def with_ids(predictions: Predictions, ids: dict[str, list[Any]]) -> Predictions:
+def with_flags(predictions: Predictions, names: Sequence[str], is_flagged: Bools) -> Predictions:
+    """Add the names of each row's flagged cells, given as a mask of rows × names."""
+    flags = {"flags": Marked(names, is_flagged)}
+    return extended(predictions, flags, flags)
+
+
+def with_ids(predictions: Predictions, ids: Mapping[str, Results]) -> Predictions:
     if not ids:
         return predictions
     taken = {"prediction", *predictions._after}
     columns = {name + " (id)" * (name in taken): values for name, values in ids.items()}
-    rows = [dict(zip(ids, row, strict=True)) for row in zip(*ids.values(), strict=True)]
-    return replace(predictions, _details={**predictions._details, "ids": rows}, _before=columns)
+    details = {**predictions._details, "ids": Dicts(ids)}
+    return replace(predictions, _details=details, _before=columns)

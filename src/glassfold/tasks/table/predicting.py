@@ -72,7 +72,10 @@ def predict_table(
             tally("undecided", int(is_withheld.sum()), _describe_undecided)
         if codes:
             predictions = codes.add_to(predictions, table, cells, xs, ys, is_withheld)
-        yield with_ids(with_flags(predictions, flags), task.roles.ids(table))
+        yield with_ids(
+            with_flags(predictions, layout.names, np.column_stack([*flags.values()])),
+            task.roles.ids(table),
+        )
 
 
 def _check_coverage(task: Predicts, coverage: float | None) -> None:
