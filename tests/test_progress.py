@@ -30,7 +30,7 @@ def test_only_a_long_read_shows_its_progress(terminal, table, monkeypatch):
     assert terminal() == ""
     monkeypatch.setattr(progress, "_DELAY", 0)
     read_table(table)
-    assert "reading line 2,000" in (shown := terminal()) and "left:" in shown
+    assert "reading line 2,501" in (shown := terminal()) and "left:" in shown
 
 
 def test_the_parts_of_long_work_have_no_bar_of_their_own(terminal, table, monkeypatch):

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,8 @@ from samples import notes, told, trained
 
 import glassfold as gf
 from glassfold.data.readers import tables
-from glassfold.data.readers.cells import Cells
+from glassfold.data.readers.cells import parse_number
+from glassfold.data.readers.readings import Readings, read_column
 from glassfold.data.readers.tables import read_table
 
 NAMES = ["amount", "rate", "day", "shop"]
@@ -165,7 +167,7 @@ def test_one_stray_word_changes_no_layout(file, tmp_path):
 @given(st.lists(st.text("0123456789-.,+e ", max_size=7), min_size=40, max_size=40))
 def test_many_cells_are_read_as_each_is_alone(texts):
     texts += ["1.234", "0.123", "-0.123", "00.123", "1234.567", "--1", "-", "1.", ".5", "9" * 400]
-    alone, together = (
-        Cells.of("x", texts + more, "")._parse() for more in ([], [*map(str, range(999))])
-    )
-    np.testing.assert_array_equal(np.array(together)[:, : len(texts)], alone)
+    together = read_column(pa.array(texts + [f"{n},5" for n in range(200)]), parse_number)
+    alone = Readings.of_texts(texts, parse_number)
+    found = np.array([*together[:2], *together.votes])[:, : len(texts)]
+    np.testing.assert_array_equal(found, [*alone[:2], *alone.votes])

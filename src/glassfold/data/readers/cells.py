@@ -4,23 +4,27 @@ import itertools
 import math
 import re
 import unicodedata
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from typing import Any, TypeAlias, final
+from functools import reduce
+from typing import Any, TypeAlias, TypeVar, final
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, infer_decimal_mark
-from glassfold.data.readers.packed import Packed, is_varied
+from glassfold.data.readers.readings import Readings
+from glassfold.data.readers.texts import Texts
 from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, in_prose
 from glassfold.ndarrays import Bools, Floats, Ints
 
-CellValues: TypeAlias = np.ndarray | Packed  # floats, or stripped text
+CellValues: TypeAlias = np.ndarray | Texts  # floats, or stripped text
+T = TypeVar("T")
 _ERROR_VALUES = (  # of spreadsheets, in English, German and French
     "#n/a #null! #value! #div/0! #ref! #num! #name? #spill! #calc! #field! #blocked! #connect! "
     "#busy! #unknown! #python! #timeout! #external! #getting_data #error! "
@@ -88,12 +92,6 @@ def parse_number(text: str) -> tuple[float, float]:
     return point, comma
 
 
-def _parse_numbers(texts: np.ndarray) -> tuple[Floats, Floats]:
-    both = np.fromiter(map(parse_number, texts), (float, 2), len(texts))
-    point, comma = np.where(np.isfinite(both), both, np.nan).T
-    return point, comma
-
-
 def looks_numeric(text: str) -> bool:
     return not all(map(math.isnan, parse_number(text)))
 
@@ -119,8 +117,9 @@ class CellStore:
     earlier: dict[tuple[str, str], Any] = field(default_factory=dict)
     marks: dict[str, str | None] = field(default_factory=dict)
     votes: list[Votes] = field(default_factory=list)  # of all the columns, once they are counted
-    # Each column's numbers under either decimal mark: for each cell, or each word if it is packed.
-    readings: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
+    # The file's earlier parts that are still in use, and the columns and flags settled in this one.
+    before: tuple["weakref.ref[CellStore]", ...] = ()
+    settled: set[tuple[str, str]] = field(default_factory=set)
 
     def positions(self, index: pd.Index) -> Ints:
         return index.to_numpy() - self.index[0]
@@ -141,25 +140,32 @@ class Cells:
     source: str
     writing: CellStore = field(default_factory=CellStore)
     frame: pd.DataFrame | None = None  # their source, if it had dtypes
-    is_as_read: bool = False  # whether the values are still those of `writing`
+    _known: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @staticmethod
     def of(name: str, texts: Sequence[str], source: str) -> "Cells":
         return Cells(name, np.array(texts, object), pd.RangeIndex(1, len(texts) + 1), source)
 
-    @property
-    def _is_text(self) -> bool:
-        return isinstance(self.held, Packed) or self.held.dtype.kind != "f"
+    def once(self, key: object, work: Callable[[], T]) -> T:
+        """Return the result of `work`, which is done only the first time that `key` is asked for.
+
+        Python 3.11's `cached_property` would make threads wait, even for different columns.
+        """
+        if key not in self._known:
+            self._known[key] = work()
+        return self._known[key]
 
     @property
     def values(self) -> pd.Series:
-        held = self.texts() if isinstance(self.held, Packed) else self.held
+        held = self.texts() if isinstance(self.held, Texts) else self.held
         return pd.Series(held, self.index, held.dtype, self.name)
 
-    @cached_property
+    @property
     def typed(self) -> pd.Series | None:
         """The cells with their original dtype, or None unless they came from a data frame."""
-        return None if self.frame is None else self.frame[self.name].loc[self.index]
+        if (frame := self.frame) is None:
+            return None
+        return self.once("typed", lambda: frame[self.name].loc[self.index])
 
     @property
     def is_categorical(self) -> bool:
@@ -170,25 +176,32 @@ class Cells:
 
     def each(self, function: Callable[[str], object], dtype: DTypeLike = object) -> np.ndarray:
         """Apply `function` to each cell's text, calling it once for each distinct text."""
-        codes, distinct = self._distinct
-        texts = distinct if distinct.dtype == object else map(plain_number, distinct)
-        results = np.empty(len(distinct), dtype)
+        codes, texts = self.distinct()
+        results = np.empty(len(texts), dtype)
         results[:] = [function(text) for text in texts]
         return results[codes]
 
-    @cached_property
-    def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
-        """The column's distinct values, as a pair: each cell's index into them, and the values.
+    def distinct(self) -> tuple[Ints, np.ndarray]:
+        """Return each cell's index into the column's distinct texts, and those texts.
 
-        A very short column is not worth deduplicating, so its values are returned as they are.
+        A very short column is not worth deduplicating, so its texts may repeat.
         """
-        if isinstance(held := self.held, Packed):
+        return self.once("distinct", self._find_distinct)
+
+    def _find_distinct(self) -> tuple[Ints, np.ndarray]:
+        if isinstance(held := self.held, Texts):
             return held.distinct()
-        return (
-            (slice(None), held)
-            if len(held) < _MIN_CELLS_TO_FACTORISE
-            else pd.factorize(held, use_na_sentinel=False)
-        )
+        codes, values = np.arange(len(held)), held
+        if len(held) >= _MIN_CELLS_TO_FACTORISE:
+            codes, values = pd.factorize(held, use_na_sentinel=False)
+        if values.dtype != object:
+            values = np.array([*map(plain_number, values)], object)
+        return codes, values
+
+    def arrow(self) -> pa.Array:
+        """Return the cells as they were written, as Arrow's strings."""
+        held = self.held
+        return held.arrow() if isinstance(held, Texts) else pa.array(self.texts(), pa.string())
 
     def texts(self) -> np.ndarray:
         return self.each(str)
@@ -203,21 +216,17 @@ class Cells:
         blank[blank] = others.each(is_blank, bool)
         return blank
 
-    @cached_property
-    def _parsed(self) -> tuple[Floats, Floats]:
-        """Each cell parsed as a number twice: assuming a decimal point, and a decimal comma."""
-        held, cache = self.held, self.writing.readings
-        if not self.is_as_read or not self._is_text:
-            return self._parse()
-        if isinstance(held, Packed):
-            if self.name not in cache:
-                cache[self.name] = _parse_numbers(held.words)
-            return held.readings(cache[self.name])
-        if self.name not in cache:
-            cache[self.name] = self._full_column(self.name)._parse()
-        point, comma = cache[self.name]
-        positions = self.writing.positions(self.index)
-        return point[positions], comma[positions]
+    @property
+    def _readings(self) -> Readings:
+        return self.once("readings", self._read_numbers)
+
+    def _read_numbers(self) -> Readings:
+        if isinstance(held := self.held, Texts):
+            return held.readings(parse_number)
+        if held.dtype.kind == "f":
+            return Readings.of_floats(held)
+        codes, texts = self.distinct()
+        return Readings.of_texts(texts, parse_number).at(codes)
 
     def _full_column(self, name: str) -> "Cells":
         """Return the named column with every row that was read, not just this selection of rows."""
@@ -225,30 +234,13 @@ class Cells:
             not self.writing.columns or self.index.equals(self.writing.index)
         ):
             return self
-        held, index = self.writing.columns[name], self.writing.index
-        return replace(self, name=name, held=held, index=index, is_as_read=True)
-
-    def _parse(self) -> tuple[Floats, Floats]:
-        if not isinstance(held := self.held, Packed):
-            if not self._is_text:
-                numbers = np.where(np.isfinite(held), held, np.nan)
-                return numbers, numbers
-            # A text file gives valid Unicode and no `NumberText`, so only its cells are packed.
-            if self.frame is not None or not is_varied(held) or set(map(type, held)) != {str}:
-                places, texts = self._distinct
-                point, comma = _parse_numbers(texts)
-                return point[places], comma[places]
-            held = Packed.of(held)
-        return held.readings(_parse_numbers(held.words))
+        return replace(self, name=name, held=self.writing.columns[name], index=self.writing.index)
 
     def are_numbers(self) -> Bools:
-        return ~np.isnan(np.fmax(*self._parsed))
+        return ~np.isnan(self._readings.point)
 
     def votes(self) -> Votes:
-        point, comma = self._parsed
-        is_point, is_comma = ~np.isnan(point), ~np.isnan(comma)
-        either = is_point & is_comma & (point != comma)
-        return Votes(is_point & ~is_comma, is_comma & ~is_point, either)
+        return self._readings.votes
 
     def numbers(self, trained: str | None = None, whole: bool = False) -> Floats:
         """Return each cell's number, or NaN if it is not a finite one.
@@ -256,8 +248,8 @@ class Cells:
         Percent and currency signs are dropped. `trained` is the training file's decimal mark, and
         `whole` says that the column had only whole numbers in training.
         """
-        first, second = self._parsed[:: -1 if self.mark(trained, whole) == COMMA else 1]
-        return np.where(np.isnan(first), second, first)
+        readings = self._readings
+        return (readings.comma if self.mark(trained, whole) == COMMA else readings.point).copy()
 
     def mark(self, trained: str | None = None, whole: bool = False) -> str | None:
         """Return the column's decimal mark (point or comma), or None if it affects no cell.
@@ -265,7 +257,7 @@ class Cells:
         `trained` is the training file's mark, and `whole` says that the column had only whole
         numbers in training.
         """
-        if conventions().decimal or not np.any(self.votes()):
+        if conventions().decimal or not any(mask.any() for mask in self.votes()):
             return conventions().decimal
         if self.name not in self.writing.marks:
             self.writing.marks[self.name] = self._full_column(self.name)._decide_mark(
@@ -275,11 +267,11 @@ class Cells:
 
     def _decide_mark(self, trained: str | None, whole: bool) -> str | None:
         votes, usual = self.votes(), POINT if self.writing.delimiter == COMMA else None
-        expected = self.writing.earlier.get((self.name, "--decimal"), trained)
+        expected = self.earlier_format("--decimal", trained, lambda c: c.mark(trained, whole))
         if not votes.either.any():
             mark = votes.proven(expected or usual)
         else:
-            has_comma = votes.either & (np.abs(self._parsed[0]) > np.abs(self._parsed[1]))
+            has_comma = votes.either & (np.abs(self._readings.point) > np.abs(self._readings.comma))
             may_guess = not whole and not has_comma.any()
             mark = infer_decimal_mark(votes, self._votes_of_rows, expected, usual, may_guess)
         against = OTHER[expected or POINT]
@@ -308,6 +300,19 @@ class Cells:
             self.writing.votes.append(Votes(*reduce(np.logical_or, each)))
         return self.writing.votes[0]
 
+    def earlier_format(self, option: str, otherwise: T, settle: Callable[["Cells"], object]) -> T:
+        """Return the decimal mark or date order of this column in the file's earlier parts.
+
+        Threads may take the parts in any order. So that it never matters, `settle` first records
+        the format of each earlier part that is still waiting.
+        """
+        key, earlier = (self.name, option), self.writing.earlier
+        for part in (reference() for reference in self.writing.before):
+            if key not in earlier and part is not None and key not in part.settled:
+                settle(Cells(self.name, part.columns[self.name], part.index, self.source, part))
+                part.settled.add(key)
+        return earlier.get(key, otherwise)
+
     def record_format(self, option: str, verdict: bool | str | None, evidence: Bools) -> None:
         """Record the decimal mark or date order that this chunk of the file uses in this column.
 
@@ -320,6 +325,7 @@ class Cells:
                 "against how its earlier rows were read. Correct that cell, or state the column's "
                 f"format with {option}."
             )
+        self.writing.settled.add((self.name, option))
 
     def example(self, where: Bools, most: int = 1) -> str:
         """Quote the first cells at which `where` is true, with their row numbers, for a message."""

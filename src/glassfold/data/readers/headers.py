@@ -5,6 +5,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import TypeAlias, cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
@@ -17,18 +21,18 @@ from glassfold.data.readers.cells import (
     parse_number,
 )
 from glassfold.data.readers.dates import looks_like_date
-from glassfold.data.readers.delimited import Record, filled_width
+from glassfold.data.readers.delimited import SAMPLE_ROWS, Block, Record, filled_width
 from glassfold.errors import GlassfoldError, counted, listed
 
-_SAMPLE_ROWS = 200
+Rows: TypeAlias = list[str] | pa.RecordBatch  # one row, or many as columns
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
 def split_header(
-    records: Iterator[Record], source: str
-) -> tuple[list[str], bool, Iterator[list[str]]]:
+    records: Iterator[Record | Block], source: str
+) -> tuple[list[str], bool, Iterator[Rows]]:
     """Return the column names, whether the file had a header, and the data rows."""
-    sample = list(itertools.islice(records, _SAMPLE_ROWS))
+    sample = cast(list[Record], list(itertools.islice(records, SAMPLE_ROWS)))
     if not sample:
         raise GlassfoldError(f"The table in {source} is empty: the file has no rows.")
     if _lacks_cell_for_row_names([row for _, row in sample]):
@@ -216,15 +220,19 @@ def _are_units(rows: list[list[str]]) -> bool:
 
 
 def _pad_rows(
-    records: Iterator[Record], names: list[str], whole: list[list[str]], source: str
-) -> Iterator[list[str]]:
+    records: Iterator[Record | Block], names: list[str], whole: list[list[str]], source: str
+) -> Iterator[Rows]:
     """Yield each row, padded with empty cells to the number of columns.
 
     `whole` is a sample of complete rows. A short row is refused if its cells do not fit the types
     that their columns have in that sample, since it may lack a cell in the middle.
     """
     width, short, first_short, kinds = len(names), 0, 0, None
-    for line, row in records:
+    for record in _fit_blocks(records, width):
+        if not isinstance(record, tuple):
+            yield record
+            continue
+        line, row = record
         if len(row) == width:
             yield row
             continue
@@ -252,6 +260,19 @@ def _pad_rows(
         )
 
 
+def _fit_blocks(records: Iterator[Record | Block], width: int) -> Iterator[Record | pa.RecordBatch]:
+    """Drop the empty columns beyond `width`. A block that still does not fit comes row by row."""
+    for record in records:
+        if not isinstance(record, Block):
+            yield record
+        elif record.columns.num_columns < width or any(
+            pc.max(pc.binary_length(extra)).as_py() for extra in record.columns.columns[width:]
+        ):
+            yield from record.records()
+        else:
+            yield record.columns.select(range(width))
+
+
 def _is_value_column(cells: Collection[str]) -> bool | None:
     """Return True if most cells are numbers or dates, False if none is, and None if unclear."""
     filled = [cell for cell in cells if not is_blank(cell)]
@@ -260,22 +281,44 @@ def _is_value_column(cells: Collection[str]) -> bool | None:
     return False if len(filled) >= 5 and not any(map(_is_value, filled)) else None
 
 
-def _skip_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]]:
+def _skip_total(rows: Iterator[Rows], source: str) -> Iterator[Rows]:
     """Yield the rows, but drop a last row of totals, unless "Total" also begins an earlier row."""
     last, is_category, above = None, False, list[list[str]]()
-    for row in rows:
+    for row in _last_row_alone(rows):
         if last is not None:
-            is_category = is_category or bool(_TOTAL.fullmatch(last[0]))
-            if len(above) < _SAMPLE_ROWS:
-                above.append(last)
+            is_category = is_category or _has_total(last)
+            if (room := SAMPLE_ROWS - len(above)) > 0:
+                above += [last] if isinstance(last, list) else _as_lists(last[:room])
             yield last
         last = row
     if last is None:
         return
-    if not is_category and _TOTAL.fullmatch(last[0]) and _is_total_row(last, above):
+    if not is_category and _has_total(last) and _is_total_row(last, above):
         note(f"Skipped the last row of {source}, {last[0]!r}, which sums up the others.")
     else:
         yield last
+
+
+def _last_row_alone(rows: Iterator[Rows]) -> Iterator[Rows]:
+    last = None
+    for row in rows:
+        if last is not None:
+            yield last
+        last = row
+    if isinstance(last, pa.RecordBatch):
+        yield from [last[:-1], *_as_lists(last[-1:])]
+    elif last is not None:
+        yield last
+
+
+def _as_lists(rows: pa.RecordBatch) -> list[list[str]]:
+    return [*map(list, zip(*(column.to_pylist() for column in rows.columns), strict=True))]
+
+
+def _has_total(rows: Rows) -> bool:
+    if isinstance(rows, list):
+        return bool(_TOTAL.fullmatch(rows[0]))
+    return pc.match_substring_regex(rows.column(0), f"^(?:{_TOTAL.pattern})$").true_count > 0
 
 
 def _is_total_row(last: list[str], above: list[list[str]]) -> bool:
@@ -288,7 +331,7 @@ def _is_total_row(last: list[str], above: list[list[str]]) -> bool:
     if not rest or not above or not all(map(looks_numeric, rest)):
         return False
     first, *columns = zip(*above, strict=True)
-    if len(above) == _SAMPLE_ROWS or _is_value_column(first):
+    if len(above) == SAMPLE_ROWS or _is_value_column(first):
         return True
     return any(
         _is_sum_or_mean(cell, cells) if cell else _is_value_column(cells) is False and all(cells)

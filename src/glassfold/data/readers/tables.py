@@ -1,28 +1,31 @@
 """Reads a table from a file or a DataFrame, without yet interpreting its cells."""
 
-import decimal
 import itertools
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 import glassfold.limits as limits
 from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
-from glassfold.data.readers.cells import Cells, CellStore, CellValues, NumberText, name_key
+from glassfold.data.readers.cells import Cells, CellStore, CellValues, name_key
 from glassfold.data.readers.delimited import read_records
-from glassfold.data.readers.headers import split_header
-from glassfold.data.readers.packed import Packed
+from glassfold.data.readers.frames import cell_values
+from glassfold.data.readers.headers import Rows, split_header
 from glassfold.data.readers.sources import first_block, is_path, reading_progress
-from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
+from glassfold.data.readers.texts import Texts
+from glassfold.errors import GlassfoldError, counted, listed, unknown
 from glassfold.files import PathLike, source_name
 
-ColumnConverter: TypeAlias = Callable[[pd.Series], CellValues]
-PART_CELLS = 2**18  # of a table that is read a part at a time
+PART_CELLS = 2**20  # of a table that is read a part at a time
+_PART_BYTES = 2**25  # at which a part of long texts ends sooner
+_ROW_CELLS = 2**16  # of the rows that come one at a time, and are gathered as columns
 
 
 @final
@@ -64,9 +67,7 @@ class Table:
         if len(matches) != 1:
             raise unknown(f"column of {self.source} named", name, self.names)
         held = self.writing.held(matches[0], self.index)
-        return Cells(
-            matches[0], held, self.index, self.source, self.writing, self.typed, is_as_read=True
-        )
+        return Cells(matches[0], held, self.index, self.source, self.writing, self.typed)
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
@@ -78,30 +79,9 @@ class Table:
 
 
 def read_table(data: Data) -> Table:
-    """Read a whole table. A text file is read and packed in parts, to save memory."""
-    parts: list[Table] = []
     with reading_progress():
-        for part in read_parts(data, is_whole=True):
-            parts.append(part)
-            # Merge now and then, so that the memory of the small parts is reused.
-            if len(parts) > 8 and 4 * (part.index[-1] - len(parts[0])) > len(parts[0]):
-                parts = [_concatenate_tables(parts)]
-    return _concatenate_tables(parts)
-
-
-def _concatenate_tables(parts: list[Table]) -> Table:
-    first, index = parts[0], pd.RangeIndex(1, sum(map(len, parts)) + 1)
-    if len(parts) == 1:
-        return first
-    columns = {
-        name: _concatenate_columns([part.writing.columns.pop(name) for part in parts])
-        for name in first.names
-    }
-    return replace(first, index=index, writing=CellStore(columns, index, first.writing.delimiter))
-
-
-def _concatenate_columns(parts: list[Any]) -> CellValues:
-    return Packed.joined(parts) if isinstance(parts[0], Packed) else np.concatenate(parts)
+        (table,) = read_parts(data, is_whole=True)
+    return table
 
 
 def as_pandas(data: Data) -> Any:
@@ -115,7 +95,6 @@ def as_pandas(data: Data) -> Any:
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         return data
-    require_extra("pyarrow", "parquet")
     return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
 
 
@@ -128,10 +107,23 @@ def as_column(data: Data, name: str) -> Data:
     return pd.DataFrame({name: list(data)}, index, dtype=object)  # type: ignore[arg-type]
 
 
+class _Part(NamedTuple):
+    names: list[str]
+    columns: Iterator[CellValues]  # made once the names have been checked
+    rows: int
+    typed: pd.DataFrame | None = None
+
+    @staticmethod
+    def of(frame: pd.DataFrame) -> "_Part":
+        names = [str(name).strip() for name in frame.columns]
+        return _Part(names, (cell_values(column) for _, column in frame.items()), len(frame), frame)
+
+
 def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> Iterator[Table]:
     """Yield the table in parts of about `cells` cells, so that a file need not fit in memory.
 
-    With `is_whole` the caller will keep every part, and only a text file is split.
+    Threads may interpret the parts in any order. A data frame is one part, and so is a file with
+    `is_whole`.
     """
     if isinstance(data, Table):
         yield data
@@ -139,11 +131,10 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
     if isinstance(data := as_pandas(data), pd.DataFrame):
         is_dated = isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex)
         is_dated = is_dated and data.index.name is not None
-        frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
-        source, delimiter, has_header = "the DataFrame", None, True
-        convert: ColumnConverter = _to_floats_or_text
+        frame = data.reset_index() if is_dated and data.index.name not in data else data
+        parts, source, delimiter, has_header = iter([_Part.of(frame)]), "the DataFrame", ",", True
     elif is_path(data):
-        frames, convert, delimiter, has_header = _from_file(data, cells, is_whole)
+        parts, delimiter, has_header = _from_file(data, None if is_whole else cells)
         source = source_name(data)
     else:
         raise GlassfoldError(
@@ -151,35 +142,32 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
             "it holds a dict for each row."
         )
     done, earlier = 0, dict[tuple[str, str], Any]()
-    for frame in (frame for frame in frames if not frame.empty):
-        limits.check_limit(source, frame.shape[1], limits.COLUMNS, "columns")
-        names = [str(name).strip() for name in frame.columns]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    before: tuple[weakref.ref[CellStore], ...] = ()
+    for names, values, count, typed in (part for part in parts if part.rows and part.names):
+        limits.check_limit(source, len(names), limits.COLUMNS, "columns")
+        if repeated := [name for name, times in Counter(names).items() if times > 1]:
             raise GlassfoldError(
                 f"{source} has several columns named {listed(repeated)}. Give each column a "
                 "different name."
             )
-        rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
-        frame = frame.set_axis(names, axis=1).set_axis(rows)
-        columns = {str(name): convert(column) for name, column in frame.items()}
-        writing = CellStore(columns, rows, "," if delimiter is None else delimiter, earlier)
-        yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
+        rows = pd.RangeIndex(done + 1, (done := done + count) + 1)
+        typed = None if typed is None else typed.set_axis(names, axis=1).set_axis(rows)
+        columns = dict(zip(names, values, strict=True))
+        writing = CellStore(columns, rows, delimiter, earlier, before=before)
+        before = (*(part for part in before if part() is not None), weakref.ref(writing))
+        yield Table(rows, source, has_header, writing, typed)
     if not done:
         raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
 
 
-def _from_file(
-    path: PathLike, cells: int, is_whole: bool
-) -> tuple[Iterator[pd.DataFrame], ColumnConverter, str | None, bool]:
-    """Open a table file, to be read in parts.
+def _from_file(path: PathLike, cells: int | None) -> tuple[Iterator[_Part], str, bool]:
+    """Open a table file, to be read whole or in parts of so many `cells`.
 
-    Return the parts as data frames, a function that converts a column to cells, the delimiter (None
-    for a file with typed columns, such as Parquet), and whether the file has a header.
+    Return the parts, the delimiter (a comma unless it is a text file), and whether it has a header.
     """
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):
-        rows_at_once = None if is_whole else max(1, cells // 16)
-        return workbooks.parquet_frames(path, rows_at_once), _to_floats_or_text, None, True
+        return map(_Part.of, workbooks.parquet_frames(path, cells)), ",", True
     if start.startswith(workbooks.OLD_EXCEL):
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
@@ -187,37 +175,51 @@ def _from_file(
     is_excel = start.startswith(workbooks.EXCEL)
     records, delimiter = (workbooks.sheet_records(path), ",") if is_excel else read_records(path)
     names, has_header, rows = split_header(records, source)
-
-    def frames() -> Iterator[pd.DataFrame]:
-        while part := list(itertools.islice(rows, max(1, cells // len(names)))):
-            yield pd.DataFrame(part, columns=names, dtype=object)
-
-    # A workbook is not packed, since its numbers must stay `NumberText`.
-    return frames(), _pack if is_whole and not is_excel else _to_array, delimiter, has_header
+    names, most = [name.strip() for name in names], cells and max(1, cells // len(names))
+    parts = _sheet_parts(rows, names, most) if is_excel else _text_parts(rows, names, most)
+    return parts, delimiter, has_header
 
 
-def _to_array(column: pd.Series) -> np.ndarray:
-    return column.to_numpy()
+def _sheet_parts(rows: Iterator[Rows], names: list[str], most: int | None) -> Iterator[_Part]:
+    """Yield a sheet's parts as Python's strings, since its numbers must stay `NumberText`."""
+    while part := list(itertools.islice(rows, most)):
+        yield _Part(names, iter(np.array(part, object).T), len(part))
 
 
-def _pack(column: pd.Series) -> Packed:
-    return Packed.of(column.to_numpy())
+def _text_parts(rows: Iterator[Rows], names: list[str], most: int | None) -> Iterator[_Part]:
+    """Yield a text file's parts of at `most` so many rows, or else the whole of it."""
+    batches = _as_batches(rows, len(names))
+    parts = _cut_parts(batches, most or max(1, PART_CELLS // len(names)))
+    if most is not None:
+        yield from (_Part(names, map(Texts, part), len(part[0])) for part in parts)
+    elif columns := [*map(list, zip(*parts, strict=True))]:
+        count = sum(map(len, columns[0]))
+        # Each column's pieces are let go as it is joined, so that the file is not held twice.
+        yield _Part(names, (Texts.joined(columns.pop(0)) for _ in names), count)
 
 
-def _to_floats_or_text(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind not in "iuf":
-        held = column.to_numpy(object)
-        cells = zip(held, pd.isna(held), strict=True)
-        return np.array(["" if gone else _text(x) for x, gone in cells], object)
-    values = column.to_numpy(float, na_value=np.nan)
-    if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
-        values = values.astype(np.float32).astype(str).astype(float)  # as a CSV would have it
-    return values
+def _as_batches(rows: Iterator[Rows], width: int) -> Iterator[pa.RecordBatch]:
+    for kind, run in itertools.groupby(rows, type):
+        if kind is not list:
+            yield from run
+        while kind is list and (some := [*itertools.islice(run, max(1, _ROW_CELLS // width))]):
+            columns = [pa.array(cells, pa.string()) for cells in zip(*some, strict=True)]
+            yield pa.record_batch(columns, [*map(str, range(width))])
 
 
-def _text(cell: object) -> str:
-    if isinstance(cell, float | np.floating | decimal.Decimal):
-        return NumberText(cell)
-    return (
-        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
-    ).strip()
+def _cut_parts(batches: Iterator[pa.RecordBatch], most: int) -> Iterator[list[pa.Array]]:
+    """Regroup the batches into columns of `most` rows, or fewer if their texts are long."""
+
+    def joined(pieces: list[pa.RecordBatch]) -> list[pa.Array]:
+        return [column.chunk(0) for column in pa.Table.from_batches(pieces).combine_chunks()]
+
+    pieces, rows, size = list[pa.RecordBatch](), 0, 0
+    for batch in batches:
+        while len(batch):
+            pieces.append(piece := batch[: most - rows])
+            batch, rows, size = batch[len(piece) :], rows + len(piece), size + piece.nbytes
+            if rows == most or size > _PART_BYTES:
+                yield joined(pieces)
+                pieces, rows, size = [], 0, 0
+    if pieces:
+        yield joined(pieces)

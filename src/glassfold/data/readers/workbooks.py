@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+import pyarrow
 
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
@@ -19,6 +20,7 @@ from glassfold.errors import GlassfoldError, counted, listed, raise_if_ours, req
 from glassfold.files import PathLike, opened, read_unzipped, source_name
 
 EXCEL, OLD_EXCEL, PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
+_PAGE_BUFFER = 2**16  # bytes, for each column
 _FORMULA = re.compile(rb"<(\w+:)?f[\s>/]")
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # in a number format
 
@@ -114,21 +116,24 @@ def _text(cell: Any) -> str:
     return "#N/A" if cell.data_type == "e" else "" if value is None else str(value).strip()
 
 
-def parquet_frames(path: PathLike, rows: int | None) -> Iterator[pd.DataFrame]:
-    require_extra("pyarrow", "parquet")
-    import pyarrow
+def parquet_frames(path: PathLike, most: int | None) -> Iterator[pd.DataFrame]:
+    """Yield a Parquet file whole, or in parts of at `most` so many cells."""
     from pyarrow import parquet
 
     try:
         with opened(path) as file:
-            content = parquet.ParquetFile(
-                file if file.read(4) == PARQUET else io.BytesIO(read_unzipped(path))
-            )
-            if rows is None:
+            plain = file if file.read(4) == PARQUET else io.BytesIO(read_unzipped(path))
+            # With a buffer, a long row group is read a page at a time.
+            content = parquet.ParquetFile(plain, buffer_size=_PAGE_BUFFER, pre_buffer=False)
+            if most is None:
                 cells = content.metadata.num_rows * content.metadata.num_columns
                 limits.check_limit(source_name(path), cells, limits.FILE_BYTES // 8, "cells")
+                parts = [content.read()]
+            else:
+                rows = max(1, most // max(content.metadata.num_columns, 16))
+                parts = content.iter_batches(rows, use_threads=False)
             stored, done = content.schema_arrow.pandas_metadata or {}, 0
-            for part in [content.read()] if rows is None else content.iter_batches(rows):
+            for part in parts:
                 yield _restore_pandas_metadata(part.to_pandas(), stored, done)
                 done += part.num_rows
     except (pyarrow.ArrowException, ValueError, LookupError) as error:

@@ -14,7 +14,7 @@ import pandas as pd
 from glassfold.data.anonymity import microaggregate
 from glassfold.data.notes import silence, tally
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, plain_number, text_key
-from glassfold.data.readers.dates import infer_day_first, parse_local_dates
+from glassfold.data.readers.dates import Dates, infer_day_first, parse_local_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
 from glassfold.data.writing import escape
 from glassfold.errors import GlassfoldError, counted, listed
@@ -85,7 +85,7 @@ def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) 
             f"The limit is {_LARGEST:g}, so correct it or change the units."
         )
     mark = cells.mark() or (COMMA if votes.comma.sum() > votes.point.sum() else POINT)
-    if np.any(votes.for_(mark) | votes.either):
+    if votes.for_(OTHER[mark]).any() and np.any(votes.for_(mark) | votes.either):
         other = f"a decimal {'comma' if mark == POINT else 'point'}"
         _note_cells(cells, votes.for_(OTHER[mark]), f"read with {other}, unlike the others")
     return numbers
@@ -110,7 +110,7 @@ def _fill_missing(cells: Cells, values: Floats, fill: float, expected: bool) -> 
         done = "which never happened in training: the training median was used"
         about = where, "missing"
         tally(about, missing.sum(), lambda n: f"{where} is missing in {counted(n, 'row')}, {done}.")
-    return np.where(missing, fill, values)
+    return np.where(missing, fill, values) if missing.any() else values
 
 
 @final
@@ -287,9 +287,7 @@ def read_days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
 
     `trained` says whether the training file had the day before the month.
     """
-    order = infer_day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
-    dates, ahead = parse_local_dates(cells, order)
-    cells.record_format("--dates", order, ~np.isnat(dates))
+    dates, ahead = _read_dates(cells, trained)
     zoned = ~np.isnan(ahead) & ~np.isnat(dates)
     utc = pd.DatetimeIndex(dates[zoned] - ahead[zoned].astype("m8[s]"), tz="UTC")
     dates[zoned] = utc.tz_convert(zone or "UTC").tz_localize(None)
@@ -301,6 +299,14 @@ def read_days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
         )
     _note_unreadable(cells, np.isnat(dates), "date")
     return (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+
+
+def _read_dates(cells: Cells, trained: bool | None) -> tuple[Dates, Floats]:
+    """Parse local times and their UTC offsets, in one order of day and month for the whole file."""
+    expected = cells.earlier_format("--dates", trained, lambda part: _read_dates(part, trained))
+    dates, ahead = parse_local_dates(cells, order := infer_day_first(cells, expected))
+    cells.record_format("--dates", order, ~np.isnat(dates))
+    return dates, ahead
 
 
 def read_times(cells: Cells) -> Floats:
@@ -387,7 +393,7 @@ class CategoryColumn:
         return Cells(cells.name, texts, cells.index, cells.source)
 
     def places(self, cells: Cells) -> Ints:
-        return self.as_matched(cells).each(self.place_of, int)
+        return cells.once(self, lambda: self.as_matched(cells).each(self.place_of, int)).copy()
 
     def tokens_at(self, places: Ints) -> Ints:
         return np.where(places < 0, len(self.levels), np.minimum(places, len(self.levels)))
@@ -407,7 +413,7 @@ class CategoryColumn:
     def unrecognised(self, cells: Cells) -> Bools:
         """Tell which cells are blank, or hold a category that the column does not know. Those
         include all that are outside the domain."""
-        return (self.places(cells) < 0) | (cells.keys() == "")
+        return (self.places(cells) < 0) | cells.each(lambda text: not category_key(text), bool)
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         is_other = self.tokens_at(self.places(cells)) == len(self.levels)

@@ -45,7 +45,7 @@ def as_dates(cells: Cells, has_week_numbers: bool) -> Cells:
     if form is None:
         return cells
     held = cells.each(lambda text: _first_day(match) if (match := form.fullmatch(text)) else text)
-    return replace(cells, held=held, is_as_read=False)
+    return replace(cells, held=held)
 
 
 def _first_day(match: re.Match[str]) -> str:

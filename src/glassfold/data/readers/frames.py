@@ -1,0 +1,63 @@
+"""Converts a data frame's columns to cells: floats, or stripped text."""
+
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from glassfold.data.readers.cells import CellValues, NumberText
+from glassfold.data.readers.texts import Texts, stripped
+
+_WORTH_ARROW = 64  # rows; fewer are converted sooner one at a time
+
+
+def cell_values(column: pd.Series) -> CellValues:
+    if column.dtype.kind in "iuf":
+        return _floats(column)
+    if len(column) < _WORTH_ARROW:
+        return _each_text(column)
+    if column.dtype.kind in "bMm" or isinstance(column.dtype, pd.CategoricalDtype):
+        codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        examples = np.empty(len(distinct), int)
+        examples[codes] = np.arange(len(column))
+        texts = _each_text(column.iloc[examples])
+        held = _in_arrow(texts)
+        return texts[codes] if held is None else Texts(held.take(codes))
+    if getattr(column.dtype, "storage", None) == "pyarrow" and column.dtype.type is str:
+        return Texts.joined(
+            [stripped(piece.fill_null("")) for piece in pa.chunked_array(column).chunks]
+        )
+    given = column.to_numpy(object)
+    held = _in_arrow(np.where(pd.isna(given), "", given))
+    return _each_text(column) if held is None else Texts(stripped(held))
+
+
+def _floats(column: pd.Series) -> np.ndarray:
+    values = column.to_numpy(float, na_value=np.nan)
+    if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
+        shortest = pa.array(values.astype(np.float32)).cast(pa.string())  # as a CSV would have it
+        return shortest.cast(pa.float64()).to_numpy()
+    return values
+
+
+def _in_arrow(cells: np.ndarray) -> pa.Array | None:
+    """Return the cells as Arrow's strings, or None unless they are all ordinary, valid text."""
+    try:
+        return pa.array(cells, pa.large_string()) if set(map(type, cells)) == {str} else None
+    except UnicodeError:
+        return None
+
+
+def _each_text(column: pd.Series) -> np.ndarray:
+    held = column.to_numpy(object)
+    cells = zip(held, pd.isna(held), strict=True)
+    return np.array(["" if gone else _text(x) for x, gone in cells], object)
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float | np.floating | decimal.Decimal):
+        return NumberText(cell)
+    return (
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    ).strip()
