@@ -4,7 +4,6 @@ Every scalar that the graph computes has an integer id, and the builder's method
 arrays of ids. So reshaping, slicing and transposing are plain NumPy indexing, and add no node.
 """
 
-import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,15 +28,13 @@ from glassfold.flat_graph.linear_maps import (
     Total,
 )
 from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.node_list import NodeList
 from glassfold.flat_graph.operations import (
     ActivationOp,
     AffineMaps,
     AffineOp,
     ConstantOp,
     GatherOp,
-    GatherPart,
-    Index,
-    InputOp,
     MaxOp,
     Operation,
     ProductOp,
@@ -51,26 +48,18 @@ _SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most th
 
 
 @final
-class GraphBuilder:
+class GraphBuilder(NodeList[Operation]):
     """Builds a flat graph. Several graphs of one network can reuse the same weight arrays, if their
     builders are given the same `shared` dict."""
 
     def __init__(self, inputs: int, dtype: Float, shared: dict[object, Any] | None = None) -> None:
-        self.rounding, self.inputs = Rounding(np.dtype(dtype), DOUBLE), np.arange(inputs)
-        self.nodes: list[Operation] = [InputOp((), inputs)]
-        self.starts = [0, inputs]  # the first id of each node, and of the next to come
-        self._made: dict[object, Any] = {}  # so that what is used twice is stored once
+        super().__init__(inputs)
+        self.rounding = Rounding(np.dtype(dtype), DOUBLE)
         self._shared = {} if shared is None else shared
 
     def graph(self, outputs: Ints) -> FlatGraph:
         """Return the finished graph, without the nodes that the outputs do not depend on."""
-        needed = {0, self._operand(outputs)}
-        for i in range(max(needed), 0, -1):
-            needed.update(self.nodes[i].sources if i in needed else ())
-        place = {old: new for new, old in enumerate(sorted(needed))}
-        nodes = (self.nodes[i] for i in place)
-        kept = (replace(node, sources=tuple(place[s] for s in node.sources)) for node in nodes)
-        return FlatGraph(tuple(kept), self.rounding)
+        return FlatGraph(self._needed_for(outputs), self.rounding)
 
     def constant(self, values: ArrayLike) -> Ints:
         with np.errstate(over="ignore"):
@@ -201,18 +190,13 @@ class GraphBuilder:
             self._shared[key] = make()
         return self._shared[key]
 
-    def _once(self, key: object, make: Callable[[], Any]) -> Any:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
-
     def _add(self, node: Operation) -> Ints:
-        self.nodes.append(node)
-        self.starts.append(self.starts[-1] + node.size)
         what = "At these lengths, the network"
-        check_limit(what, len(self.nodes), GRAPH_NODES, "operations to bound")
-        check_limit(what, self.starts[-1], GRAPH_ENTRIES, "intermediate values to bound")
-        return np.arange(*self.starts[-2:])
+        check_limit(what, len(self.nodes) + 1, GRAPH_NODES, "operations to bound")
+        check_limit(
+            what, self.starts[-1] + node.size, GRAPH_ENTRIES, "intermediate values to bound"
+        )
+        return super()._add(node)
 
     def maps(self, map_: LinearMap) -> AffineMaps:
         with np.errstate(all="ignore"):
@@ -256,34 +240,3 @@ class GraphBuilder:
         ids = np.empty(len(order), int)
         ids[order] = make(*(operand.ravel()[order] for operand in spread))
         return ids.reshape(spread[0].shape)
-
-    def _operand(self, x: Ints) -> int:
-        """Return the index of the node that outputs exactly the scalars with the ids `x`. If there
-        is none, add a node that gathers those scalars."""
-        ids = np.asarray(x, int).ravel()
-        first = bisect.bisect_right(self.starts, ids[0]) - 1
-        if len(ids) == self.nodes[first].size and np.all(
-            ids == self.starts[first] + np.arange(len(ids))
-        ):
-            return first
-        return self._once((ids.tobytes(),), lambda: self._gather(ids))
-
-    def _gather(self, ids: Ints) -> int:
-        order = np.argsort(ids, kind="stable")
-        ranked, sources, parts, done = ids[order], [], [], 0
-        while done < len(ids):
-            source = bisect.bisect_right(self.starts, ranked[done]) - 1
-            span = slice(done, done := int(ranked.searchsorted(self.starts[source + 1])))
-            take = ranked[span] - self.starts[source]
-            distinct, runs = np.unique(take, return_index=True)
-            repeats = runs if len(runs) < len(take) else None
-            sources.append(source)
-            parts.append(GatherPart(_index(take), _index(order[span]), _index(distinct), repeats))
-        self._add(GatherOp(tuple(sources), len(ids), tuple(parts)))
-        return len(self.nodes) - 1
-
-
-def _index(positions: Ints) -> Index:
-    """Turn consecutive positions into a slice, which copies nothing."""
-    is_run = bool(np.all(np.diff(positions) == 1))
-    return slice(int(positions[0]), int(positions[-1]) + 1) if is_run else positions

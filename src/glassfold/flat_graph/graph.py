@@ -10,6 +10,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.boxes import Float, Rounding
 from glassfold.flat_graph.linear_maps import Diagonal
 from glassfold.flat_graph.lookup import LookupOp
@@ -24,6 +25,7 @@ from glassfold.flat_graph.operations import (
     Operation,
     is_relu,
 )
+from glassfold.flat_graph.schedule import Schedule, make_schedule
 from glassfold.ndarrays import Bools, Floats
 
 
@@ -158,22 +160,19 @@ class FlatGraph:
         """Return every node's value, computed so that a row's result does not depend on its
         batch."""
         values = [points]
-        with np.errstate(all="ignore"):  # an overflow shows in the result
+        with one_blas_thread, np.errstate(all="ignore"):  # an overflow shows in the result
             for node in self.nodes[1:]:
                 values.append(node.run([values[source] for source in node.sources]))
         return values
 
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return make_schedule(self.nodes, self.dtype)
+
     def predict(self, points: Floats) -> Floats:
-        """Return the last value of `run`. Each other value is freed after its last use, since
-        fresh memory would cost more than the arithmetic."""
-        values = {0: points}
-        with np.errstate(all="ignore"):
-            for i, node in enumerate(self.nodes[1:], 1):
-                values[i] = node.run([values[source] for source in node.sources])
-                for source in node.sources:
-                    if self.last_reads[source] == i:
-                        values.pop(source, None)
-        return values[len(self.nodes) - 1]
+        """Return the outputs for any number of rows, in the network's dtype. A row gets the same
+        bits in any batch."""
+        return self.schedule(points)
 
     def gradient(self, values: list[Floats], a: Floats) -> Floats:
         """Return the gradient of `a · output` with respect to the graph's input, given every node's

@@ -10,6 +10,7 @@ from typing import Any, final
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from glassfold.flat_graph.products import TiledProduct
 from glassfold.ndarrays import Floats
 
 Sizes = tuple[int, ...]
@@ -25,6 +26,11 @@ class LinearMap(abc.ABC):
 
     @abc.abstractmethod
     def transposed(self, a: Floats) -> Floats: ...
+
+    def run(self, x: Floats, bias: Floats) -> Floats:
+        """Apply the map to some rows and add a bias, so that a row's result does not depend on its
+        batch."""
+        return self.apply(x) + bias
 
 
 @final
@@ -54,6 +60,16 @@ class Total(LinearMap):
     def transposed(self, a: Floats) -> Floats:
         return np.tile(a * self.weight[0], len(self.weight))
 
+    def run(self, x: Floats, bias: Floats) -> Floats:
+        return (
+            add_runs(x.reshape(len(x), len(self.weight), -1).swapaxes(1, 2)) * self.weight[0] + bias
+        )
+
+
+def add_runs(terms: Floats) -> Floats:
+    """Sum along the last axis. In a contiguous array, NumPy adds each run in the same order."""
+    return np.add.reduce(np.ascontiguousarray(terms), -1)
+
 
 class Matrix(LinearMap):
     """A dense layer's linear map. It cuts a vector into chunks as long as a row of `weight`, and
@@ -64,6 +80,19 @@ class Matrix(LinearMap):
 
     def transposed(self, a: Floats) -> Floats:
         return (a.reshape(-1, len(self.weight)) @ self.weight).reshape(*a.shape[:-1], -1)
+
+    def run(self, x: Floats, bias: Floats) -> Floats:
+        return _with_bias(self._product(x.reshape(-1, self.weight.shape[1])), bias)
+
+    @functools.cached_property
+    def _product(self) -> TiledProduct:
+        return TiledProduct.of(self.weight.T[None])
+
+
+def _with_bias(y: Floats, bias: Floats) -> Floats:
+    """Add a bias to chunks × groups × outputs, and give each row's chunks end to end."""
+    bias = bias.reshape(-1, *y.shape[1:])
+    return (y.reshape(-1, *bias.shape) + bias).reshape(-1, bias.size)
 
 
 @final
@@ -86,6 +115,8 @@ class Sparse(Matrix):
         runs = a.reshape(-1, len(self.weight))
         return np.ascontiguousarray((self._nonzero.T @ runs.T).T).reshape(*a.shape[:-1], -1)
 
+    run = LinearMap.run  # SciPy adds each row's terms in turn
+
 
 @final
 @dataclass(frozen=True, eq=False)
@@ -102,17 +133,38 @@ class Convolution(LinearMap):
         axes = zip(self.places, self.padding, self.weight.shape[1:-2], self.stride, strict=True)
         return tuple((n + sum(pad) - size) // stride + 1 for n, pad, size, stride in axes)
 
-    def apply(self, x: Floats) -> Floats:
-        """Convolve by multiplying the unrolled windows by a matrix (im2col)."""
-        (groups, *window, inputs, outputs), rank = self.weight.shape, len(self.places)
+    @functools.cached_property
+    def is_blockwise(self) -> bool:
+        """Whether it only multiplies each group of channels by a matrix."""
+        return math.prod((*self.places, *self.counts, *self.weight.shape[1:-2])) == 1 and not any(
+            map(any, self.padding)
+        )
+
+    def _windows(self, x: Floats) -> Floats:
+        """Unroll the windows (im2col), as groups × the windows of all rows × a window's entries."""
+        (groups, *window, inputs, _), rank = self.weight.shape, len(self.places)
         pictures = _zero_pad(x.reshape(-1, *self.places, groups, inputs), self.padding)
         axes = tuple(range(1, rank + 1))
         views = sliding_window_view(pictures, window, axes)
         views = views[:, *(slice(None, None, step) for step in self.stride)]
         windows = views.transpose(rank + 1, 0, *axes, *range(rank + 3, views.ndim), rank + 2)
-        kernel = self.weight.reshape(groups, -1, outputs)
-        y = windows.reshape(groups, -1, kernel.shape[1]) @ kernel
-        return y.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+        return windows.reshape(groups, -1, self._kernel.shape[1])
+
+    @property
+    def _kernel(self) -> Floats:
+        return self.weight.reshape(len(self.weight), -1, self.weight.shape[-1])
+
+    @functools.cached_property
+    def _product(self) -> TiledProduct:
+        return TiledProduct.of(self._kernel)
+
+    def apply(self, x: Floats) -> Floats:
+        return (self._windows(x) @ self._kernel).swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+
+    def run(self, x: Floats, bias: Floats) -> Floats:
+        windows = x if self.is_blockwise else self._windows(x).swapaxes(0, 1)
+        width = self.weight.size // self.weight.shape[-1]
+        return _with_bias(self._product(windows.reshape(-1, width)), bias)
 
     def transposed(self, a: Floats) -> Floats:
         """Apply the transposed convolution. The input positions are grouped into blocks of one

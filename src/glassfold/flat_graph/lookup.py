@@ -32,7 +32,8 @@ class LookupOp(Operation):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         if self.table is None:
-            return self.evaluate(xs)
+            is_hot = xs[0][..., None] == np.arange(self.count, dtype=xs[0].dtype)
+            return is_hot.reshape(len(is_hot), self.size).astype(xs[0].dtype)
         rows = self.table.take(xs[0].astype(np.intp), 0)
         return rows.reshape(len(rows), -1).astype(xs[0].dtype, copy=False)
 

@@ -7,13 +7,14 @@ in front, with a place for each query (a linear function that is being bounded).
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, final
 
 import numpy as np
 
 from glassfold.flat_graph.activations import ScalarFunction
 from glassfold.flat_graph.boxes import DOUBLE, Box, Rounding
-from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap, LinearMap
+from glassfold.flat_graph.linear_maps import LinearMap
 from glassfold.flat_graph.multipliers import max_multipliers, rescale, softmax_multipliers
 from glassfold.flat_graph.relaxations import curves, log_softmax, planes
 from glassfold.flat_graph.relaxations.axes import Axis
@@ -33,10 +34,19 @@ class Evaluated(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Operation(abc.ABC):
+class Step(abc.ABC):
+    """A node that can be run. A schedule's nodes need do no more."""
+
     sources: tuple[int, ...]
     size: int
 
+    @abc.abstractmethod
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        """Evaluate the node for a prediction, so that a row's result does not depend on its
+        batch."""
+
+
+class Operation(Step):
     @property
     def work(self) -> int:
         """The rough number of multiplications that CROWN needs to pass one linear function back
@@ -47,14 +57,12 @@ class Operation(abc.ABC):
     def evaluate(self, xs: Sequence[Floats]) -> Floats: ...
 
     def run(self, xs: Sequence[Floats]) -> Floats:
-        """Evaluate the node for a prediction, so that a row's result does not depend on its
-        batch."""
         return self.evaluate(xs)
 
     def _run_in_float64(self, xs: Sequence[Floats]) -> Floats:
-        """Evaluate the node in float64, and round the result back to the operands' dtype. In
-        float32, BLAS and SIMD would round a row differently according to its place in the batch."""
-        return self.evaluate([x.astype(DOUBLE) for x in xs]).astype(xs[0].dtype)
+        """Evaluate the node on contiguous float64 copies, so that NumPy always takes the same loop,
+        and round the result back to the operands' dtype."""
+        return self.evaluate([x.astype(DOUBLE, "C") for x in xs]).astype(xs[0].dtype, copy=False)
 
     @abc.abstractmethod
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
@@ -127,6 +135,25 @@ class GatherOp(Operation):
             y[..., part.put] = x[..., part.take]
         return y
 
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        takes, order = self._copies
+        parts = [
+            x[:, take] if isinstance(take, slice) else x.take(take, 1)
+            for x, take in zip(xs, takes, strict=True)
+        ]
+        y = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        return y if order is None else y.take(order, 1)
+
+    @cached_property
+    def _copies(self) -> tuple[list[Index], Ints | None]:
+        """What to take from each source, and how to order all that, if it is not in order."""
+        takes = [
+            take if isinstance(put, slice) else np.r_[take][put.argsort()]
+            for take, put, *_ in self.parts
+        ]
+        places = np.concatenate([np.sort(np.r_[part.put]) for part in self.parts])
+        return takes, None if np.all(places[1:] > places[:-1]) else places.argsort()
+
     def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         for source, (_, put, distinct, runs) in zip(self.sources, self.parts, strict=True):
             on_part = a[..., put]
@@ -164,11 +191,8 @@ class AffineOp(Operation):
         return self._map(x).apply(x) + self.bias.astype(x.dtype, copy=False)
 
     def run(self, xs: Sequence[Floats]) -> Floats:
-        is_entrywise = isinstance(self.maps.exact, IdentityMap | Diagonal)
-        if is_entrywise:
-            return self.evaluate(xs)
-        y = self.maps.exact.apply(sum(xs[1:], xs[0].astype(DOUBLE)))  # as in `_run_in_float64`
-        return np.add(y, self.bias, out=np.empty(y.shape, xs[0].dtype), casting="same_kind")
+        x = sum(xs[1:], xs[0])
+        return self._map(x).run(x, self.bias.astype(x.dtype, copy=False))
 
     def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         pulled = self._map(a).transposed(a)

@@ -12,9 +12,9 @@ from time import monotonic
 from typing import TypeVar, final
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.limits import DefaultTimeout
 from glassfold.progress import progress_bar
 
@@ -96,11 +96,6 @@ def progress_clock(
         yield clock
 
 
-@functools.cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
 _local = threading.local()
 
 
@@ -108,7 +103,7 @@ _local = threading.local()
 def on_all_cores() -> Iterator[None]:
     """Give `parallel_map` a thread pool, and limit BLAS, whose threads would get in its way."""
     with (
-        _libraries().limit(limits=1, user_api="blas"),
+        one_blas_thread,
         ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _local.pool,
         np.errstate(all="ignore"),
     ):

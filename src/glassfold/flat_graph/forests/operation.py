@@ -12,10 +12,11 @@ from glassfold.flat_graph.forests.axes import Placement, grid_axes
 from glassfold.flat_graph.forests.leaves import Leaves
 from glassfold.flat_graph.forests.shapley import multipliers
 from glassfold.flat_graph.forests.trees import Trees
+from glassfold.flat_graph.linear_maps import add_runs
 from glassfold.flat_graph.operations import Evaluated, LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
-_AT_ONCE = 2**20  # leaf values
+_AT_ONCE = 2**18  # leaf values
 
 
 @final
@@ -45,15 +46,13 @@ class ForestSum:
         sums = np.zeros((len(of_trees), len(self.bias)))
         for outputs, trees in self._by_output:
             some = of_trees if len(trees) == len(self.trees) else of_trees[:, trees]
-            # Along the last axis, NumPy adds in the same order whatever the number of rows.
-            sums[:, outputs] += np.ascontiguousarray(some.swapaxes(1, 2)).sum(2)
+            sums[:, outputs] += add_runs(some.swapaxes(1, 2))
         return sums
 
     def __call__(self, xs: Floats) -> Floats:
-        step = max(1, _AT_ONCE // (len(self.trees) * self.width))
-        pieces = np.split(xs, range(step, len(xs), step))
-        sums = [self.total(self.values.take(self.trees.leaves(piece), 0)) for piece in pieces]
-        return np.vstack(sums) + self.bias
+        if len(xs) > (step := max(1, _AT_ONCE // (len(self.trees) * self.width))):
+            return np.concatenate([self(xs[at : at + step]) for at in range(0, len(xs), step)])
+        return self.total(self.values.take(self.trees.leaves(xs), 0)) + self.bias
 
     @cached_property
     def leaves(self) -> Leaves:

@@ -1,7 +1,8 @@
 """The splits of some decision trees as flat arrays, and the leaf that a row reaches in each."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.binning import Binning
+from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.limits import SPLIT_TABLE_ENTRIES, check_limit
 from glassfold.ndarrays import Bools, Floats, Ints
 
 LEAF = -1
-_AT_ONCE = 2**15  # pairs of a row and a tree, to stay in the processor's cache
-_ROWS_FOR_MASKS, _MASK_WORK = 500, 2**25
+_AT_ONCE = 2**16  # pairs of a row and a tree, to stay in the processor's cache
+_ROWS_FOR_MASKS, _CALLS_FOR_MASKS, _MASK_WORK = 500, 20, 2**25
 
 
 class DecisionTree(NamedTuple):
@@ -247,29 +250,45 @@ class Trees:
         The definition is a fold, in which a row takes at each level the child that its split
         chooses. For many rows and small trees, tables give the same leaves sooner.
         """
-        bins = np.zeros((max(1, len(self.edges)), len(xs)), np.intp)
-        for slot, feature in enumerate(self.edges):
-            bins[slot] = self.bins(feature, xs[:, feature])
-        is_worth_it = "_masks" in vars(self) or len(xs) >= _ROWS_FOR_MASKS
-        find = self._look_up if is_worth_it and self._masks else self._descend
-        reached, step = np.empty((len(xs), len(self)), np.intp), max(1, _AT_ONCE // len(self))
-        for at in range(0, len(xs), step):
-            reached[at : at + step] = find(bins[:, at : at + step])
-        return reached
+        bins = self._binning(xs.take(self._read, 1).astype(float, copy=False))
+        find = self._look_up if self._has_masks(len(xs)) else self._descend
+        if len(xs) <= (step := max(1, _AT_ONCE // len(self))):
+            return find(bins)
+        return np.concatenate([find(bins[at : at + step]) for at in range(0, len(xs), step)])
+
+    @cached_property
+    def _read(self) -> Ints:
+        return np.array([*self.edges] or [0])
+
+    @cached_property
+    def _binning(self) -> Binning:
+        """Gives the `bins` of all the features that are read, since `largest` is a last edge."""
+        edges = [*self.edges.values()] or [np.zeros(0)]
+        return Binning([np.append(e, np.inf).clip(max=self.largest) for e in edges], DOUBLE)
+
+    def _has_masks(self, rows: int) -> bool:
+        """Tell whether to use `_masks`, which repay their making after many rows or many calls."""
+        is_due = "_masks" in vars(self) or rows >= _ROWS_FOR_MASKS
+        return (is_due or next(self._calls) >= _CALLS_FOR_MASKS) and self._masks is not None
+
+    @cached_property
+    def _calls(self) -> Iterator[int]:
+        return iter(range(sys.maxsize))
 
     @cached_property
     def first_leaves(self) -> Ints:
         return (self.roots + np.arange(len(self))) // 2
 
     @cached_property
-    def _masks(self) -> list[np.ndarray]:
+    def _masks(self) -> tuple[np.ndarray, Ints] | None:
         """For each feature, bin and tree, a bit for each leaf that a number in that bin can reach,
-        as in QuickScorer (Lucchese et al., 2015). There are none if they would not save time."""
+        as in QuickScorer (Lucchese et al., 2015); and each feature's first row in that table. There
+        are none if they would not save time."""
         counts = np.bincount(self.features + 1)[1:][[*self.edges]]
         work = counts @ [len(edges) + 2 for edges in self.edges.values()]
         leaves = int(self.sizes.max() + 1) // 2
-        if leaves > 64 or work > _MASK_WORK or len(self.edges) > 16 * len(self.levels):
-            return []
+        if leaves > 64 or work > _MASK_WORK or not 0 < len(self.edges) <= 16 * len(self.levels):
+            return None
         dtype = np.min_scalar_type(2**leaves - 1)
         places = self.leaf_numbers - self.first_leaves[self.tree_of_nodes]
         below = dtype.type(1) << (places * self.is_leaf).astype(dtype)
@@ -283,18 +302,25 @@ class Trees:
             trees, firsts = np.unique(self.tree_of_nodes[splits], return_index=True)
             tables.append(np.tile(below[self.roots], (len(bins), 1)))
             tables[-1][:, trees] ^= np.bitwise_or.reduceat(lost, firsts, axis=1)
-        return tables
+        return np.concatenate(tables), np.cumsum([0, *map(len, tables[:-1])])
 
     def _look_up(self, bins: Ints) -> Ints:
-        reached = self._masks[0].take(bins[0], 0)
-        for table, its_bins in zip(self._masks[1:], bins[1:], strict=True):
-            reached &= table.take(its_bins, 0)
-        return np.bitwise_count(reached - 1) + self.first_leaves[None]
+        assert self._masks is not None
+        masks, firsts = self._masks
+        rows = (bins + firsts).T
+        if rows.size * len(self) <= _AT_ONCE:
+            reached = np.bitwise_and.reduce(masks.take(rows, 0))
+        else:
+            reached = masks.take(rows[0], 0)
+            for of_feature in rows[1:]:
+                reached &= masks.take(of_feature, 0)
+        reached -= 1
+        return np.bitwise_count(reached) + self.first_leaves
 
     def _descend(self, bins: Ints) -> Ints:
         columns, starts, sides = self.routing
         lasts = np.array([len(edges) for edges in self.edges.values()] or [0])
-        bins = np.hstack([bins.T, bins.T * (lasts[None] >= bins.T)])
+        bins = np.hstack([bins, bins * (lasts[None] >= bins)])
         rows = np.repeat(np.arange(0, bins.size, bins[0].size), len(self))
         reached = nodes = np.tile(self.roots, len(bins))
         moving: Ints | slice = slice(None)

@@ -1,0 +1,74 @@
+"""Finds the bin of each number of a table, in all its columns at once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.flat_graph.boxes import Float
+from glassfold.ndarrays import Floats, Ints
+
+_FEW_COMPARISONS = 2**15
+_CELLS, _FAR = 1024, 1e30
+
+
+class _Scale(NamedTuple):
+    """Cuts each column's range into cells of one width."""
+
+    low: Floats
+    gain: Floats
+
+    def cells(self, xs: Floats) -> Ints:
+        """Number the cells, column after column. In spite of rounding, a greater number is never in
+        an earlier cell, and NaN is in the last."""
+        with np.errstate(all="ignore"):
+            places = xs - self.low
+            places *= self.gain
+        np.fmin(places, _CELLS - 1, out=places)
+        cells = places.clip(0, _CELLS - 1, out=places).astype(np.intp)
+        cells += np.arange(0, _CELLS * len(self.low), _CELLS)
+        return cells
+
+
+@final
+class Binning:
+    """Counts the edges that lie below each number, as `searchsorted` does, but without branching.
+
+    `edges` has each column's, in order. NaN lies above them all.
+    """
+
+    def __init__(self, edges: Sequence[Floats], dtype: Float) -> None:
+        self._counts = np.array([*map(len, edges)])
+        self._edges = np.full((len(edges), self._counts.max() + 1), np.inf, dtype)
+        for row, each in zip(self._edges, edges, strict=True):
+            row[: len(each)] = each
+
+    def __call__(self, xs: Floats) -> Ints:
+        """Take rows × columns of numbers to their bins."""
+        if len(xs) * self._edges.size <= _FEW_COMPARISONS:
+            return np.minimum((~(xs[..., None] <= self._edges)).sum(2), self._counts)
+        # The edges in earlier cells are below a number, so only its own cell's are bisected.
+        scale, firsts, steps = self._index
+        edges, at = self._edges.ravel(), firsts.take(scale.cells(xs))
+        lasts = np.arange(0, edges.size, self._edges.shape[1]) + self._counts
+        for step in steps:
+            tried = np.minimum(at + (step - 1), lasts) if step > 1 else at
+            is_past = ~(xs <= edges.take(tried, mode="clip"))
+            at += is_past * step if step > 1 else is_past
+        np.minimum(at, lasts, out=at)
+        at -= lasts - self._counts
+        return at
+
+    @cached_property
+    def _index(self) -> tuple[_Scale, Ints, list[int]]:
+        """The cells, each one's first edge, and the steps of a bisection of the fullest."""
+        is_near = abs(self._edges) < _FAR
+        low = self._edges.min(1, where=is_near, initial=_FAR)
+        span = self._edges.max(1, where=is_near, initial=-_FAR) - low
+        scale = _Scale(low, (_CELLS - 2) / np.where(span > 1 / _FAR, span, 1))
+        is_real = np.arange(self._edges.shape[1]) < self._counts[:, None]
+        cells = scale.cells(self._edges.T).T[is_real]
+        counts = np.bincount(cells, minlength=_CELLS * len(low)).reshape(-1, _CELLS)
+        firsts = counts.cumsum(1) - counts + self._edges.shape[1] * np.arange(len(low))[:, None]
+        return scale, firsts.ravel(), [2**i for i in range(int(counts.max()).bit_length())][::-1]

@@ -1,0 +1,48 @@
+"""Keeps BLAS on one thread while any of ours is using it."""
+
+import functools
+import os
+import threading
+from typing import Any, final
+
+from threadpoolctl import ThreadpoolController
+
+
+@functools.cache
+def _libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+@final
+class _OneThread:
+    """A context that several threads may be in. The last to leave restores the user's setting.
+
+    BLAS's own threads would compete with ours, and change how a product rounds.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._before = threading.Lock(), 0, dict[Any, int]()
+
+    def __enter__(self) -> None:
+        libraries = _libraries()
+        with self._lock:
+            self._users += 1
+            for library in libraries:  # on each entry, since some keep a setting for each thread
+                if (count := library.get_num_threads()) != 1:
+                    self._before.setdefault(library, count)
+                    library.set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._before and not self._users:
+                library, count = self._before.popitem()
+                library.set_num_threads(count)
+
+    def forget_other_threads(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+
+one_blas_thread = _OneThread()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=one_blas_thread.forget_other_threads)
