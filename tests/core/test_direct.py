@@ -17,7 +17,6 @@ from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.jax_functions import ACTIVATIONS
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import direct
-from glassfold.data.readers.tables import read_parts
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.tasks.table.networks.embeddings import blockwise
 from glassfold.tasks.table.steps import constant
@@ -89,17 +88,6 @@ def test_a_row_gets_one_answer_wherever_it_is_in_a_batch():
     }
 
 
-def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
-    model = trained(customers(), "churn", net="ensemble", epochs=1)
-    customers().to_csv(file := tmp_path / "rows.csv", index=False)
-    monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.work_per_row(model.net))
-    monkeypatch.setattr(
-        "glassfold.tasks.table.predicting.read_parts", lambda data: read_parts(data, 9 * 250)
-    )
-    with mock.patch.object(direct.DirectRunner, "__call__") as run, notes():
-        assert len(model.predict(file)) == 400 and not run.called
-
-
 def test_each_rule_is_in_that_law_or_reads_a_token():
     kinds = {type(node) for _, node in nodes(straight(np.random.default_rng(0)))}
     untried = {kind.kind for kind in set(direct.KINDS) - kinds if issubclass(kind, Primitive)}
@@ -128,8 +116,9 @@ def test_a_warm_table_model_compiles_nothing_and_agrees_with_its_compiled_self(n
             model.predict(rows[9 : 9 + count], reasons=2)
     assert not any(message.startswith("Compiling") for message in caplog.messages)
     with compiled(), notes():
-        np.testing.assert_allclose(ys, model.predict(rows), rtol=1e-5)
-    np.testing.assert_allclose(alone, ys[:20], rtol=1e-5)
+        theirs = model.net.batch(model._task.examples(rows).xs)[:, 0] + model._task.target.origin
+    np.testing.assert_allclose(ys, theirs, rtol=1e-5)
+    assert alone == ys[:20].tolist()
 
 
 @pytest.fixture(scope="module")

@@ -110,7 +110,7 @@ class GraphBuilder(NodeList[Operation]):
         together."""
         with np.errstate(all="ignore"):
             constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
-        return self._diagonal(x, constants)
+        return self._diagonal(x, constants, scale, shift)
 
     def normalise(
         self, x: Ints, mean: Floats, variance: Floats, scale: Floats, shift: Floats, epsilon: float
@@ -118,7 +118,7 @@ class GraphBuilder(NodeList[Operation]):
         """Add a batch norm, with the channels on the last axis."""
         with np.errstate(all="ignore"):
             constants = scalings.normalising((mean, variance, scale, shift), epsilon, self.rounding)
-        return self._diagonal(x, constants)
+        return self._diagonal(x, constants, constants.gain, constants.bias)
 
     def add(self, xs: Sequence[Ints]) -> Ints:
         def add(*xs: Ints) -> Ints:
@@ -216,20 +216,28 @@ class GraphBuilder(NodeList[Operation]):
         terms: int,
         divisor: int = 1,
         bias_size: Floats | None = None,
+        native_bias: Floats | None = None,
     ) -> Ints:
         flat = np.broadcast_to(np.asarray(0 if bias is None else bias, DOUBLE), shape).ravel()
         sizes = self.rounding.size(flat) if bias_size is None else bias_size
         share = self.rounding.share(terms + scalings.TERM_ROUNDINGS)
         sources = tuple(map(self._operand, xs))
-        node = AffineOp(sources, math.prod(shape), maps, flat, sizes, terms, share, divisor)
+        with np.errstate(over="ignore"):
+            native = flat.astype(self.rounding.network) if native_bias is None else native_bias
+        node = AffineOp(sources, math.prod(shape), maps, flat, native, sizes, terms, share, divisor)
         return self._add(node).reshape(shape)
 
-    def _diagonal(self, x: Ints, constants: scalings.DiagonalConstants) -> Ints:
-        def scale(x: Ints, gain: Floats, gain_size: Floats, bias: Floats, size: Floats) -> Ints:
-            maps = self.maps(Diagonal(gain))._replace(absolute=Diagonal(gain_size))
-            return self._affine([x], x.shape, maps, bias, constants.terms, bias_size=size)
+    def _diagonal(self, x: Ints, constants: scalings.DiagonalConstants, *given: ArrayLike) -> Ints:
+        """Add a rescaling. Its `constants` are for bounds, so they are NaN if they are near
+        overflow. Predictions use the `given` gain and bias."""
 
-        return self._entrywise(scale, x, *constants[:4])
+        def scale(x: Ints, gain: Floats, gain_size: Floats, bias: Floats, *rest: Floats) -> Ints:
+            with np.errstate(over="ignore"):
+                own_gain, own_bias = (part.astype(self.rounding.network) for part in rest[1:])
+            maps = AffineMaps(Diagonal(gain), Diagonal(gain_size), Diagonal(own_gain))
+            return self._affine([x], x.shape, maps, bias, constants.terms, 1, rest[0], own_bias)
+
+        return self._entrywise(scale, x, *constants[:4], *given)
 
     def _entrywise(self, make: Callable[..., Ints], *operands: Any) -> Ints:
         """Broadcast the operands, add the elementwise node that `make` builds from them, and return

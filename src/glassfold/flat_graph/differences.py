@@ -178,6 +178,12 @@ def _subtract(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
     return builder.add([second, builder.scale(first, -1.0, 0.0)])
 
 
+def _with_bias(node: AffineOp, bias: Floats) -> AffineOp:
+    with np.errstate(over="ignore"):
+        native = bias.astype(node.native_bias.dtype)
+    return replace(node, bias=bias, native_bias=native, bias_size=abs(bias))
+
+
 def _difference(
     builder: GraphBuilder,
     pair: tuple[Operation, Operation],
@@ -206,13 +212,11 @@ def _difference(
         terms = [builder.copy_node(replace(one, table=other.table.astype(float) - one.table), xs)]
     elif isinstance(one, AffineOp) and isinstance(other, AffineOp):
         zeros, bias = np.zeros(one.size), other.bias - one.bias
-        terms = [builder.copy_node(replace(other, bias=zeros, bias_size=zeros), deltas)]
+        terms = [builder.copy_node(_with_bias(other, zeros), deltas)]
         change = other.maps.exact.weight - one.maps.exact.weight
         if change.any():
             maps = builder.maps(replace(one.maps.exact, weight=change))
-            terms.append(
-                builder.copy_node(replace(one, maps=maps, bias=bias, bias_size=abs(bias)), xs)
-            )
+            terms.append(builder.copy_node(_with_bias(replace(one, maps=maps), bias), xs))
         elif bias.any():
             terms[0] = builder.scale(terms[0], 1.0, bias)
     elif isinstance(one, ProductOp):

@@ -177,6 +177,7 @@ class AffineOp(Operation):
 
     maps: AffineMaps
     bias: Floats
+    native_bias: Floats  # in the network's dtype
     bias_size: Floats
     terms: int
     share: float  # an output's rounding error, relative to the magnitude of its terms
@@ -192,7 +193,9 @@ class AffineOp(Operation):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         x = sum(xs[1:], xs[0])
-        return self._map(x).run(x, self.bias.astype(x.dtype, copy=False))
+        if x.dtype == self.native_bias.dtype:
+            return self.maps.native.run(x, self.native_bias)
+        return self._map(x).run(x, self.bias.astype(x.dtype))
 
     def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         pulled = self._map(a).transposed(a)

@@ -180,7 +180,7 @@ class _Scheduler(NodeList[Step]):
 
     def _affine(self, nodes: list[AffineOp], xs: list[Ints]) -> Step:
         map_ = nodes[0].maps.native
-        bias = np.concatenate([node.bias for node in nodes]).astype(self._dtype)
+        bias = np.concatenate([node.native_bias for node in nodes])
         if isinstance(map_, Total) and len(xs) == 1:
             terms = self._operand(xs[0].reshape(len(map_.weight), -1).T)
             return _Sums((terms,), len(bias), map_.weight[:1], bias)

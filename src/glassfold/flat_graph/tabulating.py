@@ -60,10 +60,9 @@ def find_curves(nodes: Sequence[Operation], at: int, readers: Ints) -> Curves | 
     read = spread.evaluate([np.arange(nodes[source].size, dtype=float)]).astype(int)
     if total.size != groups * units or np.ptp(read.reshape(groups, ramps), axis=1).any():
         return None
-    dtype = weights.dtype
     # Proofs take a product by a power of two to be exact. Any other has room for these roundings.
-    least = np.where(np.frexp(exact)[0] == 0.5, 1, 1 - np.finfo(dtype).eps)
-    parts = (-shifted.bias.astype(dtype), gains, least, weights, total.bias.astype(dtype))
+    least = np.where(np.frexp(exact)[0] == 0.5, 1, 1 - np.finfo(weights.dtype).eps)
+    parts = (-shifted.native_bias, gains, least, weights, total.native_bias)
     each = zip(*(part.reshape(groups, -1) for part in parts), strict=True)
     curves = [curve for constants in each if (curve := _curve(*constants))]
     return Curves(source, read[::ramps], curves) if len(curves) == groups else None

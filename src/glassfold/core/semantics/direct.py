@@ -1,16 +1,17 @@
-"""Running a small network on its flat graph, in NumPy, where compiling would take longer.
+"""Running a network on its flat graph, in NumPy: a table model's always, and any other if
+compiling would take longer.
 
 That is the graph that proofs are made on, so what is run is what is proved.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
 
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
-from glassfold.core.precision import SINGLE, Float
 from glassfold.core.primitives import affine, routing
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.forest import Forest
@@ -25,7 +26,6 @@ from glassfold.core.values import Fixed, Value, is_traced
 from glassfold.flat_graph.graph import FlatGraph
 
 MOST_WORK = 2**32  # multiplications, which take about as long as compiling does
-_ENTRIES_AT_ONCE = 2**16  # of the widest node, to stay in the processor's cache
 _MOST_NUMBERS = 2**22  # weights, or inner values, since the graph holds a copy or an id of each
 _ENTRY_COST = 8  # of one inner value, in multiplications
 # Loops would be unrolled, and windows copied, so those are left to the compiler.
@@ -63,36 +63,29 @@ def work_per_row(net: Network) -> float:
     return np.inf if is_large else 1 + products + _ENTRY_COST * entries
 
 
-@cache_per_network
-def direct_precision(net: Network) -> Float:
-    """Return the one dtype in which a network may run in NumPy. That is float64 only if it has a
-    forest, which is slow to compile: BLAS may round a float64 row differently in each batch."""
-    return precision_of(net) if any(isinstance(n, Forest) for _, n in nodes(net)) else SINGLE
-
-
 def _runs_directly(node: Any) -> bool:
     if isinstance(node, Conv):  # only one that is a dense layer for each group of channels
         is_one_place = node.dom.size == node.dom.shape[-1]  # type: ignore[union-attr]
         return is_one_place and set(node.sliding.size) == {1} and not np.any(node.sliding.padding)
-    if isinstance(node, affine.Rescale):  # the graph takes a constant near overflow as unknown
-        most = np.finfo(SINGLE).max / 4
-        return all(np.all(abs(part.array) < most) for part in (node.scale, node.shift))
     return isinstance(node, KINDS) and (type(node) is not affine.Zeros or type(node.cod) is Array)
 
 
 @final
 @dataclass(frozen=True)
 class DirectRunner:
-    """Runs a network on batches in NumPy, by its flat graph (a plain list of operations)."""
+    """Runs a network on batches of any size in NumPy, by its flat graph (a plain list of
+    operations). A row gets the same bits in any batch, and on any thread."""
 
     graph: FlatGraph
     cod: Type
 
     def __call__(self, xs: Value) -> Value:
-        parts, most = list(atoms(xs)), max(1, _ENTRIES_AT_ONCE // self.graph.widest)
+        parts = [*atoms(xs)]
         count = len(parts[0])
-        points = np.hstack([part.reshape(count, -1) for part in parts], dtype=self.graph.dtype)
-        ys = np.vstack([self.graph.predict(points[at : at + most]) for at in range(0, count, most)])
+        rows = [part.reshape(count, math.prod(part.shape[1:])) for part in parts]
+        ys = self.graph.predict(np.concatenate(rows, 1, dtype=self.graph.dtype))
+        if isinstance(self.cod, Array):
+            return ys.reshape(count, *self.cod.shape)
         columns = iter(np.split(ys, self._ends, axis=1))
         return map_atoms(lambda atom: next(columns).reshape(count, *atom.shape), self.cod)
 
@@ -103,4 +96,4 @@ class DirectRunner:
 
 @cache_per_network
 def direct_runner(net: Network) -> DirectRunner:
-    return DirectRunner(lower_fixed_size(net, direct_precision(net)), net.cod)
+    return DirectRunner(lower_fixed_size(net, precision_of(net)), net.cod)

@@ -83,7 +83,7 @@ def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
 
     The answer never depends on what ran before.
     """
-    if not count or is_traced(x) or dtype != direct.direct_precision(net):
+    if not count or is_traced(x) or dtype != precision_of(net):
         return False
     return direct.work_per_row(net) * count <= direct.MOST_WORK
 
@@ -105,16 +105,12 @@ def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
     return from_row(y)
 
 
-def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> Value:
-    """Run a network on many examples. The outputs are stacked, or listed if their sizes vary.
-
-    NumPy or JAX is chosen as if there were at least `as_if` rows, so that a file's short last chunk
-    rounds as its other chunks do.
-    """
+def run_many(net: Network, xs: Value, batch_size: int = 256) -> Value:
+    """Run a network on many examples. The outputs are stacked, or listed if their sizes vary."""
     dtype = dtype_for(net, xs)
     if runs_directly(net, xs, 1, dtype):
         store = pack(net.dom, xs, dtype)
-        if runs_directly(net, store, size(store) and max(size(store), as_if), dtype):
+        if runs_directly(net, store, size(store), dtype):
             return to_caller(direct.direct_runner(net)(store))
     return _run_many_compiled(net, xs, batch_size, dtype)
 

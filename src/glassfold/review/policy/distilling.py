@@ -16,7 +16,7 @@ from glassfold.core.composition import named
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.semantics.lowering import lower_fixed_size
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
 from glassfold.core.wiring import graph
@@ -39,7 +39,7 @@ from glassfold.tasks.table.trees.forests import TWO_LOGITS, on_one_core
 _FEWEST_ROWS = 4000  # to learn from. Fewer are filled up with mixed rows
 _MIXED = 0.2  # the share of a mixed row's columns that come from other rows
 _ONE_HELD_IN = 7
-_AT_ONCE = 2048  # rows
+
 # For each column to hold, the direction of each raw output in it. Where that is 0, it is ignored.
 Directions = Mapping[str, tuple[int, ...]]
 
@@ -61,10 +61,8 @@ class Distilled(NamedTuple):
 
 
 def run(net: Network, entries: Floats) -> Floats:
-    """Run a table's network on encoded rows in NumPy, which saves compiling it."""
-    flat = lower_fixed_size(net, precision_of(net))
-    parts = np.array_split(entries.astype(flat.dtype), 1 + len(entries) // _AT_ONCE)
-    return np.vstack([*map(flat.predict, parts)]).astype(float)
+    """Run a table's network on rows of entries, as `predict` does."""
+    return direct_runner(net).graph.predict(entries).astype(float)
 
 
 def entries_of(xs: Value) -> Floats:

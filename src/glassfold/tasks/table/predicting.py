@@ -8,7 +8,7 @@ import numpy as np
 
 from glassfold.core.precision import Float
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.semantics.running import run_many
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
@@ -48,10 +48,10 @@ def predict_table(
         raise GlassfoldError(
             "--wording puts reasons into words, so say how many to give, as with --reasons 4."
         )
-    layout, longest, dtype = task.layout, 0, precision_of(net)
+    layout, dtype = task.layout, precision_of(net)
     # Shapley values are tabulated for each part, so they get larger parts.
     for table in read_parts(data, 8 * PART_CELLS) if codes else read_parts(data):
-        longest, cells = max(longest, len(table)), list(layout.cells(table))
+        cells = list(layout.cells(table))
         is_withheld = np.zeros(len(table), bool)
         if not asked.strict:
             xs = layout.encode_cells(cells, len(table), dtype)
@@ -61,7 +61,7 @@ def predict_table(
         if asked.strict:
             is_withheld = np.any([*flags.values()], axis=0)
             xs = _encode_unflagged(task, table, is_withheld, dtype)
-        ys = outputs.check_finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
+        ys = outputs.check_finite(direct_runner(net)(xs), first_row=table.index[0])
         predictions = outputs.predictions(task.target, ys.astype(dtype))
         if task.intervals is not None:
             predictions = with_intervals(
