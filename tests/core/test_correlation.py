@@ -9,6 +9,8 @@ import terms
 from glassfold.core.primitives.correlation import by_windows, correlate
 from glassfold.core.primitives.windows import Sliding
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these forms are for CPUs")
+
 
 def case(seed):
     random = np.random.default_rng(seed)

@@ -1,5 +1,6 @@
 """A process that is forked after a model was loaded answers or refuses, and never hangs."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -55,5 +56,5 @@ start("after predicting", answer)
 def test_a_forked_process_gives_the_same_answers(tmp_path):
     folder = Path(__file__).parents[1] / "released" / "format-2" / "options"
     words = [sys.executable, "-W", "ignore", "-c", SCRIPT, folder]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -60,6 +60,8 @@ def served_after_fork(function: Callable[P, R]) -> Callable[P, R]:
     def call(*unnamed: P.args, **named: P.kwargs) -> R:
         if not is_forked():
             return function(*unnamed, **named)
+        if jax.default_backend() != "cpu":  # reading the weights back from a GPU would crash
+            refuse_if_forked()
         return cast(R, _server_of(os.getpid()).run(functools.partial(call, *unnamed, **named)))
 
     return call

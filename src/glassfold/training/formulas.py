@@ -44,8 +44,8 @@ def _contents(part: object) -> Iterator[object]:
         for constant in part.consts:
             is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
             yield jax.random.key_data(constant) if is_key else constant
-        yield from _contents(part.jaxpr)
-    elif isinstance(part, Jaxpr):
+        part = part.jaxpr  # from JAX 0.11 the two classes are one, and this is `part` itself
+    if isinstance(part, Jaxpr):
         for equation in part.eqns:
             yield equation.primitive.name
             yield from (operand.val for operand in equation.invars if isinstance(operand, Literal))
