@@ -29,6 +29,7 @@ class ScalarFunction(abc.ABC):
     minimum_at: float | None = None  # if it falls and then rises; otherwise it must be monotone
     kinks: tuple[float, ...] = ()  # if it is piecewise linear
     left_slope: float | None = None  # if it is a ReLU: linear left of 0, with slope 1 to the right
+    limits: tuple[float, float] | None = None  # if it only clips a number to these
     phase: float | None = None  # if it is the wave sin(x + phase), whose pieces have no end
     is_exact = False  # whether computing it rounds nothing
     is_nonnegative = False  # even after rounding
@@ -101,7 +102,7 @@ def _as_float(mask: Numbers, like: Floats) -> Floats:
 
 class Relu(ScalarFunction):
     name, joints, pieces = "relu", (0.0,), (STRAIGHT, STRAIGHT)
-    kinks, left_slope, is_exact = (0.0,), 0.0, True
+    kinks, left_slope, is_exact, limits = (0.0,), 0.0, True, (0.0, math.inf)
 
     def _value(self, x: Floats) -> Floats:
         return np.maximum(x, 0)
@@ -135,7 +136,7 @@ class Abs(ScalarFunction):
 
 class Ramp(ScalarFunction):
     name, joints, pieces = "ramp", (0.0, 0.5, 1.0), (STRAIGHT,) * 4  # the slope is read off at 0.5
-    kinks, is_exact = (0.0, 1.0), True
+    kinks, is_exact, limits = (0.0, 1.0), True, (0.0, 1.0)
 
     def _value(self, x: Floats) -> Floats:
         return np.minimum(np.maximum(x, 0), 1)

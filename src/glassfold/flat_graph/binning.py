@@ -43,11 +43,12 @@ class Binning:
         self._edges = np.full((len(edges), self._counts.max() + 1), np.inf, dtype)
         for row, each in zip(self._edges, edges, strict=True):
             row[: len(each)] = each
+        self._is_past_end = np.arange(self._edges.shape[1]) >= self._counts[:, None]
 
     def __call__(self, xs: Floats) -> Ints:
         """Take rows × columns of numbers to their bins."""
         if len(xs) * self._edges.size <= _FEW_COMPARISONS:
-            return np.minimum((~(xs[..., None] <= self._edges)).sum(2), self._counts)
+            return ((xs[..., None] <= self._edges) | self._is_past_end).argmax(2)
         # The edges in earlier cells are below a number, so only its own cell's are bisected.
         scale, firsts, steps = self._index
         edges, at = self._edges.ravel(), firsts.take(scale.cells(xs))
@@ -67,8 +68,7 @@ class Binning:
         low = self._edges.min(1, where=is_near, initial=_FAR)
         span = self._edges.max(1, where=is_near, initial=-_FAR) - low
         scale = _Scale(low, (_CELLS - 2) / np.where(span > 1 / _FAR, span, 1))
-        is_real = np.arange(self._edges.shape[1]) < self._counts[:, None]
-        cells = scale.cells(self._edges.T).T[is_real]
+        cells = scale.cells(self._edges.T).T[~self._is_past_end]
         counts = np.bincount(cells, minlength=_CELLS * len(low)).reshape(-1, _CELLS)
         firsts = counts.cumsum(1) - counts + self._edges.shape[1] * np.arange(len(low))[:, None]
         return scale, firsts.ravel(), [2**i for i in range(int(counts.max()).bit_length())][::-1]

@@ -61,14 +61,17 @@ class Total(LinearMap):
         return np.tile(a * self.weight[0], len(self.weight))
 
     def run(self, x: Floats, bias: Floats) -> Floats:
-        return (
-            add_runs(x.reshape(len(x), len(self.weight), -1).swapaxes(1, 2)) * self.weight[0] + bias
-        )
+        terms = x.reshape(len(x), len(self.weight), -1).swapaxes(1, 2)
+        return self.of_runs(terms) + bias
 
+    def of_runs(self, terms: Floats) -> Floats:
+        """Return the result for some rows in which the terms of each sum are side by side."""
+        sums = self._product(terms.reshape(-1, len(self.weight)))
+        return sums.reshape(len(terms), -1) * self.weight[0]
 
-def add_runs(terms: Floats) -> Floats:
-    """Sum along the last axis. In a contiguous array, NumPy adds each run in the same order."""
-    return np.add.reduce(np.ascontiguousarray(terms), -1)
+    @functools.cached_property
+    def _product(self) -> TiledProduct:
+        return TiledProduct.of(np.ones_like(self.weight)[None, :, None])
 
 
 class Matrix(LinearMap):
@@ -91,8 +94,9 @@ class Matrix(LinearMap):
 
 def _with_bias(y: Floats, bias: Floats) -> Floats:
     """Add a bias to chunks × groups × outputs, and give each row's chunks end to end."""
-    bias = bias.reshape(-1, *y.shape[1:])
-    return (y.reshape(-1, *bias.shape) + bias).reshape(-1, bias.size)
+    y = np.ascontiguousarray(y).reshape(-1, bias.size)
+    y += bias
+    return y
 
 
 @final

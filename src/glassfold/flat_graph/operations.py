@@ -250,6 +250,8 @@ class ActivationOp(EntrywiseOp):
         yield self.sources[0], None, a * self.function.derivative(xs[0])
 
     def run(self, xs: Sequence[Floats]) -> Floats:
+        if limits := self.function.limits:
+            return xs[0].clip(*limits)  # on many rows, quicker than `maximum`
         return self.evaluate(xs) if self.function.is_exact else self._run_in_float64(xs)
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:

@@ -5,17 +5,25 @@ side, such as the layers of an ensemble's members, become one. Each number is st
 same operands by the same operation, so the graph's bounds hold for a schedule's results.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.boxes import Float
-from glassfold.flat_graph.linear_maps import Convolution, LinearMap, Matrix, Total, add_runs
+from glassfold.flat_graph.linear_maps import (
+    Convolution,
+    Diagonal,
+    IdentityMap,
+    LinearMap,
+    Matrix,
+    Total,
+)
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.node_list import NodeList
 from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, Step
@@ -23,7 +31,15 @@ from glassfold.flat_graph.products import TALLEST
 from glassfold.flat_graph.tabulating import Curves, FindPieces, ReadTables, find_curves
 from glassfold.ndarrays import Floats, Ints
 
+_FEW_ENTRIES = 4  # up to which one call for all the terms of a sum is quicker than one for each
 _IN_CACHE, _IN_MEMORY = 2**17, 2**22  # entries of the widest step, for all the rows of a block
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large array. From then on glibc reuses smaller ones, where it would otherwise hand
+    each back to the system, and fault its pages in again for the next block."""
+    np.empty(2**24, np.uint8)
 
 
 @final
@@ -42,6 +58,8 @@ class Schedule:
 
     def __call__(self, points: Floats) -> Floats:
         ys = np.empty((len(points), self.steps[-1].size), self.dtype)
+        if len(points) > TALLEST:
+            _keep_freed_memory()
         with one_blas_thread, np.errstate(all="ignore"):  # an overflow shows in the result
             for at in range(0, len(points), self._block):
                 ys[at : at + self._block] = self._run(points[at : at + self._block])
@@ -68,14 +86,34 @@ class _Affine(Step):
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Sums(Step):
-    """A `Total` whose operand has the terms of each sum side by side."""
+class _Scale(Step):
+    """A rescaling, without a gain of 1 or a bias of 0."""
 
-    factor: Floats
-    bias: Floats
+    gain: Floats | None
+    bias: Floats | None
 
     def run(self, xs: Sequence[Floats]) -> Floats:
-        return add_runs(xs[0].reshape(len(xs[0]), self.size, -1)) * self.factor + self.bias
+        y = xs[0] if self.gain is None else xs[0] * self.gain
+        return y if self.bias is None else y + self.bias
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class _Sums(Step):
+    """Adds up each run of its operand's entries."""
+
+    total: Total
+
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        return self.total.of_runs(xs[0])
+
+
+@final
+class _AddInTurn(Step):
+    """Adds up the chunks of its operand, from the first to the last."""
+
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        return np.add.accumulate(xs[0].reshape(len(xs[0]), -1, self.size), 1)[:, -1]
 
 
 @final
@@ -98,6 +136,23 @@ class _Embedding(NamedTuple):
     slopes: Floats | None = None
 
 
+def _only_adds(node: Operation) -> bool:
+    is_sum = isinstance(node, AffineOp) and isinstance(node.maps.native, IdentityMap)
+    return is_sum and not node.native_bias.any()  # type: ignore[attr-defined]
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Tell whether two operations, or parts of them, are equal in all but their sources."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, tuple | list):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if is_dataclass(one):
+        names = (field.name for field in fields(one) if field.name != "sources")
+        return all(_are_equal(getattr(one, name), getattr(other, name)) for name in names)
+    return np.array_equal(one, other)
+
+
 def make_schedule(nodes: Sequence[Operation], dtype: Float) -> Schedule:
     with np.errstate(all="ignore"):
         return Schedule(_Scheduler(nodes, dtype).steps(), dtype)
@@ -116,21 +171,31 @@ class _Scheduler(NodeList[Step]):
         self._curves = {
             i: curves for i in range(len(graph)) if (curves := find_curves(graph, i, readers))
         }
+        self._terms = dict[int, tuple[int, ...]]()  # of each series of additions, ((a + b) + c)…
+        for i, node in enumerate(graph):
+            if _only_adds(node):
+                first, *rest = node.sources
+                earlier = self._terms.get(first) if readers[first] == 1 else None
+                self._terms[i] = *(earlier or [first]), *rest
 
     def steps(self) -> tuple[Step, ...]:
         for level in self._levels():
-            alike = dict[Hashable, list[int]]()
+            alike, twins = dict[Hashable, list[int]](), self._twins(level)
             for i in level:
-                alike.setdefault(self._kind(i), []).append(i)
+                if i not in twins:
+                    alike.setdefault(self._kind(i), []).append(i)
             for group in alike.values():
                 ids, ends = self._visit(group), [0]
                 for i in group:
                     ends.append(ends[-1] + self._graph[i].size)
                     self._ids[i] = ids[ends[-2] : ends[-1]]
+            self._ids.update((i, self._ids[twin]) for i, twin in twins.items())
         return self._needed_for(self._ids[len(self._graph) - 1])
 
     def _sources(self, i: int) -> tuple[int, ...]:
-        return (self._curves[i].source,) if i in self._curves else self._graph[i].sources
+        if i in self._curves:
+            return (self._curves[i].source,)
+        return self._terms.get(i, self._graph[i].sources)
 
     def _levels(self) -> list[list[int]]:
         """Group the nodes that the output needs, so that each reads only earlier groups."""
@@ -144,6 +209,22 @@ class _Scheduler(NodeList[Step]):
             depths[i] = (depth, copies + 1) if is_copy else (depth + 1, 0)
         order = sorted(depths, key=depths.__getitem__)[1:]
         return [[*level] for _, level in itertools.groupby(order, depths.__getitem__)]
+
+    def _twins(self, level: list[int]) -> dict[int, int]:
+        """Map each node that repeats an earlier one's work to that one. A model that keeps claims
+        may hold several copies of its embeddings and its trees."""
+        twins, seen = dict[int, int](), dict[Hashable, list[tuple[int, object]]]()
+        for i in level:
+            node = self._curves.get(i) or self._graph[i]
+            earlier = seen.setdefault(tuple(self._ids[s].tobytes() for s in self._sources(i)), [])
+            if isinstance(node, GatherOp):  # it makes no step
+                continue
+            work = node[1:] if isinstance(node, Curves) else node
+            if twin := next((j for j, other in earlier if _are_equal(work, other)), None):
+                twins[i] = twin
+            else:
+                earlier.append((i, work))
+        return twins
 
     def _kind(self, i: int) -> Hashable:
         """Return a key that is equal for the nodes of a level that become one step."""
@@ -174,20 +255,24 @@ class _Scheduler(NodeList[Step]):
             case LookupOp(table=table):
                 tokens = self._computed(xs[0]).tolist()
                 return self._embed([_Embedding(token, token, table) for token in tokens])
+            case AffineOp() if len(self._terms.get(group[0], ())) > 2 and size <= _FEW_ENTRIES:
+                return self._add(_AddInTurn((self._operand(np.concatenate(xs)),), size))
             case AffineOp():
                 return self._add(self._affine(nodes, xs))
         return self._add(replace(node, sources=tuple(map(self._operand, xs)), size=size))
 
     def _affine(self, nodes: list[AffineOp], xs: list[Ints]) -> Step:
         map_ = nodes[0].maps.native
-        bias = np.concatenate([node.native_bias for node in nodes])
-        if isinstance(map_, Total) and len(xs) == 1:
-            terms = self._operand(xs[0].reshape(len(map_.weight), -1).T)
-            return _Sums((terms,), len(bias), map_.weight[:1], bias)
+        bias = np.concatenate([node.native_bias for node in nodes])[None]
+        if isinstance(map_, Total) and len(xs) == 1 and not bias.any():
+            return _Sums((self._operand(xs[0].reshape(len(map_.weight), -1).T),), bias.size, map_)
+        if isinstance(map_, Diagonal) and len(xs) == 1:
+            gain = None if np.all(map_.weight == 1) else map_.weight[None]
+            return _Scale((self._operand(xs[0]),), bias.size, gain, bias if bias.any() else None)
         if len(nodes) > 1:
             blocks = np.stack([node.maps.native.weight.T for node in nodes])
             map_ = Convolution(blocks[:, None], (1,), (1,), ((0, 0),))
-        return _Affine(tuple(map(self._operand, xs)), len(bias), map_, bias)
+        return _Affine(tuple(map(self._operand, xs)), bias.size, map_, bias)
 
     def _embed_numbers(self, found: Curves, x: Ints) -> Ints:
         ids = self._add(FindPieces((self._operand(x),), 2 * len(x), found.curves))

@@ -11,13 +11,10 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.binning import Binning
 from glassfold.flat_graph.linear_maps import Convolution, Diagonal
 from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, Step
 from glassfold.ndarrays import Floats, Ints
-
-_RAMP = FUNCTIONS["ramp"]
 
 
 class Curve(NamedTuple):
@@ -53,7 +50,7 @@ def find_curves(nodes: Sequence[Operation], at: int, readers: Ints) -> Curves | 
             AffineOp(maps=(Diagonal(weight=exact), _, Diagonal(weight=gains))) as scaled,
             AffineOp(maps=(Diagonal(weight=ones), _, _)) as shifted,
             GatherOp(sources=(source,)) as spread,
-        ] if function is _RAMP and np.all(ones == 1) and not scaled.bias.any():
+        ] if function.name == "ramp" and np.all(ones == 1) and not scaled.bias.any():
             groups, ramps, units = len(weights), *weights.shape[-2:]
         case _:
             return None
@@ -102,7 +99,7 @@ class FindPieces(Step):
         pieces = binning(x := np.ascontiguousarray(xs[0]))
         at = pieces + firsts
         along = (x - starts.take(at)) * gains.take(at)
-        return np.concatenate([pieces, _RAMP(along)], 1, dtype=x.dtype)
+        return np.concatenate([pieces, along.clip(0, 1)], 1, dtype=x.dtype)
 
 
 @final

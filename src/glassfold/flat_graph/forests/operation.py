@@ -12,7 +12,6 @@ from glassfold.flat_graph.forests.axes import Placement, grid_axes
 from glassfold.flat_graph.forests.leaves import Leaves
 from glassfold.flat_graph.forests.shapley import multipliers
 from glassfold.flat_graph.forests.trees import Trees
-from glassfold.flat_graph.linear_maps import add_runs
 from glassfold.flat_graph.operations import Evaluated, LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
@@ -46,7 +45,8 @@ class ForestSum:
         sums = np.zeros((len(of_trees), len(self.bias)))
         for outputs, trees in self._by_output:
             some = of_trees if len(trees) == len(self.trees) else of_trees[:, trees]
-            sums[:, outputs] += add_runs(some.swapaxes(1, 2))
+            # Along the last axis, NumPy adds in the same order whatever the number of rows.
+            sums[:, outputs] += np.add.reduce(np.ascontiguousarray(some.swapaxes(1, 2)), 2)
         return sums
 
     def __call__(self, xs: Floats) -> Floats:

@@ -208,6 +208,10 @@ class Trees:
         edges, xs = self.edges[feature], xs.astype(float, copy=False)
         return np.where(xs <= self.largest, edges.searchsorted(xs), len(edges) + 1)
 
+    def all_bins(self, xs: Floats) -> Ints:
+        """Return the `bins` of some rows, with a column for each feature in `edges`."""
+        return self._binning(xs.take(self._read, 1).astype(float, copy=False))
+
     @cached_property
     def cut_ranks(self) -> Ints:
         """For each split that has one cut, the last bin that goes left."""
@@ -250,7 +254,7 @@ class Trees:
         The definition is a fold, in which a row takes at each level the child that its split
         chooses. For many rows and small trees, tables give the same leaves sooner.
         """
-        bins = self._binning(xs.take(self._read, 1).astype(float, copy=False))
+        bins = self.all_bins(xs)
         find = self._look_up if self._has_masks(len(xs)) else self._descend
         if len(xs) <= (step := max(1, _AT_ONCE // len(self))):
             return find(bins)
@@ -262,7 +266,7 @@ class Trees:
 
     @cached_property
     def _binning(self) -> Binning:
-        """Gives the `bins` of all the features that are read, since `largest` is a last edge."""
+        """Each feature's edges and then `largest`, past which a number is missing."""
         edges = [*self.edges.values()] or [np.zeros(0)]
         return Binning([np.append(e, np.inf).clip(max=self.largest) for e in edges], DOUBLE)
 
