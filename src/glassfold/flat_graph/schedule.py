@@ -32,7 +32,7 @@ from glassfold.flat_graph.tabulating import Curves, FindPieces, ReadTables, find
 from glassfold.ndarrays import Floats, Ints
 
 _FEW_ENTRIES = 4  # up to which one call for all the terms of a sum is quicker than one for each
-_IN_CACHE, _IN_MEMORY = 2**17, 2**22  # entries of the widest step, for all the rows of a block
+_IN_CACHE, _IN_MEMORY = 2**19, 2**22  # entries of the widest step, for all the rows of a block
 
 
 @functools.cache
@@ -48,7 +48,7 @@ class Schedule:
 
     def __init__(self, steps: Sequence[Step], dtype: Float) -> None:
         self.steps, self.dtype, widest = steps, dtype, max(step.size for step in steps)
-        tiles = max(1, _IN_CACHE // (widest * TALLEST))
+        tiles = max(1, round(_IN_CACHE / (widest * TALLEST)))
         self._block = max(1, min(tiles * TALLEST, _IN_MEMORY // widest))
         last = {source: i for i, step in enumerate(steps) for source in step.sources}
         self._calls = [
@@ -320,4 +320,5 @@ class _Scheduler(NodeList[Step]):
                 [np.zeros_like(h) if s is None else s for h, s in pairs], dtype=self._dtype
             )
         table = np.concatenate(heights, dtype=self._dtype)
-        return ReadTables(tuple(sources), len(entries), variables, np.array(firsts), table, rises)
+        order = None if np.array_equal(variables, np.arange(len(rows))) else variables
+        return ReadTables(tuple(sources), len(entries), order, np.array(firsts), table, rises)

@@ -7,7 +7,7 @@ are 0, so the sum is a running total of weights from a table, plus one ramp time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -41,12 +41,12 @@ def find_curves(nodes: Sequence[Operation], at: int, readers: Ints) -> Curves | 
     `readers` has the number of nodes that read each node.
     """
     chain = [nodes[at]]
-    while len(chain) < 5 and len(chain[-1].sources) == 1 == readers[chain[-1].sources[0]]:
+    while len(chain) < 5 and len(chain[-1].sources) == 1:
         chain.append(nodes[chain[-1].sources[0]])
     match chain:
         case [
             AffineOp(maps=(_, _, Convolution(is_blockwise=True, weight=weights))) as total,
-            ActivationOp(function=function),
+            ActivationOp(function=function) as ramped,
             AffineOp(maps=(Diagonal(weight=exact), _, Diagonal(weight=gains))) as scaled,
             AffineOp(maps=(Diagonal(weight=ones), _, _)) as shifted,
             GatherOp(sources=(source,)) as spread,
@@ -54,6 +54,8 @@ def find_curves(nodes: Sequence[Operation], at: int, readers: Ints) -> Curves | 
             groups, ramps, units = len(weights), *weights.shape[-2:]
         case _:
             return None
+    if readers[[*total.sources, *ramped.sources]].max() > 1:
+        return None
     read = spread.evaluate([np.arange(nodes[source].size, dtype=float)]).astype(int)
     if total.size != groups * units or np.ptp(read.reshape(groups, ramps), axis=1).any():
         return None
@@ -110,21 +112,24 @@ class ReadTables(Step):
     The operands have the row within each variable's table, and its share if there are slopes.
     """
 
-    variables: Ints  # by run
+    variables: Ints | None  # by run, unless the runs take the variables in turn
     firsts: Ints  # by run, the first row of its table
     heights: Floats
     slopes: Floats | None
 
     def run(self, xs: Sequence[Floats]) -> Floats:
-        rows = xs[0].astype(np.intp).take(self.variables, 1)
+        rows = self._by_run(xs[0].astype(np.intp))
         rows += self.firsts
         y = self.heights.take(rows, 0)
         if self.slopes is not None:
-            rises = self.slopes.take(rows, 0)
-            shares = xs[1][..., None].repeat(y.shape[2], 2)
-            rises *= shares.take(self.variables, 1)
+            rises, shares, width = self.slopes.take(rows, 0), xs[1][..., None], y.shape[2]
+            # NumPy is slow to broadcast along a short axis.
+            rises *= self._by_run(shares.repeat(width, 2) if width > 1 else shares)
             y += rises
         return y.reshape(len(y), self.size)
+
+    def _by_run(self, by_variable: Any) -> Any:
+        return by_variable if self.variables is None else by_variable.take(self.variables, 1)
 
 
 def _firsts(tables: Sequence[Floats]) -> Ints:

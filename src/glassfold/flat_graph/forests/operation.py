@@ -15,7 +15,7 @@ from glassfold.flat_graph.forests.trees import Trees
 from glassfold.flat_graph.operations import Evaluated, LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
-_AT_ONCE = 2**18  # leaf values
+_AT_ONCE = 2**17  # leaf values
 
 
 @final

@@ -17,7 +17,8 @@ from glassfold.limits import SPLIT_TABLE_ENTRIES, check_limit
 from glassfold.ndarrays import Bools, Floats, Ints
 
 LEAF = -1
-_AT_ONCE = 2**16  # pairs of a row and a tree, to stay in the processor's cache
+_AT_ONCE = 2**15  # pairs of a row and a tree, to stay in the processor's cache
+_MASKS_AT_ONCE = 2**17  # likewise, where each pair takes less memory
 _ROWS_FOR_MASKS, _CALLS_FOR_MASKS, _MASK_WORK = 500, 20, 2**25
 
 
@@ -255,8 +256,9 @@ class Trees:
         chooses. For many rows and small trees, tables give the same leaves sooner.
         """
         bins = self.all_bins(xs)
-        find = self._look_up if self._has_masks(len(xs)) else self._descend
-        if len(xs) <= (step := max(1, _AT_ONCE // len(self))):
+        has_masks = self._has_masks(len(xs))
+        find, most = (self._look_up, _MASKS_AT_ONCE) if has_masks else (self._descend, _AT_ONCE)
+        if len(xs) <= (step := max(1, most // len(self))):
             return find(bins)
         return np.concatenate([find(bins[at : at + step]) for at in range(0, len(xs), step)])
 
@@ -325,15 +327,15 @@ class Trees:
         columns, starts, sides = self.routing
         lasts = np.array([len(edges) for edges in self.edges.values()] or [0])
         bins = np.hstack([bins, bins * (lasts[None] >= bins)])
-        rows = np.repeat(np.arange(0, bins.size, bins[0].size), len(self))
+        rows = np.repeat(np.arange(0, bins.size, bins.shape[1]), len(self))
         reached = nodes = np.tile(self.roots, len(bins))
         moving: Ints | slice = slice(None)
         for depth in range(len(self.levels)):
             if depth > 5 and depth % 3 == 0:  # in deep trees, most rows have arrived
                 reached[moving] = nodes
                 moving = np.flatnonzero(~self.is_leaf.take(reached))
-                nodes, rows = reached[moving], moving // len(self) * bins[0].size
+                nodes, rows = reached[moving], moving // len(self) * bins.shape[1]
             at = starts.take(nodes) + bins.take(rows + columns.take(nodes))
             nodes = self.left.take(nodes) + sides.take(at)
         reached[moving] = nodes
-        return self.leaf_numbers.take(reached).reshape(len(bins), -1)
+        return self.leaf_numbers.take(reached).reshape(len(bins), len(self))
