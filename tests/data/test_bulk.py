@@ -14,7 +14,8 @@ from samples import notes
 
 import glassfold as gf
 from glassfold.data.readers import delimited, sources, tables
-from glassfold.data.readers.cells import parse_number
+from glassfold.data.readers.cells import Cells, parse_number
+from glassfold.data.readers.dates import look_like_dates, parse_local_dates
 from glassfold.data.readers.delimited import Block, read_records
 from glassfold.data.readers.readings import Readings, read_column
 from glassfold.data.readers.tables import read_parts, read_table
@@ -24,7 +25,7 @@ from glassfold.data.schema.columns import read_days
 ODD = (
     "0 -0 -0.0 0.000 007 01.234 -1.234 1. .5 -.5 .234 1e5 +1 +1.234 1,5 1,234 -999.999 1000.000 "
     "0.234 1.234e+05 1,234E-05 1.5e0 1,5e-07 1e+400 ٣ é NaN nan(1) inf infinity 0x10 1_0 $5 (3) "
-    "9007199254740993 0.99999999999999999 1234567890123456789012345"
+    "usd5 5EUR us$5kr. 12:30 9007199254740993 0.99999999999999999 1234567890123456789012345"
 )
 
 
@@ -54,6 +55,26 @@ def test_arrow_takes_no_short_text_for_another_number():
 def test_arrow_strips_what_python_does():
     texts = [f"{character}a{character}" for character in map(chr, range(0x3100))]
     assert stripped(pa.array(texts)).to_pylist() == [text.strip() for text in texts]
+
+
+@pytest.mark.parametrize("impossible", [[], ["2021-02-30 10:00"]])
+def test_a_column_has_the_times_that_each_cell_has_alone(impossible):
+    days = ["2020-02-29", "1000-01-01", "9999-12-31", "0999-01-01", "13/02/2020"]
+    clocks = [
+        "",
+        " 00:00",
+        "T23:59:59",
+        " 24:00",
+        "T01:02:03.000001",
+        " 01:02:60",
+        " 1:02:03.1234567",
+    ]
+    zones = ["", "Z", "+00:00", "-03:30", "+23:59", "+24:00", " UTC"]
+    texts = [*map("".join, itertools.product(days, clocks, zones)), "", *impossible]
+    alone, together = Cells.of("t", texts, ""), read_table(pd.DataFrame({"t": texts})).column("t")
+    for found, expected in zip(parse_local_dates(together), parse_local_dates(alone), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(look_like_dates(together), look_like_dates(alone))
 
 
 def outcome(path):
@@ -143,6 +164,8 @@ def test_a_part_of_long_texts_ends_sooner(tmp_path, monkeypatch):
         pd.Series([" a ", None, "b"], dtype="category"),
         pd.Series([1.234, None, 2], dtype="category"),
         pd.Series([True, None, False], dtype="boolean"),
+        pd.Series(np.array(["2020-01-02T03:04", "NaT", "0900-01-01"], "M8[s]")),
+        pd.Series(np.array(["2020-01-02T03:04:05.5", "NaT", "1900-01-01"], "M8[ms]")),
         pd.Series(pd.to_datetime(["2020-01-02 03:04", None, "2021-01-01 00:00"], utc=True)),
     ],
 )

@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -197,6 +198,13 @@ class Cells:
         if values.dtype != object:
             values = np.array([*map(plain_number, values)], object)
         return codes, values
+
+    def counts(self) -> Counter[str]:
+        """Return how many cells have each text."""
+        (codes, texts), counts = self.distinct(), Counter[str]()
+        for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
+            counts[text] += count
+        return counts
 
     def arrow(self) -> pa.Array:
         """Return the cells as they were written, as Arrow's strings."""

@@ -1,16 +1,22 @@
 """Parses dates as people write them. The order of day and month is never guessed."""
 
+import contextlib
 import datetime
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Cells
+from glassfold.data.readers.texts import Texts
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 
 Dates = NDArray[np.datetime64]
 
@@ -40,6 +46,50 @@ _TIME = re.compile(
     re.IGNORECASE,
 )
 _OUTWEIGHS = 20  # evidence counts if it has this many cells for each one against it
+# The plain dates and times, of ISO 8601, which Arrow casts as `_parse_date` reads them.
+_CLOCK, _OFFSET = r"(?:[01]\d|2[0-3]):[0-5]\d", r"Z|[-+](?:[01]\d|2[0-3]):[0-5]\d"
+_ISO = (
+    rf"^(?P<local>[1-9]\d{{3}}-\d\d-\d\d[T ]{_CLOCK}(?::[0-5]\d(?:\.\d{{1,6}})?)?)"
+    rf"(?P<offset>{_OFFSET}|)$"
+)
+_PARSED = np.dtype([("date", "M8[us]"), ("offset", float), ("doubt", bool)])
+
+
+class _Split(NamedTuple):
+    """A column's times in ISO 8601, which may all differ and are read in bulk, and the others."""
+
+    parsed: np.ndarray  # for every cell, although only those of ISO 8601 are filled in
+    rows: Ints  # of the others
+    others: Cells
+
+    def each(self, function: Callable[[str], object], results: np.ndarray) -> np.ndarray:
+        """Write the function's result for each of the other cells into `results`."""
+        results[self.rows] = self.others.each(function, results.dtype)
+        return results
+
+
+def _split(cells: Cells) -> _Split:
+    def work() -> _Split:
+        parsed, is_iso = np.zeros(len(cells.index), _PARSED), np.zeros(len(cells.index), bool)
+        if isinstance(cells.held, Texts):
+            with contextlib.suppress(pa.ArrowInvalid):  # a day such as the 30th of February
+                is_iso = _cast_times(cells.arrow(), parsed)
+        return _Split(parsed, rows := np.flatnonzero(~is_iso), cells.at(rows))
+
+    return cells.once(_Split, work)
+
+
+def _cast_times(texts: pa.Array, parsed: np.ndarray) -> Bools:
+    """Write the times in ISO 8601 into `parsed`, and tell which cells they are."""
+    coded = texts.dictionary_encode()
+    matches = pc.extract_regex(coded.dictionary, _ISO).take(coded.indices)
+    is_iso = matches.is_valid().to_numpy(zero_copy_only=False)
+    local, offsets = matches.filter(is_iso).flatten()
+    parsed["date"][is_iso] = local.cast(pa.timestamp("us")).to_numpy()
+    zones = offsets.dictionary_encode()
+    seconds = np.array([_parse_time(f"0:00{zone}")[1] for zone in zones.dictionary.to_pylist()])
+    parsed["offset"][is_iso] = seconds[zones.indices.to_numpy()]
+    return is_iso
 
 
 def _match(text: str) -> re.Match[str] | None:
@@ -62,7 +112,7 @@ def finest_unit(text: str) -> str:
 
 def look_like_dates(cells: Cells) -> Bools:
     """Tell which cells hold a valid calendar date. A time such as 18.00.00 is not one."""
-    return cells.each(_names_a_day, bool)
+    return _split(cells).each(_names_a_day, np.ones(len(cells.index), bool))
 
 
 def _names_a_day(text: str) -> bool:
@@ -71,16 +121,15 @@ def _names_a_day(text: str) -> bool:
     )
 
 
-def _possible_orders(text: str) -> str:
-    """Tell whether the first number of a date such as 03/04/2020 can be the day or the month.
+def _possible_orders(text: str) -> tuple[bool, bool]:
+    """Tell whether the first number of a date such as 03/04/2020 can be the day, and the month.
 
-    The result is "day", "month", "day or month", or "" if the order does not matter.
+    Both are false if the order does not matter.
     """
     match = _FORMS[1].fullmatch(text)
     if not match or int(match["first"]) == int(match["second"]):
-        return ""
-    possible = {"day": _parse_day(match, True), "month": _parse_day(match, False)}
-    return " or ".join(name for name, day in possible.items() if day)
+        return False, False
+    return bool(_parse_day(match, True)), bool(_parse_day(match, False))
 
 
 def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
@@ -89,10 +138,12 @@ def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
     `otherwise` is the training file's order. Evidence against it that is too weak to overturn it is
     an error, so that no single cell changes how the others are read.
     """
-    orders, declared = cells.each(_possible_orders), conventions().day_first
-    evidence = {True: orders == "day", False: orders == "month"}
-    votes, is_ambiguous = {k: int(v.sum()) for k, v in evidence.items()}, orders == "day or month"
-    total, column = int(np.sum(orders != "")), f"{cells.name!r} of {cells.source}"
+    neither = np.zeros(len(cells.index), [("day", bool), ("month", bool)])
+    orders = cells.once(_possible_orders, lambda: _split(cells).each(_possible_orders, neither))
+    day, month, declared = orders["day"], orders["month"], conventions().day_first
+    evidence, is_ambiguous = {True: day & ~month, False: month & ~day}, day & month
+    votes = {first: int(np.count_nonzero(rows)) for first, rows in evidence.items()}
+    total, column = int(np.count_nonzero(day | month)), f"{cells.name!r} of {cells.source}"
     order = votes[True] > votes[False]
     if declared is not None:
         if _OUTWEIGHS * votes[not declared] > total:
@@ -132,10 +183,10 @@ def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
 
 def parse_local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:
     """Return each cell's local time, and its offset from UTC in seconds (NaN if it has none)."""
-    order = infer_day_first(cells, known_order)
-    parsed = cells.each(
-        lambda text: _parse_date(text, order),
-        [("date", "M8[us]"), ("offset", float), ("doubt", bool)],
+    order, split = infer_day_first(cells, known_order), _split(cells)
+    parsed = cells.once(
+        (_parse_date, order),
+        lambda: split.each(lambda text: _parse_date(text, order), split.parsed.copy()),
     )
     if parsed["doubt"].any():
         note(
@@ -143,7 +194,7 @@ def parse_local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Da
             f"{cells.example(parsed['doubt'])}. They were read as 1969 to 2068. "
             "Write all four digits if that is wrong."
         )
-    return parsed["date"], parsed["offset"]
+    return parsed["date"].copy(), parsed["offset"].copy()
 
 
 def _parse_date(

@@ -1,5 +1,6 @@
 """Converts a data frame's columns to cells: floats, or stripped text."""
 
+import contextlib
 import decimal
 
 import numpy as np
@@ -17,6 +18,10 @@ def cell_values(column: pd.Series) -> CellValues:
         return _floats(column)
     if len(column) < _WORTH_ARROW:
         return _each_text(column)
+    if isinstance(column.dtype, np.dtypes.DateTime64DType):
+        with contextlib.suppress(pa.ArrowInvalid):  # a fraction of a second is printed otherwise
+            seconds = pa.array(column).cast(pa.timestamp("s"))
+            return Texts(seconds.cast(pa.string()).fill_null(""))
     if column.dtype.kind in "bMm" or isinstance(column.dtype, pd.CategoricalDtype):
         codes, distinct = pd.factorize(column, use_na_sentinel=False)
         examples = np.empty(len(distinct), int)

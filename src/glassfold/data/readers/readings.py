@@ -16,6 +16,7 @@ Rule: TypeAlias = Callable[[str], tuple[float, float]]
 _CASTABLE = {
     mark: rf"^-?\d+(?:[{mark}]\d+|(?:[{mark}](?:\d\d?|\d{{4,}}))?[eE][-+]\d\d+)?$" for mark in OTHER
 }
+_NO_NUMBER = r"[:/]|[A-Za-z]{4}"  # as in times and prose. A currency has three letters at most
 _WORTH_A_CAST = 128  # distinct odd cells; fewer are read sooner one at a time
 _LONGEST_NUMBERS = 32  # bytes, on average: a column of longer cells is prose
 
@@ -39,12 +40,11 @@ class Readings(NamedTuple):
     @staticmethod
     def of_texts(texts: Sequence[str] | np.ndarray, rule: Rule) -> "Readings":
         both = np.fromiter(map(rule, texts), (float, 2), len(texts)).T
-        (point, comma), (is_point, is_comma) = both, (is_finite := np.isfinite(both))
-        votes = Votes(
-            is_point > is_comma, is_comma > is_point, is_point & is_comma & (point != comma)
-        )
-        first, second = np.where(is_finite, both, np.where(is_finite, both, np.nan)[::-1])
-        return Readings(first, second, votes)
+        point, comma = np.where(np.isfinite(both), both, np.nan)
+        is_point, is_comma = ~np.isnan(point), ~np.isnan(comma)
+        either = is_point & is_comma & (point != comma)
+        votes = Votes(is_point & ~is_comma, is_comma & ~is_point, either)
+        return Readings(np.where(is_point, point, comma), np.where(is_comma, comma, point), votes)
 
     def at(self, positions: Ints) -> "Readings":
         point = self.point[positions]
@@ -83,11 +83,12 @@ def _read_odd(texts: pa.Array, rule: Rule) -> Readings:
     """Read distinct cells that are not plain. Decimal commas and exponents are cast in bulk."""
     if len(texts) < _WORTH_A_CAST:
         return Readings.of_texts(texts.to_pylist(), rule)
-    by_point, by_comma = (
+    by_point, by_comma, is_other = (
         pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
-        for pattern in _CASTABLE.values()
+        for pattern in (_CASTABLE[POINT], _CASTABLE[COMMA], _NO_NUMBER)
     )
-    commas, rest = np.flatnonzero(by_comma & ~by_point), np.flatnonzero(~(by_point | by_comma))
+    commas = np.flatnonzero(by_comma & ~by_point)
+    rest = np.flatnonzero(~(by_point | by_comma | is_other))
     exchanged = pc.replace_substring(texts.take(commas), COMMA, POINT)
     readings = _cast(texts, by_point)
     readings = readings.filled(commas, _cast(exchanged, np.ones(len(commas), bool)).mirrored())
@@ -128,7 +129,7 @@ def _cast(texts: pa.Array, is_plain: Bools) -> Readings:
     if not (is_number := np.isfinite(numbers)).all():
         numbers[~is_number] = np.nan
     has_point, (has_comma, either) = is_number & (places >= 0), np.zeros((2, len(texts)), bool)
-    # The point may part thousands if three digits follow it, and up to three with no 0 first lead.
+    # The point may part thousands if three digits follow it, and 1 to 999 precedes it.
     rows = np.flatnonzero(has_point & (np.diff(offsets) - places == 4))
     sizes, digits = np.abs(numbers[rows]), places[rows] - (numbers[rows] < 0)
     rows = rows[(digits >= 1) & (digits <= 3) & (sizes >= 10.0 ** (np.minimum(digits, 4) - 1))]

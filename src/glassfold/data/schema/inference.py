@@ -51,13 +51,14 @@ def infer_column(
         )
     is_numeric = np.mean(~words[filled]) >= MIN_TYPED_SHARE or words.sum() == 1 < filled.sum() - 1
     is_category = kind == "categorical" or cells.is_categorical
-    is_plain = (
-        is_numeric
-        and not is_category
-        and cells.at(np.arange(min(len(filled), 1000))).values.nunique() > 100
+    # With so many values, the column need not be tried as a flag.
+    is_varied = (
+        not is_category and cells.at(np.arange(min(len(filled), 1000))).values.nunique() > 100
     )
-    if kind == "numeric" or is_plain:  # with so many values, it need not be tried as a flag
+    if kind == "numeric" or (is_varied and is_numeric):
         return _number_column(cells, may_be_key and kind is None)
+    if is_varied and (column := _date_column(cells, filled)):
+        return column
     counts, spellings = _count_levels(cells)
     if len(counts) == 1:
         return "the column has the same value in every training row"
@@ -72,7 +73,7 @@ def infer_column(
             return _KEY_REASON
     elif is_numeric:
         return _number_column(cells, may_be_key)
-    elif column := _date_column(cells, filled):
+    elif not is_varied and (column := _date_column(cells, filled)):
         return column
     elif len(counts) > max(10, 0.5 * filled.sum()):
         return "nearly every row has a value of its own, as in a key or free text"
@@ -107,7 +108,7 @@ def _category_column(
 
 def _count_levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
     """Return each category's count, commonest first, and each category's commonest spelling."""
-    texts = sorted(Counter(cells.texts()).items(), key=lambda pair: (-pair[1], pair[0]))
+    texts = sorted(cells.counts().items(), key=lambda pair: (-pair[1], pair[0]))
     keys = merge_full_stops([category_key(text) for text, _ in texts])
     counts, spellings = Counter[str](), {"": ""}
     for level, (text, count) in zip(keys, texts, strict=True):

@@ -1,7 +1,6 @@
 """The target to be predicted: one of several classes, or a quantity."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, final
@@ -195,7 +194,7 @@ def classes_like_missing(cells: Cells) -> list[str]:
     Among numbers or yes/no values they always mean missing. Among words, one is a class if a data
     frame lists it as a category, if it is common, or if it is "NA" among other two-letter codes.
     """
-    counts = Counter(cells.texts())
+    counts = cells.counts()
     candidates = [text for text in counts if _MAY_BE_CLASS.fullmatch(text)]
     if not candidates or cells.is_categorical:
         return candidates
@@ -246,7 +245,7 @@ def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) ->
 def infer_classes(cells: Cells) -> Classes:
     """Infer the classes. Spellings that differ only in case, spacing or a full stop are merged."""
     spellings: dict[str, list[str]] = {}
-    counts = Counter(cells.texts())
+    counts = cells.counts()
     keys = dict(zip(counts, merge_full_stops([*map(label_key, counts)]), strict=True))
     if are_flags(keys.values()):
         keys = {text: FLAGS[key] for text, key in keys.items()}
