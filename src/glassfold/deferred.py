@@ -26,9 +26,9 @@ def is_jax_imported() -> bool:
     return _imported.is_set()
 
 
-def jit(function: F) -> F:
+def jit(function: F, **options: Any) -> F:
     """Like `jax.jit`, but import JAX only when the function is first called."""
-    compiled = functools.cache(lambda: jax.jit(function))
+    compiled = functools.cache(lambda: jax.jit(function, **options))
     return cast(F, functools.wraps(function)(lambda *given: compiled()(*given)))
 
 

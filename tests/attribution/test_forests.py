@@ -116,7 +116,7 @@ def test_compositions_get_true_shapley_values_and_deeplift_adds_up(build, is_exa
     net = build(f, g, random).init(gf.Array(4), dtype="float64")
     xs, background = random.normal(size=(9, 4)), random.normal(size=(2, 4))
     trees = TreeShapley.of(problem := Problem.of(net, xs, background=background, output=0))
-    assert (trees and trees.is_exact) is is_exact
+    assert (trees and trees.stages.is_exact) is is_exact
     e = gf.explain(net, xs[0], "shapley", output=0, background=background)
     expected = brute_force(lambda x: float(net(x)[0]), xs[0], background, range(4))
     assert e.scores == pytest.approx([*expected.values()], abs=1e-12)

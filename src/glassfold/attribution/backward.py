@@ -5,11 +5,10 @@ carries that through maps and loops, and sums it where a value is used twice.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.attribution.blends import blend_rule, endpoints, numbers_of, select_output
@@ -25,9 +24,11 @@ from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
+from glassfold.deferred import jax, jit, jnp
 from glassfold.ndarrays import Ints
 
 Features = Callable[[], Ints]
+Pullback = Callable[[Value], Value]
 Sinks = dict[tuple[str, str], jax.Array]  # the relevance that is absorbed, by place and cause
 
 
@@ -174,15 +175,20 @@ def _run_stage(method: Backward, stage: Network, value: Value, sinks: Sinks, row
     return walk(stage, value, Scope(method.rule(stage, sinks), rows))
 
 
-_explained_output_compiled = jax.jit(_explained_output, static_argnums=(0, 1))
+_explained_output_compiled = jit(_explained_output, static_argnums=(0, 1))
 
 
-def with_pullback(y: Value, x: Value, pull: jax.tree_util.Partial) -> Value:
+def pullback(function: Callable[..., Value], *saved: Value) -> Pullback:
+    """Return the function of a cotangent, with the arrays that it needs bound as a pytree."""
+    return jax.tree_util.Partial(function, *saved)
+
+
+def with_pullback(y: Value, x: Value, pull: Pullback) -> Value:
     """Return `y` with a custom derivative: `pull` maps a gradient at `y` to a gradient at `x`.
 
     `pull` sees only the float arrays of `y` and `x`, with None in place of their integer arrays.
     """
-    return with_floats(_with_pullback(jax.lax.stop_gradient(floats_of(y)), floats_of(x), pull), y)
+    return with_floats(_with_pullback()(jax.lax.stop_gradient(floats_of(y)), floats_of(x), pull), y)
 
 
 def floats_of(value: Value) -> Value:
@@ -202,12 +208,11 @@ def with_floats(floats: Value, value: Value) -> Value:
     )
 
 
-@jax.custom_vjp
-def _with_pullback(y: Value, x: Value, pull: Callable[[Value], Value]) -> Value:
-    return y
-
-
-_with_pullback.defvjp(lambda y, x, pull: (y, pull), lambda pull, back: (None, pull(back), None))
+@functools.cache
+def _with_pullback() -> Callable[[Value, Value, Pullback], Value]:
+    identity = jax.custom_vjp(lambda y, x, pull: y)
+    identity.defvjp(lambda y, x, pull: (y, pull), lambda pull, back: (None, pull(back), None))
+    return identity
 
 
 def run_blended(

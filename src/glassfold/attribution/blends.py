@@ -2,8 +2,6 @@
 
 from typing import final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over
@@ -15,6 +13,7 @@ from glassfold.core.pytrees import Pytree
 from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Bools
 
 ABSENT = -1  # a baseline's token that stands for no token, with an embedding of zeros

@@ -8,7 +8,6 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import jax
 import numpy as np
 
 from glassfold.attribution.backward import AttributionMethod
@@ -22,6 +21,7 @@ from glassfold.core.primitives.weighted import Weighted
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.ndarrays import Floats, Ints
 

@@ -11,18 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from glassfold.attribution import direct
 from glassfold.attribution.backward import (
     Attribution,
     Backward,
     Features,
+    Pullback,
     Sinks,
     floats_of,
+    pullback,
     with_floats,
     with_pullback,
 )
@@ -39,6 +38,7 @@ from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value
+from glassfold.deferred import jax, jnp
 from glassfold.flat_graph import multipliers
 from glassfold.flat_graph.forests import shapley
 from glassfold.ndarrays import Ints
@@ -96,29 +96,29 @@ def _refusing_missing(atom: Type, b: jax.Array, x: jax.Array) -> jax.Array:
     if isinstance(atom, Token):
         return x
     multiplier = jnp.where(jnp.isnan(b) | jnp.isnan(x), jnp.nan, 1).astype(x.dtype)
-    return with_pullback(x, x, Partial(jnp.multiply, multiplier))
+    return with_pullback(x, x, pullback(jnp.multiply, multiplier))
 
 
 def _rescale(
     node: Activation, rows: Rows, b: jax.Array, x: jax.Array, fb: jax.Array, fx: jax.Array
-) -> Partial:
+) -> Pullback:
     slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
-    return Partial(jnp.multiply, multipliers.rescale(slope, b, x, fb, fx))
+    return pullback(jnp.multiply, multipliers.rescale(slope, b, x, fb, fx))
 
 
 def _product(
     node: Product, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array
-) -> Partial:
+) -> Pullback:
     """Share the change in a product, gate g times signal s, between its factors (Shapley values).
 
     That is `Δ(g·s) = s̄·Δg + ḡ·Δs`, where a bar is the mean of the baseline's and the input's
     value.
     """
     means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
-    return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
+    return pullback(lambda gate, signal, back: (back * signal, back * gate), *means)
 
 
-def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
+def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Pullback:
     """Share the change in a matrix product between its factors: `Δ(A·B) = ΔA·B̄ + Ā·ΔB`."""
     means = jax.tree.map(lambda one, other: (one + other) / 2, floats_of(b), floats_of(x))
 
@@ -128,19 +128,19 @@ def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) 
 
         return jax.vjp(product, floats_of(means))[1](back)[0]
 
-    return Partial(pull, with_floats(means, x))
+    return pullback(pull, with_floats(means, x))
 
 
-def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:
+def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Pullback:
     along = Along.of(node, x)
     bare = Along(along.axis, False, along.lengths)  # for the values without their lengths
     multiplier = multipliers.max_multipliers(bare, along.values(b), along.values(x), fx - fb)
-    return Partial(
+    return pullback(
         lambda along, m, back: floats_of(along.like(m * along.spread(back))), along, multiplier
     )
 
 
-def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
+def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Pullback:
     along = Along.of(node, x)
     before, after = (jax.nn.log_softmax(along.lowest_padding(v), along.axis) for v in (b, x))
     mean, share = multipliers.softmax_multipliers(along, along.axis, before, after)
@@ -149,10 +149,10 @@ def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value
         at_logs = along.masked(along.values(back)) * (1 if node.log else mean)
         return floats_of(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
 
-    return Partial(pull, along, mean, share)
+    return pullback(pull, along, mean, share)
 
 
-def _forest(node: Forest, rows: Rows, b: jax.Array, x: jax.Array, fb: Value, fx: Value) -> Partial:
+def _forest(node: Forest, rows: Rows, b: jax.Array, x: jax.Array, fb: Value, fx: Value) -> Pullback:
     """Credit each feature with its exact Shapley value against the baseline, which NumPy finds."""
     trees, dtype = node.trees, x.dtype
 
@@ -167,10 +167,10 @@ def _forest(node: Forest, rows: Rows, b: jax.Array, x: jax.Array, fb: Value, fx:
         found = jax.pure_callback(on_host, shape, *words, vmap_method="sequential")
         return jax.lax.bitcast_convert_type(found, dtype)
 
-    return Partial(pull, node.values.astype(dtype), b, x)
+    return pullback(pull, node.values.astype(dtype), b, x)
 
 
-RULES: dict[type, Callable[..., Partial]] = {
+RULES: dict[type, Callable[..., Pullback]] = {
     Activation: _rescale,
     Product: _product,
     MatMul: _matmul,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, final
 
-import jax
 import numpy as np
 
 from glassfold.attribution.problem import Output, Problem
@@ -17,6 +16,7 @@ from glassfold.core.combinators import order_named_inputs
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 

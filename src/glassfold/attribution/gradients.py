@@ -9,8 +9,6 @@ import functools
 from dataclasses import dataclass
 from typing import final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.attribution.backward import (
@@ -31,6 +29,7 @@ from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
+from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Floats, Ints
 
 _ROWS_AT_ONCE = 256

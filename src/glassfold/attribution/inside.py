@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.attribution.backward import (
@@ -36,6 +34,7 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Tree, Type, atoms
 from glassfold.core.values import Value
+from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError, aligned
 from glassfold.ndarrays import Floats
 

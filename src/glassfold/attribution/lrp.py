@@ -12,11 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import jax
-import jax.numpy as jnp
-from jax.tree_util import Partial
-
-from glassfold.attribution.backward import Backward, Sinks, floats_of, with_floats, with_pullback
+from glassfold.attribution.backward import (
+    Backward,
+    Sinks,
+    floats_of,
+    pullback,
+    with_floats,
+    with_pullback,
+)
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives import families
@@ -31,6 +34,7 @@ from glassfold.core.semantics.compiling import with_constants, without_constants
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
+from glassfold.deferred import jax, jnp
 
 RULE_NAMES = ("epsilon", "gamma", "z_plus")
 Passed = tuple[Value, Value, Value]  # the relevance that goes on, and the two kinds absorbed
@@ -88,7 +92,7 @@ class Lrp(Backward):
                 [constant.array for constant in constants],
                 known,
             )
-            return with_pullback(apply(node, known, rows), (x, node_sinks), Partial(pull, *saved))
+            return with_pullback(apply(node, known, rows), (x, node_sinks), pullback(pull, *saved))
 
         return through
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -22,6 +21,7 @@ from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed_size
 from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats, Ints
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
 import numpy as np
 
 from glassfold.attribution.backward import Attribution, AttributionMethod
@@ -24,6 +23,7 @@ from glassfold.core.precision import Float, computing_in
 from glassfold.core.term import Network
 from glassfold.core.types import Type, has_fixed_size
 from glassfold.core.values import Value
+from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, GlassfoldWarning, choose, counted, whole_number
 from glassfold.ndarrays import Floats, Ints
 
@@ -77,7 +77,7 @@ def tree_shapley(problem: Problem, method: AttributionMethod) -> TreeShapley | N
     if not isinstance(method, Shapley) or method.is_forced:
         return None
     trees = TreeShapley.of(problem)
-    return trees if trees and (trees.is_exact or method.is_lenient) else None
+    return trees if trees and (trees.stages.is_exact or method.is_lenient) else None
 
 
 def check_baseline(name: str, method: AttributionMethod, *baselines: Value) -> None:

@@ -11,8 +11,6 @@ import math
 from dataclasses import dataclass
 from typing import final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glassfold.attribution.backward import Attribution, AttributionMethod, Features, run_blended
@@ -24,6 +22,7 @@ from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import rows_at_once
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value
+from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Bools, Floats, Ints
 
 MOST_EXACT = 12

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from markupsafe import Markup
 
 from glassfold.core.values import Padded, TreeValue, Value
+from glassfold.deferred import jax
 from glassfold.drawing.markup import macro
 from glassfold.drawing.pictures import MOST_BARS, Columns, Feature, heat_map, png
 from glassfold.ndarrays import Floats

@@ -255,12 +255,15 @@ class ActivationOp(EntrywiseOp):
         return self.evaluate(xs) if self.function.is_exact else self._run_in_float64(xs)
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        slope = self.function.derivative(point.xs[0])
-        yield (
-            self.sources[0],
-            None,
-            a * rescale(slope, baseline.xs[0], point.xs[0], baseline.y, point.y),
-        )
+        (b,), (x,) = baseline.xs, point.xs
+        if self.function.is_exact:  # then no slope between two points is spoilt by rounding
+            slope = point.y - baseline.y
+            slope /= (run := x - b)
+            if not run.all():
+                np.copyto(slope, self.function.derivative(x), where=run == 0)
+        else:
+            slope = rescale(self.function.derivative(x), b, x, baseline.y, point.y)
+        yield self.sources[0], None, a * slope
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         return curves.image(self.function, xs[0], rounding)

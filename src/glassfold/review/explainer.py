@@ -1,8 +1,9 @@
 """Explains a model's rows by attribution, with the scores summed into the user's features."""
 
 import itertools
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, final
@@ -16,22 +17,24 @@ from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
 from glassfold.attribution.problem import BATCH_SIZE, Problem, leaf_count
 from glassfold.attribution.scoring import method_for, score_batches, tree_shapley, usual_method
+from glassfold.attribution.tree_stages import TreeStages
 from glassfold.attribution.trees import TreeShapley
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import stages
 from glassfold.core.types import Array
+from glassfold.data.streaming import map_in_threads
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Floats, Ints
 from glassfold.progress import progress_bar
 from glassfold.review.reasons import Reasons
-from glassfold.tasks.subject import Subject, take_rows
+from glassfold.tasks.subject import Subject, UsualScores, take_rows
 
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
 _MANY_LEAVES = 100_000
-_ADJUSTED_AT_ONCE = 2048
+_ADJUSTED_AT_ONCE, _SUMMED_AT_ONCE = 2048, 4096
 
 
 class _Row(NamedTuple):
@@ -41,6 +44,7 @@ class _Row(NamedTuple):
     output_index: int
     sums: dict[str, Any]  # output, baseline_output, absorbed and residual
     deciding: int = -1  # the place in `scores` of the rule that decides the row, if one does
+    count: int = 1  # if it stands for several rows, with their summed absolute scores and outputs
 
 
 @final
@@ -82,12 +86,15 @@ class Explainer:
         return network, replace(trees, method=method, options={})
 
     @cached_property
-    def trees(self) -> TreeShapley | None:
-        """What finds the scores from the leaves of forests, if they are found in that way."""
+    def trees(self) -> TreeStages | None:
+        """How the scores are found from the leaves of forests, if they are found in that way."""
         if not leaf_count(self.subject.outputs.net):
             return None
+        if self._usual:
+            return self._usual.trees()
         problem = self._problem(self.subject.usable()[:1], None)
-        return tree_shapley(problem, self._method(problem))
+        trees = tree_shapley(problem, self._method(problem))
+        return trees.stages if trees else None
 
     def interactions(self, positions: Ints) -> dict[tuple[int, ...], Floats]:
         """Return the rows' Shapley interaction values in the model's trees, by pair of features."""
@@ -122,7 +129,7 @@ class Explainer:
             ]
         return Reasons(
             self._name(),
-            position + 1,
+            self.subject.rows_before + position + 1,
             1,
             self._meaning(row.output_index),
             baseline=self._baseline(),
@@ -134,11 +141,18 @@ class Explainer:
         )
 
     def overall(self, positions: np.ndarray, names_rare_words: bool = True) -> Reasons:
-        picture, indices = self.subject.overall, set()
+        if not self._usual:
+            return self._ranking(self._rows(positions), names_rare_words)
+        rows = map_in_threads(self._sum, self._in_batches(positions))
+        return self._ranking(self._with_progress(rows, len(positions)))
+
+    def _ranking(self, rows: Iterable[_Row], names_rare_words: bool = True) -> Reasons:
+        picture, indices, count = self.subject.overall, set(), 0
         sums: dict[str, list[float]] = defaultdict(list)
         counts, rows_holding = Counter[str](), Counter[str]()
         totals: Any = defaultdict(float) if picture is None else 0.0
-        for row in self._rows(positions):
+        for row in rows:
+            count += row.count
             indices.add(row.output_index)
             for key, value in row.sums.items():
                 sums[key] += [] if value is None else [value]
@@ -158,7 +172,7 @@ class Explainer:
             picture = Columns([Feature(name) for name in totals], is_signed=False)
             means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
         else:
-            means = totals / len(positions)
+            means = totals / count
         columns = len(picture.features())
         if self.base:
             picture, mean = self._with_acting_steps(picture, _Row(0, means, None, 0, {}))
@@ -170,7 +184,9 @@ class Explainer:
             ],
             columns,
         )
-        figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
+        figures: dict[str, Any] = {
+            key: float(np.sum(v) / count) if v else None for key, v in sums.items()
+        }
         figures["residual"] = max(sums["residual"], key=abs, default=None)
         meanings = self.subject.outputs.meanings
         each = "each row's largest output"
@@ -180,7 +196,7 @@ class Explainer:
         return Reasons(
             self._name(),
             None,
-            len(positions),
+            count,
             self._meaning(min(indices)) if is_one else each,
             baseline=self._baseline(),
             how=self._how(),
@@ -203,6 +219,10 @@ class Explainer:
 
     def inside(self, position: int) -> Inside:
         return Inside(self._whole._problem(np.array([position]), None), DeepLift(), None)
+
+    @property
+    def _usual(self) -> UsualScores | None:
+        return self.subject.usual if self.method == "deeplift" else None
 
     @property
     def _steps(self) -> Sequence[str]:
@@ -313,12 +333,35 @@ class Explainer:
         return method
 
     def _rows(self, positions: np.ndarray, outputs: list[int] | None = None) -> Iterator[_Row]:
+        if self._usual:
+            return map(self._sum, positions[:, None])
+        rows = self._stepped(positions) if self.base else self._plain(positions, outputs)
+        return self._with_progress(rows, len(positions))
+
+    def _with_progress(self, rows: Iterable[_Row], count: int | None) -> Iterator[_Row]:
         with progress_bar(self.progress) as show:
-            rows = self._stepped(positions) if self.base else self._plain(positions, outputs)
-            for done, row in enumerate(rows, 1):
-                if done % BATCH_SIZE == 0 or done == len(positions):
-                    show(done, len(positions), f"{done:,} of {len(positions):,} rows")
+            done = 0
+            for row in rows:
+                if (done := done + row.count) % BATCH_SIZE < row.count or done == count:
+                    show(done, count, f"{done:,} of {count:,} rows" if count else f"{done:,} rows")
                 yield row
+
+    def _in_batches(self, positions: Ints) -> list[Ints]:
+        return np.array_split(positions, max(1, len(positions) // self.affordable(_SUMMED_AT_ONCE)))
+
+    def _sum(self, positions: Ints) -> _Row:
+        """Return one row's usual scores, or what several add to a ranking."""
+        assert self._usual
+        found = self._usual.explain(positions, self._output())
+        scores = found.scores[0] if len(positions) == 1 else abs(found.scores).sum(0)
+        sums = {
+            "output": float(found.output.sum()),
+            "baseline_output": float(found.baseline_output.sum()),
+            "absorbed": None,
+            "residual": float(found.residual[abs(found.residual).argmax()]),
+        }
+        index, deciding = int(found.index[0]), int(found.deciding[0])
+        return _Row(int(positions[0]), scores, None, index, sums, deciding, len(positions))
 
     def _plain(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:
         return (self._blended if self.parts else self._in_parts)(positions, outputs)
@@ -375,6 +418,19 @@ class Explainer:
                 sums["residual"] = None if part.residual is None else float(part.residual[i])
                 error = errors[i] if errors else None
                 yield _Row(int(positions[row]), scores[i], error, int(attribution.index[i]), sums)
+
+
+def overall_of_parts(explainers: Iterator[Explainer]) -> Reasons:
+    """Rank the features of a table by their usual scores, and hold few of its parts at a time."""
+    first, *second = itertools.islice(explainers, 2)
+    if not second:
+        return first.overall(first.subject.usable())
+    batches = (
+        partial(part._sum, positions)
+        for part in itertools.chain([first], second, explainers)
+        for positions in part._in_batches(np.arange(len(part.subject.keys)))
+    )
+    return first._ranking(first._with_progress(map_in_threads(operator.call, batches), None))
 
 
 def _as_used(feature: Feature, substitute: str) -> Feature:

@@ -10,13 +10,15 @@ import numpy as np
 from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.wiring import graph
 from glassfold.data.kinds import Data
+from glassfold.data.notes import adding_up
 from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.pretrained.parts import unit_length
 from glassfold.layers.dense import layer
-from glassfold.review.explainer import MOST_BASELINES, Explainer
+from glassfold.review.explainer import MOST_BASELINES, Explainer, overall_of_parts
 from glassfold.review.origin import name_of
 from glassfold.review.parts import ModelParts
 from glassfold.review.reasons import Reasons
+from glassfold.tasks.capabilities import GivesReasons
 from glassfold.tasks.subject import Outputs, Subject
 
 
@@ -42,7 +44,18 @@ def score_features(
         )
     check_baseline(method, method_for(method, **method_options), baseline)
     model = model.at_first_step(step, data, row)
-    subject, progress = model.subject(data), progress if row is None else False
+    is_usual = method == "deeplift" and baseline is sample is similar_to is None and not check
+    if isinstance(model.task, GivesReasons) and row is None and is_usual:
+        with adding_up():
+            parts = model.task.subjects(model.net, data)
+            return overall_of_parts(
+                Explainer(part, label=output, progress=progress) for part in parts
+            )
+    if isinstance(model.task, GivesReasons) and row is not None:
+        (subject,) = model.task.subjects(model.net, data, row)
+    else:
+        subject = model.subject(data)
+    progress = progress if row is None else False
     if similar_to is not None:
         subject = _with_comparison(subject, lambda: model.subject([similar_to]), similar_to)
     explainer = Explainer(subject, method, dict(method_options), output, seed, progress)
@@ -65,6 +78,7 @@ def _with_background(explainer: Explainer, reference: Subject, name: str) -> Sub
             "This model takes no --baseline, since its explanations always compare the input with "
             f"{subject.baseline}. Leave that option out."
         )
+    subject = replace(subject, usual=None)
     if explainer.base and subject.stepped:
         base = _with_background(explainer.base, reference, name)
         return replace(subject, stepped=subject.stepped._replace(base=base))

@@ -20,6 +20,7 @@ from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
@@ -94,6 +95,10 @@ class GivesReasons(Capability):
         self, net: Network, data: Data, asked: Annotations
     ) -> Iterator[Predictions]:
         """Yield batches of predictions, with reason codes and prediction intervals if asked."""
+
+    @abc.abstractmethod
+    def subjects(self, net: Network, data: Data, row: int | None = None) -> Iterator[Subject]:
+        """Yield what `subject` gives for each part of a file, or only for the part with `row`."""
 
 
 class HasShapes(Capability):

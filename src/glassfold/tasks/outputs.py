@@ -68,7 +68,7 @@ def in_units(target: Target, net: Network) -> Network:
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
 
 
-def _threshold_offsets(target: Classes) -> Floats:
+def threshold_offsets(target: Classes) -> Floats:
     """Return offsets for the logits, such that their argmax follows the decision threshold."""
     odds = 1.0 if target.threshold is None else target.threshold / (1 - target.threshold)
     return np.float32(-np.log(odds)) * (np.arange(target.outputs) == target.positive_class)
@@ -76,14 +76,14 @@ def _threshold_offsets(target: Classes) -> Floats:
 
 def threshold_log_odds(target: Classes) -> float:
     """Return the log-odds of the second of two classes, above which it is the decision."""
-    return -float(np.diff(_threshold_offsets(target))[0])
+    return -float(np.diff(threshold_offsets(target))[0])
 
 
 def apply_threshold(target: Target | None, net: Network) -> Network:
     """Shift a classifier's logits, so that their argmax follows the target's decision threshold."""
     if not isinstance(target, Classes) or target.threshold is None:
         return net
-    return net >> Rescale(net.cod, Fixed(1.0), Fixed(_threshold_offsets(target)))
+    return net >> Rescale(net.cod, Fixed(1.0), Fixed(threshold_offsets(target)))
 
 
 def decisions(target: Classes, logits: Numeric) -> Ints:
@@ -94,7 +94,7 @@ def decisions(target: Classes, logits: Numeric) -> Ints:
     if target.threshold is None:
         return np.argmax(logits, axis=1)
     logits = np.asarray(logits)
-    return np.argmax(logits + _threshold_offsets(target).astype(logits.dtype)[None], axis=1)
+    return np.argmax(logits + threshold_offsets(target).astype(logits.dtype)[None], axis=1)
 
 
 def explained(target: Target, net: Network) -> Outputs:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.ndarrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from glassfold.attribution.tree_stages import TreeStages
 
 _EMBEDDED_AT_ONCE = 2048
 
@@ -39,6 +42,24 @@ class Adjusted(NamedTuple):
     scores: Floats  # rows × features, which the steps follow
     change: Floats  # what the steps together add to each row's output
     deciding: Ints  # the place in `scores` of the rule that decides each row, or −1
+
+
+class Explained(NamedTuple):
+    """Rows' scores, with the outputs that they explain."""
+
+    scores: Floats  # as in `Adjusted`
+    index: Ints  # of each row's explained output
+    output: Floats
+    baseline_output: Floats
+    residual: Floats
+    deciding: Ints
+
+
+class UsualScores(NamedTuple):
+    """A quick way to the default method's scores against the default baseline, with no JAX."""
+
+    explain: Callable[[Ints, int | None], Explained]  # of positions, and an output or the largest
+    trees: "Callable[[], TreeStages | None]"  # if some of the scores come from leaves
 
 
 class Stepped(NamedTuple):
@@ -74,10 +95,12 @@ class Subject:
     embedded: "Subject | None" = None
     blend: "tuple[Subject, Subject] | None" = None  # a network and trees, whose outputs add up
     stepped: Stepped | None = None
+    usual: UsualScores | None = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
     own_baselines: Callable[[Ints], Value] | None = None  # by position, if each has its own
     originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
+    rows_before: int = 0  # in the file, if these are only a part of it
     most_proved: int | None = None  # a cap on the rows that a report proves, if each is slow
 
     def in_parts(self, positions: Ints) -> list[Ints]:
@@ -85,7 +108,8 @@ class Subject:
         return np.split(positions, range(most, len(positions), most) if most else [])
 
     def position_of(self, row: int) -> int:
-        (position,) = positions_of(row, len(self.keys)).tolist()
+        positions_of(row, self.rows_before + len(self.keys))
+        position = int(row) - self.rows_before - 1
         if reason := self.unusable(position):
             raise GlassfoldError(f"Row {row} cannot be used: {reason}.")
         return position

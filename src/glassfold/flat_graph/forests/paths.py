@@ -1,6 +1,7 @@
 """The paths to a forest's leaves, in blocks, and which conditions on each path a row fails."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
@@ -62,6 +63,12 @@ class Paths:
             self.parents[[left, left + 1]], self.depths[[left, left + 1]] = splits, depth
         leaves = np.flatnonzero(trees.is_leaf & (self.depths > 0))
         self.leaves = leaves[before[leaves].argsort()]  # from left to right: neighbours share tests
+
+    def without(self, leaves: Sequence[int]) -> "Paths":
+        """Return the paths to all but the leaves with these numbers."""
+        rest = copy.copy(self)
+        rest.leaves = self.leaves[~np.isin(self.trees.leaf_numbers[self.leaves], leaves)]
+        return rest
 
     @cached_property
     def _tests(self) -> Ints:

@@ -28,23 +28,22 @@ _AT_ONCE, _MOST_LEAVES = 2**19, 256
 
 
 def shapley_values(
-    trees: Trees,
+    paths: Paths,
     values: Floats,
     xs: Floats,
     background: Floats,
     weights: Floats,
-    owners: Ints,
     *,
     order: int = 1,
     is_paired: bool = False,
 ) -> dict[tuple[int, ...], Floats]:
     """Return each row's Shapley values for its `weights · outputs`, by the players in order.
 
-    Feature `i` belongs to the player `owners[i]`. With `order` 2, return the Shapley interaction
-    index of each pair of players (Grabisch and Roubens, 1999). Those that share no path are left
-    out, since theirs is 0. If `is_paired`, each row has its own row of the background.
+    With `order` 2, return the Shapley interaction index of each pair of players (Grabisch and
+    Roubens, 1999). Those that share no path are left out, since theirs is 0. If `is_paired`, each
+    row has its own row of the background.
     """
-    paths, base = Paths(trees, owners), int(owners.max()) + 1
+    trees, base = paths.trees, int(paths.owners.max()) + 1
     ours, theirs = paths.bins(xs), paths.bins(background)
     are_many = not is_paired and len(xs) + len(background) // 4 >= _MANY_ROWS
     longest = max(order, min(base, len(trees.levels)))
@@ -81,7 +80,7 @@ def multipliers(trees: Trees, values: Floats, b: Floats, x: Floats, a: Floats) -
     """Return DeepLIFT's multipliers of each row's `a · outputs`: a feature's Shapley value against
     the row's baseline in `b`, over its change (Chen, Lundberg and Lee, 2022)."""
     scores, run = np.zeros(x.shape), change(b, x)
-    found = shapley_values(trees, values, x, b, a, np.arange(x.shape[1]), is_paired=True)
+    found = shapley_values(Paths(trees, np.arange(x.shape[1])), values, x, b, a, is_paired=True)
     for (feature,), of_rows in found.items():
         scores[:, feature] = of_rows
     return (scores / np.where(run == 0, 1, run)).astype(a.dtype)

@@ -27,10 +27,10 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.review.policy.rules import Relation
 from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.subject import sample_positions
+from glassfold.tasks.table.explainable import parts_of_blend
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.networks.bagging import Fold
 from glassfold.tasks.table.recoding import pinned
-from glassfold.tasks.table.subject import parts_of_blend
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.table.trees.binning import Binned
 from glassfold.tasks.table.trees.boosting import HistogramBooster, Output, boost

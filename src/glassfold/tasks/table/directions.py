@@ -4,115 +4,120 @@ A number's side of the median would not do. It would call a middling income high
 only ever wants more. So the model is asked, by putting typical values in the cell.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import final
 
 import numpy as np
 
-from glassfold.core.recursion import cache_per_network
-from glassfold.core.semantics.running import run_many
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
-from glassfold.core.values import Value
-from glassfold.data.readers.cells import Cells
-from glassfold.data.schema.columns import CategoryColumn, DateColumn, NumberColumn
+from glassfold.data.schema.columns import CategoryColumn
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.outputs import as_explained
-from glassfold.tasks.subject import take_rows
-from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.explainable import Explainable
+from glassfold.tasks.table.step_scores import before_rules
 
-HIGH, LOW, CATEGORY, BLANK, RULE = "high", "low", "category", "missing", "rule"
-_TRIED, _AT_ONCE = 8, 256
-
-
-@cache_per_network
-def _known_curves(net: Network) -> dict[tuple[int, bytes], Floats]:
-    return {}
+DIRECTIONS = HIGH, LOW, CATEGORY, BLANK, RULE = "high", "low", "category", "missing", "rule"
+_TRIED = 8
+_ENTRIES_AT_ONCE = 2**17  # of the rows in which values are tried
 
 
-class Prober(NamedTuple):
-    """Runs a network on a table's rows, with one cell of each set to typical values."""
+@final
+class Prober:
+    """Runs a network on a table's flattened rows, with one number of each set to typical values.
 
-    layout: Layout
-    net: Network
-    typical: Value  # the stand-in rows
-    xs: Value
-    explained: Ints  # the output that each row's reasons explain
-    regional: Sequence[str] = ()  # columns whose effect a claim changes in some rows only
+    A floor or a cap makes the output flat, so the network is run without them.
+    """
 
-    def directions(self, place: int, cells: Cells, rows: Ints, scores: Floats) -> np.ndarray:
-        """Return the direction of one column in these rows, where it has these scores."""
-        column = self.layout.columns[place]
-        if isinstance(column, CategoryColumn):
-            return np.where(cells.keys()[rows] == "", BLANK, CATEGORY)
-        is_given, found = ~column.unrecognised(cells)[rows], np.full(len(rows), BLANK, object)
-        is_high = self._are_high(place, column, rows[is_given], scores[is_given])
-        found[is_given] = np.where(is_high, HIGH, LOW)
-        return found
+    def __init__(self, task: Explainable, net: Network) -> None:
+        layout, graph = task.layout, direct_runner(before_rules(net, task.steps)).graph
+        self.run, self.owners, count = graph.predict, layout.flat_owners, len(layout.columns)
+        self.stand_ins = np.hstack(task.stand_ins).astype(graph.dtype)
+        regional = {name for step in task.steps for name in step.columns}
+        self.is_regional = np.isin(layout.names, [*regional])  # a claim changes it in some rows
+        # By column: a number's entry, some stand-in rows that span its range, and their numbers.
+        self.entries, self.donors = np.zeros(count, int), np.zeros((count, _TRIED), int)
+        self.centres = np.zeros(count, graph.dtype)
+        for entry, place in enumerate(layout.numeric):
+            column = layout.columns[place]
+            assert not isinstance(column, CategoryColumn)
+            self.entries[place], self.donors[place] = entry, self._donors(place, column.has_missing)
+            origin = getattr(column, "origin", column.median)
+            self.centres[place] = sum(column.extent[:2]) / 2 - origin
+        self.typical = self.stand_ins[self.donors, self.entries[:, None]]
+        # Made on first use. Threads that make one at the same time write the same numbers.
+        self.curves = np.zeros((count, task.target.outputs, _TRIED))
+        self.has_curve = np.zeros(count, bool)
 
-    def _are_high(
-        self, place: int, column: NumberColumn | DateColumn, rows: Ints, scores: Floats
+    def are_high(
+        self, points: Floats, rows: Ints, places: Ints, outputs: Ints, scores: Floats
     ) -> Bools:
-        """Tell which numbers are high, in that lower values weaken the reason more than higher do.
+        """Tell which cells are high, in that lower values weaken the reason more than higher do.
 
-        The column's partial dependence answers if it accounts for half the score, or agrees with
-        the number's side of the median. Otherwise other columns matter, so the row itself is run.
+        Each cell is a number, with its row, its column, the output explained and its score. The
+        column's partial dependence answers if it accounts for half the score, or agrees with the
+        number's side of the median. Otherwise other columns matter, so the row itself is run.
         """
-        entry, donors = self.layout.numeric.index(place), self._donors(place, column)
-        typical, own = self.typical[0][donors, entry], self.xs[0][rows, entry]
-        sides = np.sign(own[:, None] - typical[None])
-        centre = sum(column.extent[:2]) / 2 - getattr(column, "origin", column.median)
-        is_high = np.where(sides.sum(1) == 0, own > centre, sides.sum(1) > 0)
-        is_between = (typical[0] < own) & (own < typical[-1])
-
-        curves, outputs = self._curves(place, donors), self.explained[rows]
-        at_own = np.column_stack([np.interp(own, typical, curve) for curve in curves.T])
-        falls = at_own[np.arange(len(rows)), outputs, None] - curves.T[outputs]
-        weakening = np.sign(scores)[:, None] * falls
-        by_curve = _lower_side_wins(weakening, sides, is_high)
-        is_unsure = (by_curve != is_high) & (weakening.mean(1) < np.abs(scores) / 2)
-        is_unsure = is_between & (is_unsure | (column.name in self.regional))
-        is_high = np.where(is_between, by_curve, is_high)
-        if len(at := np.flatnonzero(is_unsure)):
-            weakening = np.sign(scores[at])[:, None] * self._falls(place, rows[at], donors)
-            is_high[at] = _lower_side_wins(weakening, sides[at], is_high[at])
+        typical, own = self.typical[places], points[rows, self.entries[places]]
+        sides = np.sign(own[:, None] - typical)
+        lead = sides.sum(1)
+        is_high = np.where(lead == 0, own > self.centres[places], lead > 0)
+        if not len(at := np.flatnonzero((typical[:, 0] < own) & (own < typical[:, -1]))):
+            return is_high
+        rows, places, outputs, scores, sides = (
+            v[at] for v in (rows, places, outputs, scores, sides)
+        )
+        curves, signs = self._curves(places)[places, outputs], np.sign(scores)[:, None]
+        weakening = signs * (_interpolate(own[at], typical[at], curves)[:, None] - curves)
+        found = _lower_side_wins(weakening, sides, is_high[at])
+        is_unsure = (found != is_high[at]) & (weakening.sum(1) < abs(scores) * (_TRIED / 2))
+        unsure = np.flatnonzero(is_unsure | self.is_regional[places])
+        step = max(1, _ENTRIES_AT_ONCE // points.shape[1])
+        for some in (unsure[start : start + step] for start in range(0, len(unsure), step)):
+            falls = self._falls(points[rows[some]], places[some], outputs[some])
+            found[some] = _lower_side_wins(signs[some] * falls, sides[some], found[some])
+        is_high[at] = found
         return is_high
 
-    def _donors(self, place: int, column: NumberColumn | DateColumn) -> Ints:
+    def _donors(self, place: int, has_missing: bool) -> Ints:
         """Return some stand-in rows that span a number's range, in rising order of its value."""
-        entries = np.column_stack(self.typical)[:, self.layout.flat_owners == place]
+        entries = self.stand_ins[:, self.owners == place]
         order = np.argsort(entries[:, 0], kind="stable")
-        if column.has_missing and (is_given := entries[order, -1] == 0).any():
+        if has_missing and (is_given := entries[order, -1] == 0).any():
             order = order[is_given]
         return order[np.linspace(0, len(order) - 1, _TRIED).round().astype(int)]
 
-    def _curves(self, place: int, donors: Ints) -> Floats:
-        """Return the mean outputs of the stand-in rows with each donor's cell: donors × outputs."""
-        known, key = _known_curves(self.net), (place, self.typical[0].tobytes())
-        if key not in known:
-            rows = np.tile(np.arange(len(self.typical[0])), _TRIED)
-            each = donors.repeat(len(self.typical[0]))
-            ys = self._run(take_rows(self.typical, rows), place, each)
-            known[key] = ys.reshape(_TRIED, -1, ys.shape[1]).mean(1)
-        return known[key]
+    def _curves(self, places: Ints) -> Floats:
+        """Return the mean outputs of the stand-in rows with each donor's cell, as columns ×
+        outputs × donors. At least these columns are filled in."""
+        for place in {*places[~self.has_curve[places]].tolist()}:
+            mixed = self._mixed(self.stand_ins, np.full(len(self.stand_ins), place))
+            self.curves[place] = self._outputs(mixed).mean(0).T
+            self.has_curve[place] = True
+        return self.curves
 
-    def _falls(self, place: int, rows: Ints, donors: Ints) -> Floats:
+    def _falls(self, points: Floats, places: Ints, outputs: Ints) -> Floats:
         """Return how far each row's output falls with each donor's cell: rows × donors."""
-        tried = np.tile(np.append(-1, donors), len(rows))
-        rows = rows.repeat(1 + _TRIED)
-        # Batches of the one size that the curves have need nothing more to be compiled.
-        batches = np.resize(np.arange(len(rows)), (-(-len(rows) // _AT_ONCE), _AT_ONCE))
-        each = [self._run(take_rows(self.xs, rows[at]), place, tried[at]) for at in batches]
-        ys = np.concatenate(each)[np.arange(len(rows)), self.explained[rows]]
-        ys = ys.reshape(-1, 1 + _TRIED)
+        tried = np.concatenate([points[:, None], self._mixed(points, places)], 1)
+        ys = self._outputs(tried)[np.arange(len(points)), :, outputs]
         return ys[:, :1] - ys[:, 1:]
 
-    def _run(self, xs: Value, place: int, donors: Ints) -> Floats:
-        """Run rows with one cell taken from a stand-in row each, or kept where the donor is −1."""
-        is_taken = (donors >= 0)[:, None] & (np.arange(len(self.layout.columns)) == place)[None]
-        mixed = self.layout.mix(xs, take_rows(self.typical, donors), is_taken)
-        return as_explained(np.asarray(run_many(self.net, mixed), float))
+    def _mixed(self, points: Floats, places: Ints) -> Floats:
+        """Return each row with one cell from each of its donors: rows × donors × entries."""
+        is_taken = self.owners == places[:, None, None]
+        return np.where(is_taken, self.stand_ins[self.donors[places]], points[:, None])
+
+    def _outputs(self, points: Floats) -> Floats:
+        ys = self.run(points.reshape(-1, points.shape[2])).astype(float)
+        return as_explained(ys).reshape(*points.shape[:2], -1)
+
+
+def _interpolate(x: Floats, knots: Floats, heights: Floats) -> Floats:
+    """Read each row's piecewise-linear curve at a number that lies strictly inside its knots."""
+    ends = (knots > x[:, None]).argmax(1) + np.arange(0, knots.size, knots.shape[1])
+    start, height = knots.take(ends - 1).astype(float), heights.take(ends - 1)
+    return (heights.take(ends) - height) / (knots.take(ends) - start) * (x - start) + height
 
 
 def _lower_side_wins(weakening: Floats, sides: Floats, if_equal: Bools) -> Bools:
-    lead = np.sum(weakening * sides, axis=1)
+    lead = (weakening * sides).sum(1)
     return np.where(lead == 0, if_equal, lead > 0)

@@ -120,6 +120,12 @@ class Layout:
         """Return inputs, such as the stand-in rows, with the dtypes that `encode` gives."""
         return tuple(part.astype(dtype if part.ndim == 2 else np.int32) for part in xs)
 
+    @staticmethod
+    def flat(xs: Value) -> Floats:
+        """Return the inputs as one matrix, rows × entries, as a flat graph reads them."""
+        parts = [part.reshape(len(part), -1) for part in xs]
+        return np.concatenate(parts, 1, dtype=xs[0].dtype if xs[0].ndim == 2 else SINGLE)
+
     def mix(self, xs: Value, others: Value, is_taken: Bools) -> Value:
         """Return the inputs `xs` with some cells, a mask of rows × columns, taken from `others`."""
         parts = zip(self.owners, others, xs, strict=True)

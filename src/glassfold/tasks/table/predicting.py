@@ -14,7 +14,7 @@ from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
 from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.tables import PART_CELLS, Table, read_parts
+from glassfold.data.readers.tables import Table, read_parts
 from glassfold.data.schema.columns import CategoryColumn, Column
 from glassfold.data.schema.targets import Quantity
 from glassfold.errors import GlassfoldError, counted
@@ -24,8 +24,8 @@ from glassfold.tasks.capabilities import Annotations
 from glassfold.tasks.predictions import Predictions, withhold
 from glassfold.tasks.subject import take_rows
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals
+from glassfold.tasks.table.explainable import Explainable
 from glassfold.tasks.table.intervals import ConformalIntervals
-from glassfold.tasks.table.subject import Explainable
 
 
 class Predicts(Explainable, Protocol):
@@ -49,8 +49,7 @@ def predict_table(
             "--wording puts reasons into words, so say how many to give, as with --reasons 4."
         )
     layout, dtype = task.layout, precision_of(net)
-    # Shapley values are tabulated for each part, so they get larger parts.
-    for table in read_parts(data, 8 * PART_CELLS) if codes else read_parts(data):
+    for table in read_parts(data):
         cells = list(layout.cells(table))
         is_withheld = np.zeros(len(table), bool)
         if not asked.strict:
@@ -71,7 +70,14 @@ def predict_table(
             predictions = withhold(predictions, is_withheld)
             tally("undecided", int(is_withheld.sum()), _describe_undecided)
         if codes:
-            predictions = codes.add_to(predictions, table, cells, xs, ys, is_withheld)
+            predictions = codes.add_to(
+                predictions,
+                xs,
+                ys,
+                is_withheld,
+                lambda place, rows, cells=cells: cells[place].at(rows).texts(),
+                np.column_stack([*map(_is_missing, layout.columns, cells)]),
+            )
         yield with_ids(
             with_flags(predictions, layout.names, np.column_stack([*flags.values()])),
             task.roles.ids(table),
@@ -92,6 +98,10 @@ def _check_coverage(task: Predicts, coverage: float | None) -> None:
         raise GlassfoldError(
             f"The coverage must be a share between 0 and 1, such as 0.9, but it is {coverage!r}."
         )
+
+
+def _is_missing(column: Column, cells: Cells) -> Bools:
+    return cells.keys() == "" if isinstance(column, CategoryColumn) else column.unrecognised(cells)
 
 
 def _is_flagged(column: Column, cells: Cells) -> Bools:

@@ -1,32 +1,49 @@
 """Chooses each row's main reasons from its attribution scores, and puts them into words."""
 
-import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.precision import SINGLE
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.data.coded import Coded
 from glassfold.data.notes import tally
-from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.tables import Table
 from glassfold.data.readers.toml import Entries
 from glassfold.data.schema.targets import Classes
 from glassfold.errors import counted, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.features import MISSING
-from glassfold.tasks.outputs import decisions, shortest_decimals
+from glassfold.tasks.outputs import decisions
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.table.annotations import extended
-from glassfold.tasks.table.directions import CATEGORY, RULE, Prober
-from glassfold.tasks.table.reason_scores import score_reasons
-from glassfold.tasks.table.step_scores import before_rules, rules_of
-from glassfold.tasks.table.subject import Explainable, table_subject
+from glassfold.tasks.table.annotations import with_reasons
+from glassfold.tasks.table.directions import BLANK, CATEGORY, DIRECTIONS, HIGH, LOW, RULE, Prober
+from glassfold.tasks.table.explainable import Explainable, cache_per_model
+from glassfold.tasks.table.reason_scores import TableScores, table_scores
+from glassfold.tasks.table.step_scores import rules_of
 from glassfold.tasks.table.wording import Wording
+
+_HIGH, _LOW, _CATEGORY, _BLANK, _RULE = map(DIRECTIONS.index, (HIGH, LOW, CATEGORY, BLANK, RULE))
+
+
+class _Candidates(NamedTuple):
+    """What a model may give as reasons: its columns, and then its rules."""
+
+    names: list[str]
+    directions: Ints  # of each, where its cell is not missing. A number's is `_LOW` for now
+    scores: TableScores
+    prober: Prober
+
+
+@cache_per_model
+def _candidates(task: Explainable, net: Network) -> _Candidates:
+    layout, rules = task.layout, rules_of(task.steps)
+    directions = np.repeat([_CATEGORY, _RULE], [len(layout.columns), len(rules)])
+    directions[layout.numeric] = _LOW
+    return _Candidates(layout.names + rules, directions, table_scores(task, net), Prober(task, net))
 
 
 @final
@@ -40,7 +57,7 @@ class ReasonCodes:
     """
 
     task: Explainable
-    net: Network
+    candidates: _Candidates
     most: int
     wording: Wording | None
 
@@ -49,63 +66,80 @@ class ReasonCodes:
         most, columns = whole_number("reasons", most), task.layout.columns
         rules = rules_of(task.steps)
         wording = None if source is None else Wording.read(source, task.target, columns, rules)
-        return ReasonCodes(task, net, most, wording)
+        return ReasonCodes(task, _candidates(task, net), most, wording)
 
     def add_to(
         self,
         predictions: Predictions,
-        table: Table,
-        cells: Sequence[Cells],
         xs: Value,
         ys: Floats,
         is_withheld: Bools,
+        texts: Callable[[int, Ints], np.ndarray],
+        is_missing: Bools,
     ) -> Predictions:
-        task, target = self.task, self.task.target
-        names, is_class = [*task.layout.names, *rules_of(task.steps)], isinstance(target, Classes)
+        """`texts` gives a column's cells in some rows, and `is_missing` is rows × columns."""
+        target, points, names = self.task.target, self.task.layout.flat(xs), self.candidates.names
+        is_class = isinstance(target, Classes)
         decided = decisions(target, ys) if is_class else np.zeros(len(ys), int)
         is_against = is_class and target.favourable is not None
         explained = np.full(len(ys), target.favourable) if is_against else decided
-        alone, _, deciding = score_reasons(table_subject(task, self.net, table, xs), explained)
-        scores = (-1 if is_against else 1) * alone[:, : len(names)]
-        is_deciding = deciding[:, None] == np.arange(len(names))[None]
-        groups = self.wording.groups if self.wording else []
-        for group in map(list, groups):
-            scores[:, group] = _merged(scores[:, group], is_deciding[:, group])
-        strengths = (scores if is_class else np.abs(scores)) * self._is_worded(decided)[:, None]
-        strengths = np.where(is_withheld[:, None], 0, np.where(is_deciding, np.inf, strengths))
-        slots = min(self.most, len(names) - sum(len(group) - 1 for group in groups))
-        order = np.argsort(-strengths, axis=1, kind="stable")[:, :slots]
-        rows, ranks = np.nonzero(np.take_along_axis(strengths, order, axis=1) > 0)
-        places, prober = order[rows, ranks], self._prober(xs, explained)
+        alone, _, deciding = self.candidates.scores(points, explained)
+        signed = alone[:, : len(names)] * (-1.0 if is_against else 1.0)
+        places, scores, is_used = self._strongest(signed, deciding, decided, is_withheld)
 
-        values, directions = np.full(len(rows), "", object), np.full(len(rows), RULE, object)
-        for place in np.unique(places[places < len(cells)]).tolist():
-            citing = rows[at := places == place]
-            values[at] = cells[place].at(citing).each(lambda text: str(text) or MISSING)
-            directions[at] = prober.directions(place, cells[place], citing, alone[citing, place])
-        fields = {
-            "feature": np.array(names, object)[places].tolist(),
-            "value": values.tolist(),
-            "score": shortest_decimals(scores[rows, places]) if len(rows) else [],
-            "direction": directions.tolist(),
+        directions, values = self.candidates.directions[places], np.full(places.shape, "", object)
+        rows, ranks = np.nonzero(is_used & (directions != _RULE))
+        cited = places[rows, ranks]
+        for place in np.flatnonzero(np.bincount(cited)).tolist():
+            citing = rows[at := np.flatnonzero(cited == place)]
+            values[citing, ranks[at]] = texts(place, citing)
+        if (is_blank := is_missing[rows, cited]).any():
+            blanks = rows[is_blank], ranks[is_blank]
+            directions[blanks] = _BLANK
+            values[blanks] = np.where(values[blanks] == "", MISSING, values[blanks])
+        rows, ranks = np.nonzero(is_used & (directions == _LOW))
+        if len(cited := places[rows, ranks]):
+            cells = rows, cited, explained[rows], alone[rows, cited]
+            directions[rows, ranks] = np.where(
+                self.candidates.prober.are_high(points, *cells), _HIGH, _LOW
+            )
+
+        fields: dict[str, np.ndarray | Coded] = {
+            "feature": Coded(places, names),
+            "value": values,
+            "score": scores,
+            "direction": Coded(directions, DIRECTIONS),
         }
         if self.wording:
-            fields |= _put_in_words(self.wording, names, fields, places, decided[rows])
-        return _with_reasons(predictions, fields, rows, ranks, slots)
+            cases = (decided[:, None] * len(names) + places) * len(DIRECTIONS) + directions
+            fields |= _put_in_words(self.wording, names, cases, values, is_used)
+        return with_reasons(predictions, fields, is_used.sum(1))
 
-    def _prober(self, xs: Value, explained: Ints) -> Prober:
-        """A floor or a cap makes the output flat, so directions are found without them."""
-        layout, steps = self.task.layout, self.task.steps
-        typical = layout.cast(self.task.background(), precision_of(self.net))
-        regional = [name for step in steps for name in step.columns]
-        return Prober(layout, before_rules(self.net, steps), typical, xs, explained, regional)
+    def _strongest(
+        self, scores: Floats, deciding: Ints, decided: Ints, is_withheld: Bools
+    ) -> tuple[Ints, Floats, Bools]:
+        """Return each row's strongest candidates in order, their scores, and which are reasons."""
+        count, groups = scores.shape[1], self.wording.groups if self.wording else []
+        is_deciding = deciding[:, None] == np.arange(count)
+        for group in (list(group) for group in groups if len(group) > 1):
+            scores[:, group] = _merged(scores[:, group], is_deciding[:, group])
+        # They are ranked as they are given, so that digits which are only rounding decide nothing.
+        scores = scores.astype(SINGLE, "C") + 0
+        weakness = -(scores if isinstance(self.task.target, Classes) else abs(scores))
+        if self.wording:
+            weakness[~self._is_worded(self.wording, decided)] = 0
+        weakness[is_deciding] = -np.inf
+        slots = min(self.most, count - sum(len(group) - 1 for group in groups))
+        places, rows = (
+            weakness.argsort(1, "stable")[:, :slots].copy(),
+            np.arange(len(scores))[:, None],
+        )
+        return places, scores[rows, places], (weakness[rows, places] < 0) & ~is_withheld[:, None]
 
-    def _is_worded(self, decided: Ints) -> Bools:
-        """Tell which rows have a decision that the wording, if there is one, gives reasons for."""
-        if not (wording := self.wording):
-            return np.ones(len(decided), bool)
-        count, classes = len(self.task.layout.columns), np.unique(decided).tolist()
-        return np.isin(decided, [c for c in classes if wording.words_columns_for(c, count)])
+    def _is_worded(self, wording: Wording, decided: Ints) -> Bools:
+        """Tell which rows have a decision that the wording gives reasons for."""
+        count, classes = len(self.task.layout.columns), range(self.task.target.outputs)
+        return np.array([wording.words_columns_for(c, count) for c in classes])[decided]
 
 
 def _merged(scores: Floats, is_deciding: Bools) -> Floats:
@@ -116,23 +150,36 @@ def _merged(scores: Floats, is_deciding: Bools) -> Floats:
 
 
 def _put_in_words(
-    wording: Wording, names: list[str], fields: dict[str, list[Any]], places: Ints, decided: Ints
-) -> dict[str, list[Any]]:
-    """Return each reason's code, text and group. One with no sentence is kept, in plain words."""
-    find, group_of = functools.cache(wording.find), functools.cache(wording.group_of)
-    words: dict[str, list[Any]] = {"code": [], "text": [], "group": []}
-    unworded = Counter[tuple[str, str]]()
-    for place, value, direction, decision in zip(
-        places.tolist(), fields["value"], fields["direction"], decided.tolist(), strict=True
-    ):
-        sentence, name = find(place, direction, decision), names[place]
-        if sentence is None:
-            unworded[name, direction] += 1
-        plain = f"{name} is {value if direction == CATEGORY else direction}"
-        plain = name if direction == RULE else plain
-        words["code"].append(sentence.code if sentence else "")
-        words["text"].append(sentence.text if sentence else plain)
-        words["group"].append([names[member] for member in group_of(place)])
+    wording: Wording, names: list[str], cases: Ints, values: np.ndarray, is_used: Bools
+) -> dict[str, np.ndarray | Coded]:
+    """Return each reason's code, text and group. One with no sentence is kept, in plain words.
+
+    `cases` numbers each reason's decision, place and direction, which choose its sentence.
+    """
+    distinct, kinds = np.unique(cases, return_inverse=True)
+    counts, unworded = (
+        np.bincount(kinds[is_used], minlength=len(distinct)),
+        Counter[tuple[str, str]](),
+    )
+    codes, groups, texts = [], [], np.empty(len(distinct), object)
+    needs_value = np.zeros(len(distinct), bool)
+    for kind, case in enumerate(distinct.tolist()):
+        decision, place = divmod(case // len(DIRECTIONS), len(names))
+        name, direction = names[place], DIRECTIONS[case % len(DIRECTIONS)]
+        if (sentence := wording.find(place, direction, decision)) is None and counts[kind]:
+            unworded[name, direction] += int(counts[kind])
+            needs_value[kind] = direction == CATEGORY
+        plain = {RULE: name, CATEGORY: f"{name} is "}.get(direction, f"{name} is {direction}")
+        texts[kind] = sentence.text if sentence else plain
+        codes.append(sentence.code if sentence else "")
+        groups.append([names[member] for member in wording.group_of(place)])
+    _note_unworded(unworded)
+    each_text = texts[kinds]
+    each_text[needs_value[kinds]] += values[needs_value[kinds]]
+    return {"code": Coded(kinds, codes), "text": each_text, "group": Coded(kinds, groups)}
+
+
+def _note_unworded(unworded: Counter[tuple[str, str]]) -> None:
     if unworded:
         cases = ", ".join(f"{name!r} ({way})" for (name, way), _ in unworded.most_common(4))
         tally(
@@ -143,24 +190,3 @@ def _put_in_words(
                 "Each is given by its name, with no code."
             ),
         )
-    return words
-
-
-def _with_reasons(
-    predictions: Predictions, fields: dict[str, list[Any]], rows: Ints, ranks: Ints, slots: int
-) -> Predictions:
-    """Add the reasons as a list for each row, and as columns for each rank."""
-    count, spread = len(predictions), {}
-    for key in (key for key in fields if key != "group"):
-        shape = slots, count
-        spread[key] = np.full(shape, np.nan) if key == "score" else np.full(shape, "", object)
-        spread[key][ranks, rows] = fields[key]
-    columns = {
-        f"reason {rank + 1} {key}".removesuffix(" feature"): values[rank]
-        for rank in range(slots)
-        for key, values in spread.items()
-    }
-    reasons: list[list[dict[str, Any]]] = [[] for _ in range(count)]
-    for row, *values in zip(rows.tolist(), *fields.values(), strict=True):
-        reasons[row].append(dict(zip(fields, values, strict=True)))
-    return extended(predictions, {"reasons": reasons}, columns)

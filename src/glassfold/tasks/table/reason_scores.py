@@ -1,40 +1,81 @@
-"""Computes the attribution scores that rank the reason codes of a table's predictions."""
+"""Computes a table's usual scores, for its reasons and its explanations, without JAX.
 
-from dataclasses import replace
+A network gets DeepLIFT's, from its embeddings onward if it has any. Trees get their Shapley values,
+a blend gets the sum of its two parts' scores, and each step that keeps a claim gets what it adds.
+"""
+
+from typing import final
 
 import numpy as np
 
-from glassfold.attribution.embedded import scores_of_embeddings
-from glassfold.attribution.problem import Problem
-from glassfold.attribution.scoring import score_batches, usual_method
-from glassfold.core.batches.entries import flat
+from glassfold.attribution.scorers import DeepLiftScorer, TreeScorer
+from glassfold.attribution.tree_stages import TreeStages
+from glassfold.core.semantics.direct import direct_runner
+from glassfold.core.term import Network
+from glassfold.data.schema.targets import Classes
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.subject import Adjusted, Subject
+from glassfold.tasks.outputs import as_explained, check_finite, decisions, threshold_offsets
+from glassfold.tasks.subject import Adjusted, Explained
+from glassfold.tasks.table.explainable import Explainable, cache_per_model, parts_of_blend
+from glassfold.tasks.table.step_scores import step_scores
+from glassfold.tasks.table.steps import base_of
+
+_ROWS_FOR_TABLES = 2048
 
 
-def score_reasons(subject: Subject, outputs: Ints) -> Adjusted:
-    """Return the scores of the columns, and after them those of any steps that keep claims."""
-    if (stepped := subject.stepped) is None:
-        count = len(outputs)
-        return Adjusted(score_columns(subject, outputs), np.zeros(count), np.full(count, -1))
-    return stepped.adjust(np.arange(len(outputs)), outputs, score_columns(stepped.base, outputs))
+@final
+class TableScores:
+    """Scores a table's rows, given as the flattened inputs of its network."""
+
+    def __init__(self, task: Explainable, net: Network) -> None:
+        base, self.target = base_of(net, task.steps), task.target
+        self.readouts = as_explained(np.eye(task.target.outputs))
+        named = {} if task.average is None else parts_of_blend(base)
+        parts = [(named["network"], True), (named["trees"], False)] if named else [(base, True)]
+        self.scorers = [self._scorer(task, *part) for part in parts]
+        self.trees = next((s.stages for s in self.scorers if isinstance(s, TreeScorer)), None)
+        self.steps = step_scores(task, net) if task.steps else None
+        self.run, self.run_base = (direct_runner(each).graph.predict for each in (net, base))
+
+    def __call__(self, points: Floats, outputs: Ints, is_tabulated: bool = True) -> Adjusted:
+        """Return the scores of the columns, and after them those of any steps that keep claims."""
+        first, *rest = (
+            s(points, outputs, is_tabulated) if isinstance(s, TreeScorer) else s(points, outputs)
+            for s in self.scorers
+        )
+        if self.steps:
+            return self.steps.adjust(points, outputs, sum(rest, first))
+        return Adjusted(sum(rest, first), np.zeros(len(points)), np.full(len(points), -1))
+
+    def explain(self, points: Floats, output: int | None, first_row: int) -> Explained:
+        """Score one output, or else each row's decision, and give what the scores add up to."""
+        target, ys = self.target, check_finite(given := self.run(points), first_row)
+        outputs, origin = np.full(len(ys), output or 0), 0.0
+        if not isinstance(target, Classes):
+            origin = target.origin
+        elif output is None:
+            outputs = decisions(target, given)
+        shift = origin + (threshold_offsets(target) if isinstance(target, Classes) else 0)
+        scores, change, deciding = self(points, outputs, len(points) >= _ROWS_FOR_TABLES)
+        ends = as_explained(check_finite(self.run_base(points), first_row) if self.steps else ys)
+        end = ends[np.arange(len(ys)), outputs] + change
+        start = as_explained(sum(scorer.baseline_output for scorer in self.scorers))[outputs]
+        shifts = as_explained(np.zeros(target.outputs) + shift)[outputs]
+        return Explained(
+            scores, outputs, end + shifts, start + shifts, end - start - scores.sum(1), deciding
+        )
+
+    def _scorer(
+        self, task: Explainable, net: Network, may_embed: bool
+    ) -> DeepLiftScorer | TreeScorer:
+        owners, typical = task.layout.flat_owners, np.hstack(task.stand_ins)
+        if may_embed and task.average is not None:
+            graph, average = direct_runner(net[1:]).graph, task.average.array
+            owners, embed = owners.repeat(average.shape[1]), direct_runner(net[0]).graph.predict
+            return DeepLiftScorer(graph, average.reshape(1, -1), owners, self.readouts, embed)
+        if stages := TreeStages.of(net, owners):
+            return TreeScorer(stages, typical, len(task.layout.columns), self.readouts)
+        return DeepLiftScorer(direct_runner(net).graph, typical, owners, self.readouts)
 
 
-def score_columns(subject: Subject, outputs: Ints) -> Floats:
-    """Return each column's score for the chosen outputs, as `explain` gives it: rows × columns."""
-    if subject.blend:
-        return np.add(*(score_columns(part, outputs) for part in subject.blend))
-    net, (xs, owners) = subject.outputs.net, subject.inputs(np.arange(len(outputs)))
-    if subject.embedded is not None:
-        entries = scores_of_embeddings(net, xs, subject.embedded.background[0], outputs)
-    else:
-        problem = Problem.of(net, xs, background=subject.background, groups=owners)
-        problem = replace(problem, index=outputs.astype(np.int32))
-        entries = np.zeros((len(outputs), len(np.hstack(owners))))
-        for part in score_batches(problem, usual_method(problem)):
-            rows = part.batch.rows
-            entries[rows] = flat(net.dom, part.attribution.scores)[: len(rows)]
-    owners = np.hstack(owners)
-    scores = np.zeros((owners.max() + 1, len(outputs)))
-    np.add.at(scores, owners, entries.T)
-    return scores.T
+table_scores = cache_per_model(TableScores)

@@ -3,8 +3,6 @@
 The base network is explained as any other is. Each step then gets what it adds to the output.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import final
 
 import numpy as np
@@ -12,19 +10,17 @@ import numpy as np
 from glassfold.core.composition import in_series
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.recursion import cache_per_network
-from glassfold.core.semantics.running import run_many
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
-from glassfold.core.values import Value
-from glassfold.data.schema.targets import Classes, Target
+from glassfold.data.schema.targets import Classes
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.outputs import as_explained, decisions
-from glassfold.tasks.subject import Adjusted, take_rows
-from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.subject import Adjusted
+from glassfold.tasks.table.explainable import Explainable, cache_per_model
 from glassfold.tasks.table.steps import MOST_LOG_ODDS, Step, base_of, stages_of
 
 _TRIED = 8  # typical values of a column
-_stages_of = cache_per_network(stages_of)
+_ENTRIES_AT_ONCE = 2**17  # of the rows in which they are tried
 
 
 def rules_of(steps: tuple[Step, ...]) -> list[str]:
@@ -32,60 +28,79 @@ def rules_of(steps: tuple[Step, ...]) -> list[str]:
     return [*dict.fromkeys(step.name for step in steps if not step.columns)]
 
 
+def step_names(steps: tuple[Step, ...]) -> list[str]:
+    """Return the rules, and then the other steps. A claim that has several steps is named once."""
+    return [*dict.fromkeys([*rules_of(steps), *(step.name for step in steps)])]
+
+
 def before_rules(net: Network, steps: tuple[Step, ...]) -> Network:
     """Return the network with only its first step, if that is about columns, or else with none."""
-    return _after_first_step(net) if steps and steps[0].columns else base_of(net, steps)
-
-
-@cache_per_network
-def _after_first_step(net: Network) -> Network:
+    if not (steps and steps[0].columns):
+        return base_of(net, steps)
     start, first, *_, finish = net.layers
     return in_series(start, first, finish).init(net.dom, dtype=precision_of(net))
 
 
 @final
-@dataclass(frozen=True)
 class StepScores:
-    """The steps of `net`, on the rows `xs`. `typical` has the stand-in rows."""
+    """Scores the steps of a network, on rows that are given as its flattened inputs."""
 
-    net: Network
-    steps: tuple[Step, ...]
-    target: Target
-    layout: Layout
-    typical: Value
-    xs: Value
+    def __init__(self, task: Explainable, net: Network) -> None:
+        self.steps, self.target, self.layout = task.steps, task.target, task.layout
+        self.dtype, names = precision_of(net), step_names(task.steps)
+        self.run = direct_runner(stages_of(net)).graph.predict
+        self.run_base = direct_runner(base_of(net, task.steps)).graph.predict
+        self.places = len(self.layout.columns) + np.array([names.index(s.name) for s in self.steps])
+        self.columns = [[*map(self.layout.names.index, step.columns)] for step in self.steps]
+        typical = np.hstack(task.stand_ins).astype(self.dtype)
+        self.typical = {c: self._typical_values(typical, c) for each in self.columns for c in each}
 
-    @cached_property
-    def names(self) -> list[str]:
-        """The rules, and then the other steps. A claim that has several steps is named once."""
-        return [*dict.fromkeys([*rules_of(self.steps), *(step.name for step in self.steps)])]
-
-    def adjust(self, positions: Ints, outputs: Ints, scores: Floats) -> Adjusted:
+    def adjust(self, points: Floats, outputs: Ints, scores: Floats) -> Adjusted:
         """Turn the base's scores of these rows and outputs into the whole network's."""
-        xs, rows = take_rows(self.xs, positions), np.arange(len(positions))
-        stages = self._stages(xs)
-        changes = self._differences(stages[:, 1:], stages[:, :-1])[rows, :, outputs]
-        scores, count = (
-            np.pad(scores.astype(float), [(0, 0), (0, len(self.names))]),
-            scores.shape[1],
+        step = max(1, _ENTRIES_AT_ONCE // (points.shape[1] * max(1, len(self.typical))))
+        each = (
+            self._adjust(*(given[at : at + step] for given in (points, outputs, scores)))
+            for at in range(0, len(points), step)
         )
-        places = count + np.array([self.names.index(step.name) for step in self.steps])
-        for number, (step, place) in enumerate(zip(self.steps, places, strict=True)):
+        return Adjusted(*map(np.concatenate, zip(*each, strict=True)))
+
+    def _adjust(self, points: Floats, outputs: Ints, of_base: Floats) -> Adjusted:
+        (stages, tried), rows = self._try_columns(points), np.arange(len(points))
+        changes = self._differences(stages[:, 1:], stages[:, :-1])[rows, :, outputs]
+        scores = np.zeros((len(points), self.places.max() + 1))
+        scores[:, : of_base.shape[1]] = of_base
+        falls = {
+            c: self._differences(stages, each)[:, rows, :, outputs] for c, each in tried.items()
+        }
+        for number, (columns, place) in enumerate(zip(self.columns, self.places, strict=True)):
             scores[:, place] += changes[:, number]
-            for column in map(self.layout.names.index, step.columns):
-                is_changed, effect = self._effect(xs, stages, number, column, outputs)
+            for column in columns:
+                before, after = falls[column][..., number], falls[column][..., number + 1]
+                is_changed = _changes_effect(before, after, changes[:, number] != 0)
+                # Measured from the column's typical values, so it is zero where the column is
+                # ignored, and within any limit on it.
+                effect = (after * self.typical[column][1]).sum(1)
                 scores[is_changed, place] += (scores[:, column] - effect)[is_changed]
                 scores[is_changed, column] = effect[is_changed]
         is_deciding = self._deciding(stages, changes)
         last = len(self.steps) - 1 - np.argmax(is_deciding[:, ::-1], axis=1)
-        return Adjusted(scores, changes.sum(1), np.where(is_deciding.any(1), places[last], -1))
+        return Adjusted(scores, changes.sum(1), np.where(is_deciding.any(1), self.places[last], -1))
 
-    def _stages(self, xs: Value) -> Floats:
+    def _try_columns(self, points: Floats) -> tuple[Floats, dict[int, Floats]]:
+        """Return the rows' stages, and those with each typical value of each step's columns."""
+        owners, mixed = self.layout.flat_owners, [points[None]]
+        mixed += [np.where(owners == c, of[0][:, None], points) for c, of in self.typical.items()]
+        stages = self._stages(np.concatenate(mixed).reshape(-1, len(owners)))
+        stages = stages.reshape(-1, len(points), *stages.shape[1:])
+        own, *tried = np.split(stages, np.cumsum([*map(len, mixed[:-1])], dtype=int))
+        return own[0], dict(zip(self.typical, tried, strict=True))
+
+    def _stages(self, points: Floats) -> Floats:
         """Return the outputs before the first step and after each: rows × stages × outputs."""
-        stages = np.array(run_many(_stages_of(self.net), xs), DOUBLE)
+        stages = self.run(points).astype(DOUBLE).reshape(len(points), -1, self.target.outputs)
         is_clipped = np.abs(stages[:, :1]) >= MOST_LOG_ODDS / 2
         if self.target.outputs == 2 and is_clipped.any():  # but the base is explained unclipped
-            base = np.asarray(run_many(base_of(self.net, self.steps), xs))[:, None]
+            base = self.run_base(points)[:, None]
             stages = np.where(is_clipped & (stages == stages[:, :1]), base, stages)
         return stages
 
@@ -93,45 +108,33 @@ class StepScores:
         """Subtract outputs as they are explained, and take mere rounding to be no difference."""
         differences = as_explained(after - before)
         size = np.maximum(np.abs(after), np.abs(before)).max(-1, keepdims=True)
-        return differences * (np.abs(differences) > 8 * np.finfo(precision_of(self.net)).eps * size)
+        return differences * (np.abs(differences) > 8 * np.finfo(self.dtype).eps * size)
 
-    def _effect(
-        self, xs: Value, stages: Floats, number: int, column: int, outputs: Ints
-    ) -> tuple[Bools, Floats]:
-        """Return the rows in which a step changes a column's effect, and that effect after it.
-
-        The effect is how far the output is above its mean over the column's typical values. So it
-        is zero where the column is ignored, and within any limit on it.
-        """
-        rows, ends = np.arange(len(outputs)), slice(number, number + 2)
-        is_taken = (np.arange(len(self.layout.columns)) == column)[None]
-        donors, weights = self._typical_values(column)
-        falls = []
-        for donor in donors:
-            mixed = self.layout.mix(xs, take_rows(self.typical, np.array([donor])), is_taken)
-            tried = self._stages(mixed)[:, ends]
-            falls.append(self._differences(stages[:, ends], tried)[rows, :, outputs])
-        before, after = np.transpose(falls, (2, 1, 0))
-        acts = self._differences(*stages[:, ends].swapaxes(0, 1))[rows, outputs] != 0
-        is_ignored = ~after.any(axis=1)
-        is_same = np.isclose(before, after, rtol=1e-4, atol=0).all(axis=1)
-        return np.where(is_ignored, acts | ~is_same, acts & ~is_same), after @ weights
-
-    def _typical_values(self, column: int) -> tuple[Ints, Floats]:
+    def _typical_values(self, typical: Floats, column: int) -> tuple[Floats, Floats]:
         """Return stand-in rows that have a column's typical values, and the share of each."""
-        entries = np.column_stack(self.typical)[:, self.layout.flat_owners == column]
+        entries = typical[:, self.layout.flat_owners == column]
         _, firsts, counts = np.unique(entries, axis=0, return_index=True, return_counts=True)
         if len(firsts) > _TRIED:
             middles = ((np.arange(_TRIED) + 0.5) / _TRIED * len(entries)).astype(int)
             firsts, counts = np.unique(firsts.repeat(counts)[middles], return_counts=True)
-        return firsts, counts / counts.sum()
+        return typical[firsts], counts / counts.sum()
 
     def _deciding(self, stages: Floats, changes: Floats) -> Bools:
         """Tell which rules change a row's quantity, or turn its class into the final one."""
         is_rule = np.array([not step.columns for step in self.steps])[None]
         if not isinstance(self.target, Classes):
             return is_rule & (changes != 0)
-        logits = stages.reshape(-1, stages.shape[-1]).astype(precision_of(self.net))
+        logits = stages.reshape(-1, stages.shape[-1]).astype(self.dtype)
         decided = decisions(self.target, logits).reshape(len(stages), -1)
         is_final = decided == decided[:, -1:]
         return is_rule & is_final[:, 1:] & ~is_final[:, :-1]
+
+
+def _changes_effect(before: Floats, after: Floats, acts: Bools) -> Bools:
+    """Tell in which rows a step changes a column's effect, given how far the output falls with
+    each typical value before and after the step, and where the step changes the output."""
+    is_same = (abs(before - after) <= 1e-4 * abs(after)).all(axis=1)
+    return np.where(after.any(axis=1), acts & ~is_same, acts | ~is_same)
+
+
+step_scores = cache_per_model(StepScores)

@@ -1,54 +1,65 @@
 """Prepares a table model's rows for explanation, with a score for each of the user's columns."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from glassfold.core.combinators import Named
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
-from glassfold.core.values import Fixed, Value
+from glassfold.core.values import Value
+from glassfold.data.kinds import Data
 from glassfold.data.notes import silence
-from glassfold.data.readers.tables import Table
-from glassfold.data.schema.columns import Column, DateColumn
+from glassfold.data.readers.tables import Table, read_parts
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Columns, Feature
-from glassfold.ndarrays import Floats
+from glassfold.errors import whole_number
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.features import MISSING
-from glassfold.tasks.subject import Stepped, Subject, take_rows
+from glassfold.tasks.subject import Adjusted, Stepped, Subject, UsualScores, positions_of, take_rows
+from glassfold.tasks.table.explainable import Explainable, parts_of_blend
 from glassfold.tasks.table.layout import STAND_INS, Layout
-from glassfold.tasks.table.roles import Roles
-from glassfold.tasks.table.step_scores import StepScores
-from glassfold.tasks.table.steps import Step, base_of
-
-if TYPE_CHECKING:
-    from glassfold.tasks.spaces.space import Space
+from glassfold.tasks.table.reason_scores import table_scores
+from glassfold.tasks.table.step_scores import step_names, step_scores
+from glassfold.tasks.table.steps import base_of
 
 
-class Explainable(Protocol):
-    """What explanations read of the table task, which imports this module."""
+def subjects_of_parts(
+    task: Explainable, net: Network, data: Data, row: int | None
+) -> Iterator[Subject]:
+    """Yield a subject for each part of a file. Given a `row`, yield only its part, and stop."""
+    done, wanted = 0, None if row is None else whole_number("The row", row)
+    with contextlib.closing(read_parts(data)) as parts:
+        for table in parts:
+            if wanted is None or wanted <= done + len(table):
+                yield replace(table_subject(task, net, table), rows_before=done)
+                if wanted is not None:
+                    return
+            else:
+                _settle_formats(task.layout, table)
+            done += len(table)
+    if wanted is not None:
+        positions_of(wanted, done)  # which says that there is no such row
 
-    @property
-    def target(self) -> Any: ...
-    @property
-    def layout(self) -> Layout: ...
-    @property
-    def roles(self) -> Roles: ...
-    @property
-    def average(self) -> Fixed | None: ...
-    @property
-    def terms(self) -> object: ...
-    @property
-    def steps(self) -> tuple[Step, ...]: ...
-    def background(self) -> Value: ...
-    def input_space(self, data: Table, row: None) -> "Space": ...
+
+def _settle_formats(layout: Layout, table: Table) -> None:
+    """Find a part's decimal marks and orders of dates, which later parts follow."""
+    with silence():
+        for column, cells in zip(layout.columns, layout.cells(table), strict=True):
+            if not isinstance(column, CategoryColumn):
+                column.read(cells)
 
 
-def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> Subject:
-    layout, ids = task.layout, task.roles.ids(table)
+def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
+    layout, xs = task.layout, task.layout.encode(table, precision_of(net))
+
+    def points(rows: Ints) -> Floats:
+        return layout.flat(take_rows(xs, rows))
 
     def cells(row: int) -> Columns:
         row_cells = layout.cells(table.rows(np.array([row])))
@@ -78,8 +89,14 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
         task.background(),
         Columns([Feature(name) for name in layout.names], is_signed=False),
         substitutes=substitutes,
-        ids=lambda row: {name: values[row] for name, values in ids.items()},
+        ids=lambda row: {k: v[0] for k, v in task.roles.ids(table.rows(np.array([row]))).items()},
         written=written,
+        usual=UsualScores(
+            lambda rows, output: table_scores(task, net).explain(
+                points(rows), output, table.index[rows[0]]
+            ),
+            lambda: table_scores(task, net).trees,
+        ),
     )
     if not task.steps:
         return _with_parts(subject, task, net, xs)
@@ -87,15 +104,11 @@ def table_subject(task: Explainable, net: Network, table: Table, xs: Value) -> S
     plain = _with_parts(
         replace(subject, outputs=outputs.explained(task.target, base)), task, base, xs
     )
-    typical = layout.cast(task.background(), precision_of(net))
-    steps = StepScores(net, task.steps, task.target, layout, typical, xs)
-    return replace(subject, stepped=Stepped(plain, steps.names, steps.adjust))
 
+    def adjust(rows: Ints, explained: Ints, scores: Floats) -> Adjusted:
+        return step_scores(task, net).adjust(points(rows), explained, scores)
 
-def parts_of_blend(net: Network) -> dict[str, Network]:
-    """Return a blend's "network" and "trees" by name, or nothing if it is no blend."""
-    parts = {part.name: part.body for part in net.parts.values() if isinstance(part, Named)}
-    return parts if parts.keys() == {"network", "trees"} else {}
+    return replace(subject, stepped=Stepped(plain, step_names(task.steps), adjust))
 
 
 def _with_parts(subject: Subject, task: Explainable, net: Network, xs: Value) -> Subject:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 
 from glassfold.core.precision import DOUBLE, SINGLE
-from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array, map_atoms
 from glassfold.core.values import Fixed, Value
@@ -51,7 +50,7 @@ from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.predicting import predict_table
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
-from glassfold.tasks.table.subject import table_subject
+from glassfold.tasks.table.subject import subjects_of_parts, table_subject
 from glassfold.tasks.table.typical import typical_features
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -246,8 +245,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return predict_table(self, net, data, asked)
 
     def subject(self, net: Network, data: Data) -> Subject:
-        table = read_table(data)
-        return table_subject(self, net, table, self.layout.encode(table, precision_of(net)))
+        return table_subject(self, net, read_table(data))
+
+    def subjects(self, net: Network, data: Data, row: int | None = None) -> Iterator[Subject]:
+        return subjects_of_parts(self, net, data, row)
 
     def shapes(self, net: Network) -> list[ShapeFunction]:
         if self.terms is None or self.average is None:

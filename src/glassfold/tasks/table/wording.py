@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, final
 
 from glassfold.data.notes import note
@@ -44,7 +45,7 @@ class Wording:
             sentences.append(sentence)
         return Wording(tuple(sentences))
 
-    @property
+    @cached_property
     def groups(self) -> list[tuple[int, ...]]:
         return [*dict.fromkeys(sentence.group for sentence in self.sentences)]
 
