@@ -19,8 +19,8 @@ TALLEST = 192  # rows, which every height divides
 
 
 class Tiling(NamedTuple):
-    """The heights of the tiles, from the least. In all but the first, the weights get `margin`
-    columns of zeros on each side, for kernels that add in another order at a matrix's edges."""
+    """The heights of the tiles, from the least. In all but the first, the weights get at least
+    `margin` columns of zeros on each side, for kernels that add in another order at the edges."""
 
     heights: tuple[int, ...]
     margin: int = 0
@@ -44,7 +44,8 @@ class TiledProduct:
         groups, inputs, outputs = weights.shape
         self._tiling, margin = tiling, tiling.margin if tiling else 0
         self._real = slice(margin, margin + outputs)
-        self._padded = np.zeros((groups, inputs, outputs + 2 * margin), weights.dtype)
+        width = outputs + 2 * margin + (margin and -outputs % margin)
+        self._padded = np.zeros((groups, inputs, width), weights.dtype)
         self._weights = self._padded[..., self._real]
         self._weights[:] = weights
 

@@ -1,8 +1,7 @@
 """The splits of some decision trees as flat arrays, and the leaf that a row reaches in each."""
 
 import hashlib
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
@@ -19,7 +18,8 @@ from glassfold.ndarrays import Bools, Floats, Ints
 LEAF = -1
 _AT_ONCE = 2**15  # pairs of a row and a tree, to stay in the processor's cache
 _MASKS_AT_ONCE = 2**17  # likewise, where each pair takes less memory
-_ROWS_FOR_MASKS, _CALLS_FOR_MASKS, _MASK_WORK = 500, 20, 2**25
+_ROWS_FOR_MASKS, _MASK_WORK = 500, 2**25
+_ROWS_A_CALL = 25  # that take as long to walk as a call takes to start
 
 
 class DecisionTree(NamedTuple):
@@ -273,13 +273,9 @@ class Trees:
         return Binning([np.append(e, np.inf).clip(max=self.largest) for e in edges], DOUBLE)
 
     def _has_masks(self, rows: int) -> bool:
-        """Tell whether to use `_masks`, which repay their making after many rows or many calls."""
-        is_due = "_masks" in vars(self) or rows >= _ROWS_FOR_MASKS
-        return (is_due or next(self._calls) >= _CALLS_FOR_MASKS) and self._masks is not None
-
-    @cached_property
-    def _calls(self) -> Iterator[int]:
-        return iter(range(sys.maxsize))
+        """Tell whether to use `_masks`, which are made once walking has cost about as much."""
+        walked = vars(self)["_walked"] = vars(self).get("_walked", 0) + rows + _ROWS_A_CALL
+        return walked >= _ROWS_FOR_MASKS and self._masks is not None
 
     @cached_property
     def first_leaves(self) -> Ints:
