@@ -6,26 +6,29 @@ flattened inputs, and gives rows × players, in float64.
 """
 
 import functools
-from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import numpy as np
 
 from glassfold.attribution.tree_stages import TreeStages
+from glassfold.flat_graph.blas_threads import one_blas_thread
+from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.forests.shapley import shapley_values
 from glassfold.flat_graph.forests.shapley_tables import ShapleyTables
 from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.operations import GatherOp
+from glassfold.flat_graph.products import TALLEST
 from glassfold.ndarrays import Floats, Ints
 
-_ENTRIES_AT_ONCE = 2**20  # of all the graph's nodes, since a backward pass needs them all
+_ENTRIES_AT_ONCE = 2**21  # of all the graph's nodes, since a backward pass needs them all
 _NOISE = 2**-40  # of a forest's largest output: a score below this is only rounding
 
 
 @final
 class DeepLiftScorer:
-    """DeepLIFT's scores, averaged over some baselines, of a graph that reads `prepare(points)`.
+    """A graph's DeepLIFT scores, averaged over some baselines. `owners` has each input's player.
 
-    `owners` has the player of each of its inputs.
+    If there is a graph that `embeds` the rows, then `graph` reads its output.
     """
 
     def __init__(
@@ -34,35 +37,55 @@ class DeepLiftScorer:
         baselines: Floats,
         owners: Ints,
         readouts: Floats,
-        prepare: Callable[[Floats], Floats] = np.asarray,
+        embeds: FlatGraph | None = None,
     ) -> None:
-        self.graph, self.readouts, self.prepare = graph, readouts, prepare
-        self.before = graph.run(baselines.astype(graph.dtype))
+        self.players, self.readouts = int(owners.max()) + 1, readouts.astype(graph.dtype)
+        if embeds is not None:
+            embeds, graph, read = _with_own_inputs(embeds, graph)
+            baselines, owners = baselines[:, read], owners[read]
+        self.embeds, self.graph = embeds, graph.scheduled
+        self.before = self.graph.run(baselines.astype(graph.dtype, "C"))
         self.baseline_output = self.before[-1].mean(0, dtype=float)
-        self.firsts = np.flatnonzero(np.diff(owners, prepend=-1))  # of each player's runs of inputs
-        self.owners, self.players = owners[self.firsts], int(owners.max()) + 1
+        pairs = _ENTRIES_AT_ONCE // self.graph.entries
+        self.step = max(1, (pairs // TALLEST * TALLEST or pairs) // len(baselines))
+        rows = np.arange(self.step).repeat(len(baselines))
+        self.places = rows[:, None] * self.players + owners  # of a block's scores, in their sums
 
     def __call__(self, points: Floats, explained: Ints) -> Floats:
-        step = max(1, _ENTRIES_AT_ONCE // (self.graph.entries * len(self.before[0])))
-        scores = np.zeros((len(points), self.players))
-        for start in range(0, len(points), step):
-            at = slice(start, start + step)
-            of_runs = np.add.reduceat(self._of_inputs(points[at], explained[at]), self.firsts, 1)
-            np.add.at(scores[at].T, self.owners, of_runs.T)
-        return scores
+        scores = np.empty((len(points), self.players))
+        with one_blas_thread:
+            for at in range(0, len(points), self.step):
+                rows = slice(at, at + self.step)
+                of_inputs = self._of_inputs(points[rows], explained[rows])
+                places, sums = self.places[: len(of_inputs)].ravel(), scores[rows].reshape(-1)
+                sums[:] = np.bincount(places, of_inputs.ravel(), len(sums))
+        return scores / len(self.before[0])
 
     def _of_inputs(self, points: Floats, explained: Ints) -> Floats:
-        before, count = self.before, len(self.before[0])
-        after = self.graph.run(self.prepare(points).astype(self.graph.dtype, copy=False))
-        if count > 1:  # a row for each pair of a point and a baseline
+        """Score the graph's inputs, with a row for each pair of a point and a baseline."""
+        inputs = self.embeds.predict(points) if self.embeds else points.astype(self.graph.dtype)
+        before, after = self.before, self.graph.run(inputs)
+        if (count := len(before[0])) > 1:
             before = [np.tile(values, (len(points), 1)) for values in before]
-            after, explained = (
-                [values.repeat(count, 0) for values in after],
-                explained.repeat(count),
-            )
-        multipliers = self.graph.multipliers(before, after, self.readouts[explained])
-        scores = multipliers * (after[0] - before[0])
-        return scores if count == 1 else scores.reshape(len(points), count, -1).mean(1)
+            after = [values.repeat(count, 0) for values in after]
+        seeds = self.readouts[explained.repeat(count)]
+        return self.graph.multipliers(before, after, seeds) * (after[0] - before[0])
+
+
+def _with_own_inputs(first: FlatGraph, second: FlatGraph) -> tuple[FlatGraph, FlatGraph, Ints]:
+    """Join two graphs anew, so that the first gives just what the second picks from its input, in
+    that order. Also return the places of those entries. This saves copying them, both ways."""
+    whole, readers = np.arange(second.inputs), [n for n in second.nodes if 0 in n.sources]
+    if not all(isinstance(node, GatherOp) and node.sources == (0,) for node in readers):
+        return first, second, whole
+    picked: list[Any] = [node.evaluate([whole]) for node in readers]  # type: ignore[list-item]
+    read = np.concatenate(picked or [whole])
+    early, late = GraphBuilder(first.inputs, first.dtype), GraphBuilder(len(read), second.dtype)
+    ids, own = [late.inputs], iter(np.split(late.inputs, np.cumsum([*map(len, picked)], dtype=int)))
+    for node in second.nodes[1:]:
+        operands = [ids[source] for source in node.sources]
+        ids.append(next(own) if 0 in node.sources else late.copy_node(node, operands))
+    return early.graph(early.copy_graph(first, early.inputs)[-1][read]), late.graph(ids[-1]), read
 
 
 @final

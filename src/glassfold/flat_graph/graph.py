@@ -6,7 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import NamedTuple, cast, final
 
 import numpy as np
 
@@ -169,6 +169,12 @@ class FlatGraph:
     def schedule(self) -> Schedule:
         return make_schedule(self.nodes, self.dtype)
 
+    @functools.cached_property
+    def scheduled(self) -> "FlatGraph":
+        """The schedule's steps as a graph, which can only `run` and give `multipliers`. A row gets
+        the same bits of both in any batch."""
+        return FlatGraph(cast(tuple[Operation, ...], self.schedule.steps), self.rounding)
+
     def predict(self, points: Floats) -> Floats:
         """Return the outputs for any number of rows, in the network's dtype. A row gets the same
         bits in any batch."""
@@ -189,7 +195,7 @@ class FlatGraph:
             both = (Evaluated([run[s] for s in node.sources], run[i]) for run in (baseline, point))
             return node.multipliers(a, *both)
 
-        with np.errstate(all="ignore"):
+        with one_blas_thread, np.errstate(all="ignore"):
             return self._backward(a, step)
 
     def _backward(

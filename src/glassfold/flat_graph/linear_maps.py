@@ -32,6 +32,10 @@ class LinearMap(abc.ABC):
         batch."""
         return self.apply(x) + bias
 
+    def run_transposed(self, a: Floats) -> Floats:
+        """Apply the transpose to some rows, likewise."""
+        return self.transposed(a)
+
 
 @final
 class IdentityMap(LinearMap):
@@ -91,6 +95,13 @@ class Matrix(LinearMap):
     def _product(self) -> TiledProduct:
         return TiledProduct.of(self.weight.T[None])
 
+    def run_transposed(self, a: Floats) -> Floats:
+        return self._transpose(a.reshape(-1, len(self.weight))).reshape(len(a), -1)
+
+    @functools.cached_property
+    def _transpose(self) -> TiledProduct:
+        return TiledProduct.of(self.weight[None])
+
 
 def _with_bias(y: Floats, bias: Floats) -> Floats:
     """Add a bias to chunks × groups × outputs, and give each row's chunks end to end."""
@@ -119,7 +130,7 @@ class Sparse(Matrix):
         runs = a.reshape(-1, len(self.weight))
         return np.ascontiguousarray((self._nonzero.T @ runs.T).T).reshape(*a.shape[:-1], -1)
 
-    run = LinearMap.run  # SciPy adds each row's terms in turn
+    run, run_transposed = LinearMap.run, LinearMap.run_transposed  # SciPy adds terms in turn
 
 
 @final
@@ -169,6 +180,16 @@ class Convolution(LinearMap):
         windows = x if self.is_blockwise else self._windows(x).swapaxes(0, 1)
         width = self.weight.size // self.weight.shape[-1]
         return _with_bias(self._product(windows.reshape(-1, width)), bias)
+
+    def run_transposed(self, a: Floats) -> Floats:
+        if not self.is_blockwise:
+            return self.transposed(a)
+        width = len(self.weight) * self.weight.shape[-1]
+        return self._transpose(a.reshape(-1, width)).reshape(len(a), -1)
+
+    @functools.cached_property
+    def _transpose(self) -> TiledProduct:
+        return TiledProduct.of(self._kernel.swapaxes(1, 2))
 
     def transposed(self, a: Floats) -> Floats:
         """Apply the transposed convolution. The input positions are grouped into blocks of one

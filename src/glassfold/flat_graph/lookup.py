@@ -8,6 +8,7 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.multipliers import secant
 from glassfold.flat_graph.operations import Evaluated, LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
@@ -44,7 +45,7 @@ class LookupOp(Operation):
         """Credit a change of token with all that the change in its vector does."""
         run = point.xs[0] - baseline.xs[0]
         rise = (a * (point.y - baseline.y)).reshape(*run.shape, -1).sum(-1)
-        yield self.sources[0], None, rise / np.where(run == 0, 1, run)
+        yield self.sources[0], None, secant(rise, run)
 
     def _choices(self, x: Box, sets: Sets) -> Iterator[tuple[Ints, int, Ints]]:
         """Yield the token ids to choose from, wherever the box `x` does not fix a token. Each item

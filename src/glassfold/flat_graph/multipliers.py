@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from glassfold.flat_graph.boxes import Numbers, namespace
+from glassfold.ndarrays import Floats
 
 
 class ReducedAxis(Protocol):
@@ -29,6 +30,11 @@ def rescale(derivative: Numbers, b: Numbers, x: Numbers, fb: Numbers, fx: Number
     fits = abs(slope * run - rise) <= 4 * epsilon * (abs(fx) + abs(fb))
     is_tangent = fits | (abs(run) <= 16 * epsilon * abs(x))
     return xp.where(is_tangent, slope, rise / xp.where(is_tangent, 1, run))
+
+
+def secant(rise: Floats, run: Floats) -> Floats:
+    """Return the multiplier of a table's lookup, which changes only where its operand does."""
+    return rise / np.where(run == 0, np.inf, run)
 
 
 def max_multipliers(axis: ReducedAxis, b: Numbers, x: Numbers, rise: Numbers) -> Numbers:

@@ -35,7 +35,7 @@ class Evaluated(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Step(abc.ABC):
-    """A node that can be run. A schedule's nodes need do no more."""
+    """A node that can be run and explained. A schedule's nodes need do no more."""
 
     sources: tuple[int, ...]
     size: int
@@ -44,6 +44,12 @@ class Step(abc.ABC):
     def run(self, xs: Sequence[Floats]) -> Floats:
         """Evaluate the node for a prediction, so that a row's result does not depend on its
         batch."""
+
+    @abc.abstractmethod
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        """Backpropagate DeepLIFT's multipliers `a` to the source nodes, through a linear map that
+        takes the change in the operands to the change in the output. The baseline may have one row
+        for all the points."""
 
 
 class Operation(Step):
@@ -70,9 +76,7 @@ class Operation(Step):
         respect to each node that it reads."""
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        """Backpropagate DeepLIFT's multipliers `a` to the source nodes, through a linear map that
-        takes the change in the operands to the change in the output. For an affine node that is the
-        gradient."""
+        """For an affine node they are the gradient."""
         return self.gradient(a, point.xs)
 
     @abc.abstractmethod

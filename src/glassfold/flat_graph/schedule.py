@@ -8,7 +8,7 @@ same operands by the same operation, so the graph's bounds hold for a schedule's
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, final
 
@@ -25,8 +25,17 @@ from glassfold.flat_graph.linear_maps import (
     Total,
 )
 from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.multipliers import secant
 from glassfold.flat_graph.node_list import NodeList
-from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, Step
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    Evaluated,
+    GatherOp,
+    LinearTerm,
+    Operation,
+    Step,
+)
 from glassfold.flat_graph.products import TALLEST
 from glassfold.flat_graph.tabulating import Curves, FindPieces, ReadTables, find_curves
 from glassfold.ndarrays import Floats, Ints
@@ -83,6 +92,10 @@ class _Affine(Step):
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self.map.run(sum(xs[1:], xs[0]), self.bias)
 
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        pulled = self.map.run_transposed(a)
+        return ((source, None, pulled) for source in self.sources)
+
 
 @final
 @dataclass(frozen=True, eq=False)
@@ -96,6 +109,9 @@ class _Scale(Step):
         y = xs[0] if self.gain is None else xs[0] * self.gain
         return y if self.bias is None else y + self.bias
 
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        yield self.sources[0], None, a if self.gain is None else a * self.gain
+
 
 @final
 @dataclass(frozen=True, eq=False)
@@ -107,6 +123,9 @@ class _Sums(Step):
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self.total.of_runs(xs[0])
 
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        yield self.sources[0], None, (a * self.total.weight[0]).repeat(len(self.total.weight), 1)
+
 
 @final
 class _AddInTurn(Step):
@@ -114,6 +133,9 @@ class _AddInTurn(Step):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return np.add.accumulate(xs[0].reshape(len(xs[0]), -1, self.size), 1)[:, -1]
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        yield self.sources[0], None, np.hstack([a] * (point.xs[0].shape[1] // self.size))
 
 
 @final
@@ -125,6 +147,10 @@ class _AreEqual(Step):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return (xs[0] == self.values).astype(self.values.dtype)
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        rise, run = point.y - baseline.y, point.xs[0] - baseline.xs[0]
+        yield self.sources[0], None, a * secant(rise, run)
 
 
 class _Embedding(NamedTuple):

@@ -4,7 +4,7 @@ A number's embedding is a weighted sum of ramps. Those before the number are 1 a
 are 0, so the sum is a running total of weights from a table, plus one ramp times its weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, final
@@ -13,7 +13,16 @@ import numpy as np
 
 from glassfold.flat_graph.binning import Binning
 from glassfold.flat_graph.linear_maps import Convolution, Diagonal
-from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, Step
+from glassfold.flat_graph.multipliers import secant
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    Evaluated,
+    GatherOp,
+    LinearTerm,
+    Operation,
+    Step,
+)
 from glassfold.ndarrays import Floats, Ints
 
 
@@ -103,6 +112,10 @@ class FindPieces(Step):
         along = (x - starts.take(at)) * gains.take(at)
         return np.concatenate([pieces, along.clip(0, 1)], 1, dtype=x.dtype)
 
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        of_pieces, of_shares = np.hsplit(a * (point.y - baseline.y), 2)
+        yield self.sources[0], None, secant(of_pieces + of_shares, point.xs[0] - baseline.xs[0])
+
 
 @final
 @dataclass(frozen=True, eq=False)
@@ -127,6 +140,16 @@ class ReadTables(Step):
             rises *= self._by_run(shares.repeat(width, 2) if width > 1 else shares)
             y += rises
         return y.reshape(len(y), self.size)
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
+        """Credit all of a variable's effect to its row, or if that is the same, to its share."""
+        rises = (a * (point.y - baseline.y)).reshape(len(a), len(self.firsts), -1).sum(2)
+        if self.variables is not None:
+            rises, of_runs = np.zeros_like(point.xs[0]), rises
+            np.add.at(rises.T, self.variables, of_runs.T)
+        for source, b, x in zip(self.sources, baseline.xs, point.xs, strict=True):
+            yield source, None, secant(rises, x - b)
+            rises = rises * (x == b)
 
     def _by_run(self, by_variable: Any) -> Any:
         return by_variable if self.variables is None else by_variable.take(self.variables, 1)

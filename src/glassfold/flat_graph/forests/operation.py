@@ -124,7 +124,7 @@ class ForestOp(Operation):
         yield from ()  # a forest is flat between its cuts
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        b, x = (side.xs[0].reshape(-1, self.inputs) for side in (baseline, point))
+        b, x = (v.reshape(-1, self.inputs) for v in np.broadcast_arrays(*baseline.xs, *point.xs))
         found = multipliers(self.forest.trees, self.forest.values, b, x, a.reshape(len(x), -1))
         yield self.sources[0], None, found.reshape(len(a), -1)
 

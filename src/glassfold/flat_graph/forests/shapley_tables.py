@@ -75,8 +75,7 @@ class ShapleyTables:
 
     def _keys(self, xs: Floats) -> Ints:
         """Return each row's key in each run, as runs × rows."""
-        bins = np.array([self.trees.bins(f, xs[:, f]) for f in self.trees.edges], np.intp)
-        bins = bins.reshape(-1, len(xs)) + self.first_bins[:-1, None]
+        bins = (self.trees.all_bins(xs) + self.first_bins[:-1]).T
         keys = np.empty((self.key_parts.shape[1], len(xs)), np.uint16)
         step = max(1, 8 * _AT_ONCE // max(1, len(bins) * len(keys)))
         for at in range(0, len(xs), step):

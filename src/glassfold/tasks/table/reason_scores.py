@@ -71,7 +71,7 @@ class TableScores:
         owners, typical = task.layout.flat_owners, np.hstack(task.stand_ins)
         if may_embed and task.average is not None:
             graph, average = direct_runner(net[1:]).graph, task.average.array
-            owners, embed = owners.repeat(average.shape[1]), direct_runner(net[0]).graph.predict
+            owners, embed = owners.repeat(average.shape[1]), direct_runner(net[0]).graph
             return DeepLiftScorer(graph, average.reshape(1, -1), owners, self.readouts, embed)
         if stages := TreeStages.of(net, owners):
             return TreeScorer(stages, typical, len(task.layout.columns), self.readouts)
