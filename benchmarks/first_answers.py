@@ -44,20 +44,21 @@ finally:
 """
 
 
-def seconds(call):
+def seconds(call, repeats=1):
     start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
 
 
-def compared(calls, rounds, unit, scale):
-    """They take turns, and the first is the peer."""
-    turns = [[seconds(call) for call in calls.values()] for _ in range(rounds)]
+def compared(calls, rounds, unit, scale, repeats=1):
+    """They take turns, and the first is the peer. A turn's time is the mean of `repeats` calls."""
+    turns = [[seconds(call, repeats) for call in calls.values()] for _ in range(rounds)]
     for i, name in enumerate(calls):
         own, ratios = [turn[i] for turn in turns], [turn[i] / turn[0] for turn in turns]
         middle, most = scale * statistics.median(own), scale * max(own)
         print(
-            f"{name:22}{middle:7.2f} {unit}, {most:7.2f} at most{statistics.median(ratios):6.2f} ×"
+            f"{name:22}{middle:7.2f} {unit}, {most:7.2f} at most{statistics.median(ratios):7.3f} ×"
         )
 
 
@@ -137,12 +138,21 @@ def serving(data, _):
     columns = make_column_transformer((OrdinalEncoder(), words), remainder="passthrough")
     peer = make_pipeline(columns, HistGradientBoostingClassifier()).fit(rows, ys)
     frame, record = rows[:1], rows.iloc[0].to_dict()
-    model.warm_up()
+    records = rows[:1000].to_dict("records")
+    model.warm_up(reasons=4)
     calls = {
         "scikit-learn": lambda: peer.predict_proba(frame),
-        "a data frame": lambda: model.predict(frame),
+        "a dict": lambda: model.predict([record])[0],
+        "a data frame": lambda: model.predict(frame)[0],
+        "a dict, to JSON's keys": lambda: model.predict([record]).to_dict(),
+        "the same with reasons": lambda: model.predict([record], reasons=4).to_dict(),
     }
-    compared(calls | {"a dict": lambda: model.predict([record])}, 300, "ms", 1000)
+    compared(calls, 30, "ms", 1000, repeats=20)
+    calls = {
+        "scikit-learn, 1,000": lambda: peer.predict_proba(pd.DataFrame(records)),
+        "1,000 dicts": lambda: model.predict(records).to_dict(),
+    }
+    compared(calls, 10, "ms", 1000, repeats=3)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time and memory on made-up tables that are large, each beside scikit-learn's boosting.
 
-    python benchmarks/large_tables.py [rows] [categories] [reasons] [reviewing]
+    python benchmarks/large_tables.py [rows] [categories] [report]
 
 Each figure is that of a whole command, which reads the same CSV file.
 """
@@ -51,9 +51,10 @@ def table_of_categories(rows=20_000, columns=50, values=200):
     return table.assign(y=1 * (odds + random.logistic(size=rows) > 0))
 
 
-def measured(*arguments):
-    """The seconds and the most gigabytes of a Python command."""
-    start, process = time.perf_counter(), subprocess.Popen([sys.executable, *map(str, arguments)])
+def measured(*arguments, **options):
+    """The seconds and the most gigabytes of a Python command. `options` go to `Popen`."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{arguments} failed.")
@@ -70,28 +71,17 @@ def training(data, model):
         )
 
 
-def reasons(data, model):
+def report(data, model):
     measured("-m", "glassfold", "train", data, "--target", "y", "--out", model, "--epochs", 1)
-    command = "-m", "glassfold", "predict", model, data, "--out", data.with_name("out.csv")
-    plain, explained = (measured(*command, *more)[0] for more in ([], ["--reasons", 4]))
-    print(
-        f"seconds: {explained:.1f}, and {plain:.1f} without reasons: {explained / plain:.1f} times"
-    )
-
-
-def reviewing(data, model):
-    measured("-m", "glassfold", "train", data, "--target", "y", "--out", model, "--epochs", 1)
-    page = "--out", data.with_name("report.html")
-    for name, *more in [("evaluate",), ("explain",), ("report", *page)]:
-        seconds, peak = measured("-m", "glassfold", name, model, data, *more)
-        print(f"{name}: {seconds:.0f} seconds, {peak:.2f} GB", flush=True)
+    page = data.with_name("report.html")
+    seconds, peak = measured("-m", "glassfold", "report", model, data, "--out", page)
+    print(f"report: {seconds:.0f} seconds, {peak:.2f} GB", flush=True)
 
 
 BENCHMARKS = {
     "rows": (lambda: long_table(1_000_000), training),
     "categories": (table_of_categories, training),
-    "reasons": (lambda: long_table(100_000), reasons),
-    "reviewing": (lambda: long_table(1_000_000), reviewing),
+    "report": (lambda: long_table(1_000_000), report),
 }
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import csv
 import io
 import itertools
 
+import numpy as np
 import pandas as pd
 
+from glassfold.data.coded import as_list
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.targets import Classes
-from glassfold.data.writing import as_csv
+from glassfold.data.writing import as_csv, csv_rows
 
 
 def read_back(frame, folder):
@@ -42,3 +44,30 @@ def test_a_model_that_learnt_the_apostrophe_still_finds_its_names_and_labels(tmp
     (path := tmp_path / "rows.csv").write_text("n,'=y\n1,'+ve\n2,'-ve\n")
     cells = read_table(path).column("'=y")
     assert list(Classes("'=y", ("'+ve", "'-ve")).encode(cells)) == [0, 1]
+
+
+def test_the_text_is_what_pandas_writes():
+    random = np.random.default_rng(0)
+    edges = [0, -0.0, 1, 1e-4, 1e-5, 1e9, 1e15, 1e16, 1e22, 123456.5, np.nan, np.inf, -np.inf]
+    numbers = np.append(edges, random.normal(size=3000) * 10.0 ** random.integers(-12, 18, 3000))
+    texts = np.array(["a", 'b"', "c,d", "e\nf", "", None, "é", 1, 1.0, True, "-5"], object)
+    frame = pd.DataFrame({"x": numbers, "n": range(3013), "t,": np.resize(texts, 3013)})
+    frame = frame.assign(
+        big=frame.x > 0,
+        some=frame.n.astype("Int64").where(frame.x > 0),
+        day=pd.to_datetime(frame.n.where(frame.x > 0), unit="D"),
+    )
+    for table in (frame, frame[["x"]], frame[:0]):
+        assert as_csv(table) == table.to_csv(index=False, lineterminator="\n")
+
+
+def test_a_float32_is_written_and_listed_as_its_shortest_decimal():
+    singles = np.random.default_rng(0).integers(2**32, size=20_000, dtype=np.uint32).view("f4")
+    singles = singles[np.isfinite(singles)]
+    expected = singles.astype(str).astype(float).tolist()
+    assert as_list(singles) == expected and as_list(singles[:9]) == expected[:9]
+    assert csv_rows([singles]).decode().split() == [*map(repr, expected)]
+
+
+def test_text_that_is_not_unicode_is_written_escaped():
+    assert csv_rows([["caf\udce9.png"], [1]]) == b"caf\\udce9.png,1\n"

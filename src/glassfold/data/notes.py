@@ -136,20 +136,29 @@ def silence() -> Iterator[None]:
         _tallies.reset(token)
 
 
-@contextlib.contextmanager
-def postponing_notes() -> Iterator[Callable[[], None]]:
-    """Make no note or tally in this block, and yield a function that makes them all afterwards."""
-    tallies: _Tallies = {}
+class Postponed(NamedTuple):
+    """Notes and tallies that are yet to be made."""
 
-    def make_notes() -> None:
-        for each in notes:
+    notes: list[Note]
+    tallies: _Tallies
+
+    def make(self) -> None:
+        for each in self.notes:
             note(*each)
-        for about, (count, message) in tallies.items():
+        for about, (count, message) in self.tallies.items():
             tally(about, count, message)
 
+    def __bool__(self) -> bool:
+        return bool(self.notes or self.tallies)
+
+
+@contextlib.contextmanager
+def postponing_notes() -> Iterator[Postponed]:
+    """Make no note or tally in this block, but collect them, to be made after it."""
+    tallies: _Tallies = {}
     token = _tallies.set(tallies)
     try:
         with keeping_notes() as notes, holding_notes():
-            yield make_notes
+            yield Postponed(notes, tallies)
     finally:
         _tallies.reset(token)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from glassfold.data.notes import postponing_notes
+from glassfold.data.notes import Postponed, postponing_notes
 from glassfold.progress import showing_progress
 
 T = TypeVar("T")
@@ -45,17 +45,17 @@ def _until_failure(items: Iterable[T], failure: list[Exception]) -> Iterator[T]:
 
 
 def _in_pool(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
-    def work(item: T) -> tuple[R, Callable[[], None]]:
-        with postponing_notes() as make_notes, showing_progress(False):
-            return function(item), make_notes
+    def work(item: T) -> tuple[R, Postponed]:
+        with postponing_notes() as notes, showing_progress(False):
+            return function(item), notes
 
     def oldest() -> R:
-        result, make_notes = pending.popleft().result()
-        make_notes()
+        result, notes = pending.popleft().result()
+        notes.make()
         return result
 
     threads = min(_count_cores(), _MOST_THREADS)
-    pending: deque[Future[tuple[R, Callable[[], None]]]] = deque()
+    pending: deque[Future[tuple[R, Postponed]]] = deque()
     pool = ThreadPoolExecutor(threads, "glassfold")  # a lasting one would not survive a fork
     try:
         for item in items:

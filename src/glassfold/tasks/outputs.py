@@ -91,9 +91,9 @@ def decisions(target: Classes, logits: Numeric) -> Ints:
 
     It rounds exactly as the network from `apply_threshold` does, since proofs are about that one.
     """
-    if target.threshold is None:
-        return np.argmax(logits, axis=1)
     logits = np.asarray(logits)
+    if target.threshold is None:
+        return logits.argmax(axis=1)
     return np.argmax(logits + threshold_offsets(target).astype(logits.dtype)[None], axis=1)
 
 
@@ -163,7 +163,10 @@ def check_finite(outputs: Numeric, first_row: int = 1) -> Floats:
 
 
 def probabilities(logits: Numeric) -> Floats:
-    logits = check_finite(logits)
+    return _softmax(check_finite(logits))
+
+
+def _softmax(logits: Floats) -> Floats:
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
 
@@ -183,14 +186,15 @@ def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
 
 
 def predictions(
-    target: Target, outputs: Numeric, names: Mapping[str, Any] | None = None
+    target: Target, outputs: Numeric, names: Mapping[str, Any] | None = None, first_row: int = 1
 ) -> Predictions:
     """Turn a network's outputs into `Predictions`. `names` has any columns that identify rows."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
+    ys = check_finite(outputs, first_row)
     if not isinstance(target, Classes):
-        return Predictions(as_printed(np.asarray(outputs)[:, 0], target.origin), details, names)
-    chances, labels = probabilities(outputs).astype(np.float32), target.values()
+        return Predictions(as_printed(ys[:, 0], target.origin), details, names)
+    chances, labels = _softmax(ys).astype(np.float32), target.values()
     details |= {"classes": labels, "probabilities": chances}
     columns = {f"p({label})": chances[:, i] for i, label in enumerate(target.labels)}
     if target.threshold is not None:

@@ -57,10 +57,10 @@ def _in_arrow(cells: np.ndarray) -> pa.Array | None:
 def _each_text(column: pd.Series) -> np.ndarray:
     held = column.to_numpy(object)
     cells = zip(held, pd.isna(held), strict=True)
-    return np.array(["" if gone else _text(x) for x, gone in cells], object)
+    return np.array(["" if gone else cell_text(x) for x, gone in cells], object)
 
 
-def _text(cell: object) -> str:
+def cell_text(cell: object) -> str:
     if isinstance(cell, float | np.floating | decimal.Decimal):
         return NumberText(cell)
     return (

@@ -24,7 +24,7 @@ DAY = 86_400  # seconds
 MIN_TYPED_SHARE = (
     0.8  # the share of cells that must be numbers, or dates, for the column to have that type
 )
-_LARGEST = 1e30  # leaves room to standardise in float32
+LARGEST = 1e30  # leaves room to standardise in float32
 OUTLIER_FACTOR = 20  # an outlier lies this many times further from the middle than any usual value
 
 # A column's numbers, and its tokens: arrays with an entry for each row.
@@ -55,7 +55,7 @@ class Extent(NamedTuple):
 
     def including(self, values: Floats) -> "Extent":
         """Return this range of allowed values, widened to include `values`."""
-        present = values[np.abs(values) <= _LARGEST]
+        present = values[np.abs(values) <= LARGEST]
         return Extent(
             float(present.min(initial=self.low)),
             float(present.max(initial=self.high)),
@@ -78,11 +78,11 @@ def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) 
     """Parse a column as numbers, with NaN where missing, and warn of unreadable or odd cells."""
     numbers, votes = cells.numbers(trained, whole), cells.votes()
     _note_unreadable(cells, np.isnan(numbers), "number")
-    if np.any(np.abs(numbers) > _LARGEST):
-        example = cells.example(np.abs(numbers) > _LARGEST)
+    if np.any(np.abs(numbers) > LARGEST):
+        example = cells.example(np.abs(numbers) > LARGEST)
         raise GlassfoldError(
             f"Column {cells.name!r} of {cells.source} has a number that is too large: {example}. "
-            f"The limit is {_LARGEST:g}, so correct it or change the units."
+            f"The limit is {LARGEST:g}, so correct it or change the units."
         )
     mark = cells.mark() or (COMMA if votes.comma.sum() > votes.point.sum() else POINT)
     if votes.for_(OTHER[mark]).any() and np.any(votes.for_(mark) | votes.either):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.core.values import Value
 from glassfold.data.coded import Coded, Dicts, Lists, Marked, Results
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.outputs import as_printed
@@ -18,24 +17,30 @@ from glassfold.tasks.table.layout import Entries
 def extended(
     predictions: Predictions, details: dict[str, Any], columns: dict[str, Any]
 ) -> Predictions:
-    return replace(
-        predictions,
-        _details={**predictions._details, **details},
-        _after={**predictions._after, **columns},
+    old = predictions  # `replace` would take a twentieth of one record's time
+    return Predictions(
+        old._values,
+        {**old._details, **details},
+        old._before,
+        {**old._after, **columns},
+        old._index,
+        old._fans,
+        old._undecided,
     )
 
 
 def with_intervals(
     predictions: Predictions,
     intervals: ConformalIntervals,
-    xs: Value,
+    entries: Entries,
     ys: Floats,
     origin: float,
     coverage: float | None,
 ) -> Predictions:
     coverage = intervals.usual_coverage if coverage is None else float(coverage)
     lower, upper = (
-        as_printed(end, origin) for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
+        as_printed(end, origin)
+        for end in intervals.around(entries, ys[:, 0].astype(float), coverage)
     )
     ends = {"lower": lower, "upper": upper}
     return extended(predictions, ends | {"coverage": coverage}, ends)

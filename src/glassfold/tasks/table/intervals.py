@@ -12,7 +12,7 @@ from typing import final
 import numpy as np
 
 from glassfold.core.primitives.forest import Forest
-from glassfold.core.semantics.running import run_many
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.values import Fixed
 from glassfold.data.anonymity import round_up
 from glassfold.errors import GlassfoldError, counted
@@ -100,7 +100,7 @@ class ConformalIntervals:
             )
         margins = self.scores.array[max(rank, 1) - 1]
         if self.log_size is not None:
-            logs = np.asarray(run_many(self.log_size, _features(entries, guesses), 4096))
+            logs = direct_runner(self.log_size)(_features(entries, guesses))
             margins = margins * np.exp(logs[:, 0])
         lowest = -np.inf if self.floor is None else np.minimum(self.floor, guesses)
         return np.maximum(guesses - margins, lowest), guesses + margins

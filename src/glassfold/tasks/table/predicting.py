@@ -2,30 +2,33 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from glassfold.core.precision import Float
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
-from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
-from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.tables import Table, read_parts
-from glassfold.data.schema.columns import CategoryColumn, Column
+from glassfold.data.readers.records import Records
+from glassfold.data.readers.sources import is_path
+from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema.targets import Quantity
+from glassfold.data.streaming import map_in_threads
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Bools
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Annotations
-from glassfold.tasks.predictions import Predictions, withhold
-from glassfold.tasks.subject import take_rows
+from glassfold.tasks.predictions import Predictions, concatenate_predictions, withhold
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals
-from glassfold.tasks.table.explainable import Explainable
+from glassfold.tasks.table.explainable import Explainable, cache_per_model
+from glassfold.tasks.table.inputs import Inputs, read_inputs
 from glassfold.tasks.table.intervals import ConformalIntervals
+from glassfold.tasks.table.layout import Entries
+from glassfold.tasks.table.record_inputs import RecordReader
+
+if TYPE_CHECKING:
+    from glassfold.tasks.table.reason_codes import ReasonCodes
 
 
 class Predicts(Explainable, Protocol):
@@ -38,6 +41,7 @@ class Predicts(Explainable, Protocol):
 def predict_table(
     task: Predicts, net: Network, data: Data, asked: Annotations
 ) -> Iterator[Predictions]:
+    """Yield the predictions for each part of a file, or for the whole of any other table."""
     _check_coverage(task, asked.coverage)
     codes = None
     if asked.reasons is not None:
@@ -48,40 +52,63 @@ def predict_table(
         raise GlassfoldError(
             "--wording puts reasons into words, so say how many to give, as with --reasons 4."
         )
-    layout, dtype = task.layout, precision_of(net)
-    for table in read_parts(data):
-        cells = list(layout.cells(table))
-        is_withheld = np.zeros(len(table), bool)
-        if not asked.strict:
-            xs = layout.encode_cells(cells, len(table), dtype)
-        flags = {
-            c.name: _is_flagged(c, each) for c, each in zip(layout.columns, cells, strict=True)
-        }
-        if asked.strict:
-            is_withheld = np.any([*flags.values()], axis=0)
-            xs = _encode_unflagged(task, table, is_withheld, dtype)
-        ys = outputs.check_finite(direct_runner(net)(xs), first_row=table.index[0])
-        predictions = outputs.predictions(task.target, ys.astype(dtype))
+    predictor = _Predictor(task, net, asked, codes)
+    if records := Records.of(data):
+        yield predictor.for_records(records)
+    elif is_path(data):
+        yield from map_in_threads(predictor.for_part, read_parts(data))
+    else:
+        yield predictor.for_whole(read_table(data))
+
+
+@cache_per_model
+def _record_reader(task: Explainable, net: Network) -> RecordReader:
+    """It remembers users' cells, so it is kept where no pickle of the model takes it."""
+    return RecordReader(task.layout, task.roles, precision_of(net))
+
+
+class _Predictor(NamedTuple):
+    task: Predicts
+    net: Network
+    asked: Annotations
+    codes: "ReasonCodes | None"
+
+    def for_records(self, records: Records) -> Predictions:
+        reader = _record_reader(self.task, self.net)
+        inputs = reader.read(records, self.asked.strict)
+        return with_ids(self._answer(inputs), reader.ids(records))
+
+    def for_part(self, table: Table) -> Predictions:
+        return with_ids(self._answer(self._read(table)), self.task.roles.ids(table))
+
+    def for_whole(self, table: Table) -> Predictions:
+        parts = map_in_threads(self._answer, self._read(table).parts())
+        return with_ids(concatenate_predictions(parts, table), self.task.roles.ids(table))
+
+    def _read(self, table: Table) -> Inputs:
+        is_withheld = np.zeros(len(table), bool) if self.asked.strict else None
+        return read_inputs(self.task.layout, table, precision_of(self.net), is_withheld)
+
+    def _answer(self, inputs: Inputs) -> Predictions:
+        task, asked, points = self.task, self.asked, inputs.points
+        is_withheld = inputs.is_flagged.any(1) if asked.strict else np.zeros(len(points), bool)
+        if undecided := asked.strict and int(is_withheld.sum()):
+            points[is_withheld] = task.layout.flat(task.background())[0]
+        ys = direct_runner(self.net).graph.predict(points)
+        predictions = outputs.predictions(task.target, ys, first_row=inputs.first_row)
         if task.intervals is not None:
+            entries = Entries(*np.hsplit(points, [len(task.layout.numeric)]))
             predictions = with_intervals(
-                predictions, task.intervals, xs, ys, task.target.origin, asked.coverage
+                predictions, task.intervals, entries, ys, task.target.origin, asked.coverage
             )
-        if is_withheld.any():
+        if undecided:
             predictions = withhold(predictions, is_withheld)
-            tally("undecided", int(is_withheld.sum()), _describe_undecided)
-        if codes:
-            predictions = codes.add_to(
-                predictions,
-                xs,
-                ys,
-                is_withheld,
-                lambda place, rows, cells=cells: cells[place].at(rows).texts(),
-                np.column_stack([*map(_is_missing, layout.columns, cells)]),
+            tally("undecided", undecided, _describe_undecided)
+        if self.codes:
+            predictions = self.codes.add_to(
+                predictions, points, ys, is_withheld, inputs.texts, inputs.is_missing
             )
-        yield with_ids(
-            with_flags(predictions, layout.names, np.column_stack([*flags.values()])),
-            task.roles.ids(table),
-        )
+        return with_flags(predictions, task.layout.names, inputs.is_flagged)
 
 
 def _check_coverage(task: Predicts, coverage: float | None) -> None:
@@ -98,25 +125,6 @@ def _check_coverage(task: Predicts, coverage: float | None) -> None:
         raise GlassfoldError(
             f"The coverage must be a share between 0 and 1, such as 0.9, but it is {coverage!r}."
         )
-
-
-def _is_missing(column: Column, cells: Cells) -> Bools:
-    return cells.keys() == "" if isinstance(column, CategoryColumn) else column.unrecognised(cells)
-
-
-def _is_flagged(column: Column, cells: Cells) -> Bools:
-    """Tell which cells are blank, unreadable, unknown or outside the model's domain."""
-    is_odd = column.unrecognised(cells)
-    return is_odd if isinstance(column, CategoryColumn) else is_odd | column.outside_domain(cells)
-
-
-def _encode_unflagged(task: Predicts, table: Table, is_flagged: Bools, dtype: Float) -> Value:
-    """Encode the table with a stand-in for each flagged row, whose cells then can stop nothing."""
-    xs = task.layout.cast(take_rows(task.background(), np.zeros(len(table), int)), dtype)
-    if len(kept := np.flatnonzero(~is_flagged)):
-        for part, encoded in zip(xs, task.layout.encode(table.rows(kept), dtype), strict=True):
-            part[kept] = encoded
-    return xs
 
 
 def _describe_undecided(count: int) -> str:

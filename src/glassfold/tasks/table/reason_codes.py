@@ -9,7 +9,6 @@ import numpy as np
 
 from glassfold.core.precision import SINGLE
 from glassfold.core.term import Network
-from glassfold.core.values import Value
 from glassfold.data.coded import Coded
 from glassfold.data.notes import tally
 from glassfold.data.readers.toml import Entries
@@ -71,14 +70,14 @@ class ReasonCodes:
     def add_to(
         self,
         predictions: Predictions,
-        xs: Value,
+        points: Floats,
         ys: Floats,
         is_withheld: Bools,
         texts: Callable[[int, Ints], np.ndarray],
         is_missing: Bools,
     ) -> Predictions:
         """`texts` gives a column's cells in some rows, and `is_missing` is rows × columns."""
-        target, points, names = self.task.target, self.task.layout.flat(xs), self.candidates.names
+        target, names = self.task.target, self.candidates.names
         is_class = isinstance(target, Classes)
         decided = decisions(target, ys) if is_class else np.zeros(len(ys), int)
         is_against = is_class and target.favourable is not None
