@@ -11,6 +11,7 @@ SOUNDNESS := tests/verification/test_soundness.py
 SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py \
 	cli/test_cli.py training/test_scaling.py layers/test_transformer.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) \
+	$(addprefix serve/test_, page.py service.py) \
 	$(addprefix model/test_, importing.py models.py) \
 	$(addprefix review/test_, claims.py cleaning.py drift_and_compare.py explaining_claims.py \
 		explaining_trees.py findings.py gates.py guarantees.py privacy.py proofs.py \

@@ -13,13 +13,15 @@ from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import print_output
 from glassfold.cli.repairing import repair
 from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
+from glassfold.cli.serving import replay, serve
 from glassfold.cli.using import export, predict, show
 from glassfold.errors import GlassfoldError
 
 _REVIEWING = evaluate, explain, verify, report, drift, compare
+_USING = show, export, serve, replay, clean
 _COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
-    for command in (demo, train, import_, repair, predict, *_REVIEWING, show, export, clean)
+    for command in (demo, train, import_, repair, predict, *_REVIEWING, *_USING)
 }
 
 

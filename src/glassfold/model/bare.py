@@ -18,4 +18,4 @@ def bare_model(net: Network) -> Model:
 def open_model(path: PathLike) -> Model:
     """Open a model file, a network from `gf.save`, or an ONNX file, which may be gzipped."""
     loaded = from_onnx_as_it_fits(path) if is_onnx(path) else load_model_or_network(path)
-    return loaded if isinstance(loaded, Model) else bare_model(loaded)
+    return loaded if isinstance(loaded, Model) else bare_model(loaded)._read_from(path)

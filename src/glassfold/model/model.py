@@ -66,6 +66,8 @@ if TYPE_CHECKING:
     from glassfold.review.validation.dossier import Report
     from glassfold.review.validation.drift import Drift
     from glassfold.review.validation.profile import Profile
+    from glassfold.serve.replaying import Replay
+    from glassfold.serve.service import Service
 
 _BASELINE = "baseline."
 
@@ -210,6 +212,77 @@ class Model:
         with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
             for each in self._task.warm_up_inputs(data):
                 self.predict(each, **options)
+
+    def serve(
+        self,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        strict: bool = False,
+        log: PathLike | None = None,
+        timeout: float = 30,
+        workers: int = 1,
+        name: str | None = None,
+        allow_host: Names = None,
+        wait: bool = True,
+    ) -> Service:
+        """Answer requests over HTTP, until Ctrl-C or SIGTERM. This needs the extra `serve`.
+
+        Args:
+            host: The address to listen on. By default only this machine can reach the service.
+            port: The port. With 0 a free one is chosen.
+            strict: For a table, whether to leave every flagged row undecided.
+            log: A .jsonl file, to which each decision is added before it is sent, for `replay`.
+            timeout: The seconds that the model may spend on one request.
+            workers: How many processes to start for each kind of request: small predictions,
+                large ones, and counterfactuals.
+            name: The model's name in the Open Inference Protocol's routes. By default it is that
+                of its file, or "model".
+            allow_host: Names by which clients may call the service, beside localhost.
+            wait: If False, return once the service is ready, and leave it running.
+
+        Returns:
+            The service, with its `url`. `stop()` or the end of a `with` block stops it.
+
+        Example:
+            >>> import pandas as pd, urllib.request
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=30)
+            >>> body, headers = b'{"rows": [{"kg": 14}]}', {"Content-Type": "application/json"}
+            >>> with model.serve(port=0, log="pets.jsonl", wait=False) as service:
+            ...     request = urllib.request.Request(f"{service.url}/predict", body, headers)
+            ...     urllib.request.urlopen(request).read()
+            b'{"predictions":["dog"],...
+            >>> model.replay("pets.jsonl").same
+            True
+        """
+        for package in "uvicorn", "starlette", "pydantic":
+            require_extra(package, "serve")
+        from glassfold.serve.service import Service, settings_of
+
+        file = self._file[0] if self._file else None
+        settings = settings_of(name, file, self._file_checksum(), strict, timeout, log)
+        service = Service(self, settings, (host, port), names_in(allow_host), log, workers)
+        if wait:
+            service.wait()
+        return service
+
+    def replay(self, log: PathLike, *, within: float = 0.0) -> Replay:
+        """Put the requests in a log of `serve` to this model, and find which answers differ.
+
+        Args:
+            log: The log, which may be gzipped. Another model may have written it.
+            within: By how much a number may differ, and still count as the same.
+
+        Returns:
+            A result that prints as a summary. `same` says whether every answer was, `counts` has
+            how many differences there are under each key, and `differences` lists them. It also
+            has the requests that this model `refused`, and the lines that are `damaged`.
+        """
+        require_extra("pydantic", "serve")
+        from glassfold.serve.replaying import replay
+
+        return replay(self, self._file_checksum(), log, within)
 
     def evaluate(self, data: Data, *, training_data: Data | None = None) -> Evaluation:
         """Score the network and its baselines on labelled data.
@@ -735,6 +808,11 @@ class Model:
             again = read if getattr(read, "has_header", False) else other._task.read(data)
             return comparing.compare(both, data, [read, again], within)
 
+    def _read_from(self, path: PathLike) -> Model:
+        """Remember the file that a model was just read from, and return the model."""
+        object.__setattr__(self, "_file", (Path(path).absolute(), _stamp(Path(path))))
+        return self
+
     def _file_checksum(self) -> str:
         """Return the SHA-256 of the model's file, or if it has none, of what `save` would write."""
         if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
@@ -1020,7 +1098,6 @@ def load_model_or_network(path: PathLike) -> Model | Network:
         kinds = tuple(zip(notes, described.get("note_kinds", ()), strict=False))
         model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for, kinds)
         model = replace(model, _policy=Policy.from_json(described.get("policy"), contents.networks))
-        object.__setattr__(model, "_file", (Path(path).absolute(), _stamp(Path(path))))
-        return model
+        return model._read_from(path)
 
     return model_file.read(path, interpret)

@@ -93,7 +93,7 @@ class BareTask(Perturbable):
         return around_numbers(radius)
 
     def _read_inputs(self, data: Any) -> tuple[Any, list[str] | None]:
-        """Read a file of inputs, and return them in the network's shape, with any column names."""
+        """Return a file's or an array's inputs in the network's shape, with any column names."""
         dom = self.dom
         item = dom.item if isinstance(dom, Seq) else dom
         if not isinstance(item, Array | Token):
@@ -101,7 +101,9 @@ class BareTask(Perturbable):
                 f"This network takes {dom}, which cannot be read from a file of one array. Load "
                 "the network in Python and call it on such a value."
             )
-        (array, names), shape = read_array(data), item.shape if isinstance(item, Array) else ()
+        source = "The array" if isinstance(data, np.ndarray) else data
+        array, names = (data, None) if isinstance(data, np.ndarray) else read_array(data)
+        shape = item.shape if isinstance(item, Array) else ()
         rank = len(shape) + isinstance(dom, Seq)
         if names is None and array.ndim == rank and array.shape[rank - len(shape) :] == shape:
             return array[None], None  # one example
@@ -111,7 +113,7 @@ class BareTask(Perturbable):
             array.ndim != rank + 1 or array.shape[array.ndim - len(shape) :] != shape
         ):
             raise GlassfoldError(
-                f"{data} has the shape {array.shape}, but this network takes {dom}. Give the "
+                f"{source} has the shape {array.shape}, but this network takes {dom}. Give the "
                 "examples along the first axis, or each example's numbers in one row."
             )
         return array.reshape(len(array), *[-1] * isinstance(dom, Seq), *shape), names

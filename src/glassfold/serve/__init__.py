@@ -1,0 +1,1 @@
+"""A model behind HTTP. One process speaks HTTP, and worker processes run the model."""
