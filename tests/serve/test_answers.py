@@ -50,7 +50,7 @@ def assert_answers_as(answers, request, expected):
 @pytest.mark.parametrize(
     "name, options",
     [
-        ("table-limits", {"reasons": 2}),
+        ("table-agreement", {"reasons": 2}),
         ("table-regression", {"coverage": 0.5}),
         ("table-threshold", {}),
         ("table-columns", {"strict": True}),
@@ -73,7 +73,8 @@ def test_a_forecast_takes_its_future_inline():
 
 
 @pytest.mark.parametrize(
-    "name, key, options", [("tree-lstm", "tree", {}), ("translation-word-char", "source", {"best": 2})]
+    "name, key, options",
+    [("tree-lstm", "tree", {}), ("translation-word-char", "source", {"best": 2})],
 )
 def test_lines_are_sent_alone_or_under_their_name(name, key, options):
     lines = (STORED / f"{name}.txt").read_text("utf-8").splitlines()[:2]
@@ -93,7 +94,12 @@ def test_a_picture_is_sent_in_base_64_or_as_pixels():
     expected = predicted(answers, [file])
     del expected["files"]
     encoded, pixels = base64.b64encode(file.read_bytes()).decode(), np.array(Image.open(file))
-    for row in encoded, f"data:image/png;base64,{encoded}", pixels.tolist(), (pixels / 255).tolist():
+    for row in (
+        encoded,
+        f"data:image/png;base64,{encoded}",
+        pixels.tolist(),
+        (pixels / 255).tolist(),
+    ):
         assert_answers_as(answers, {"rows": [row]}, expected)
     for row in [[-1]], [[0.5, 2]], [[1], [1, 2]], [["a"]], encoded[:80], "":
         assert ask(answers, {"rows": [row]})[0] == 422
@@ -131,6 +137,7 @@ def test_no_text_of_a_request_is_taken_as_a_path(tmp_path):
 
 def test_wording_is_inline_and_odd_cells_get_flags_and_notes():
     wording = [{"columns": ["age", "spend", "colour"], "text": "All of it", "code": "A"}]
+    wording = [wording[0] | {"decision": decision} for decision in ("left", "stayed")]
     request = {"id": "r1", "rows": [ROW | {"colour": "pink"}], "reasons": 1, "wording": wording}
     _, answer = ask(served(), request)
     assert answer["id"] == "r1" and answer["reasons"][0][0]["code"] == "A"
@@ -180,7 +187,9 @@ def test_a_strict_service_cannot_be_talked_out_of_it():
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_request_is_told_its_fault(body, status, words):
-    reply = served().reply("/predict", body if isinstance(body, bytes) else json.dumps(body).encode())
+    reply = served().reply(
+        "/predict", body if isinstance(body, bytes) else json.dumps(body).encode()
+    )
     assert reply.status == status and not reply.log_line
     assert words in json.loads(reply.body)["error"]
 
@@ -244,7 +253,10 @@ def test_the_inference_protocol_gives_the_same_answer_as_tensors():
     assert [*map(json.loads, outputs["reasons"]["data"])] == expected["reasons"]
     for promised in served().metadata["outputs"]:
         given = outputs[promised["name"]]
-        assert (given["datatype"], given["shape"][1:]) == (promised["datatype"], promised["shape"][1:])
+        assert (given["datatype"], given["shape"][1:]) == (
+            promised["datatype"],
+            promised["shape"][1:],
+        )
         assert len(given["data"]) == np.prod(given["shape"])
 
     cells = [[str(row[name]) for name in ROW] for row in rows]

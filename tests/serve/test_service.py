@@ -181,7 +181,8 @@ def test_work_that_never_ends_is_stopped_and_blocks_no_prediction(url, monkeypat
         worker.suspend()
     with ThreadPoolExecutor(4) as threads:
         batch = threads.submit(call, url, "/predict", MANY)
-        questions = [threads.submit(call, url, "/counterfactual", ONE) for _ in range(3)]
+        asked = ONE | {"timeout": 0.1}
+        questions = [threads.submit(call, url, "/counterfactual", asked) for _ in range(3)]
         while not any(question.done() for question in questions):
             time.sleep(0.01)
         assert (call(url, "/predict", ONE)[0], call(url, "/health")[0]) == (200, 200)
@@ -221,12 +222,7 @@ def test_bad_options_are_refused_before_anything_starts(url, tmp_path):
 )
 def test_the_command_finishes_its_requests_when_it_is_told_to_stop(name, sent):
     command = [sys.executable, "-m", "glassfold", "serve", STORED / f"{name}.gf", "--port", "0"]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = process.stderr.readline().split()[3]
             children = psutil.Process(process.pid).children()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from glassfold.data.schema.targets import Quantity
 from glassfold.serve import inference
 from glassfold.serve.answers import Answers
 from glassfold.serve.forms import Form
@@ -108,6 +109,9 @@ def openapi(answers: Answers) -> dict[str, Any]:
     if "/counterfactual" in answers.routes:
         summary = "Find the nearest row that gets another prediction."
         asked = _request(answers, "/counterfactual")
+        if example and isinstance(task.target, Quantity):
+            above = answers.sample["predictions"][0] + task.target.scale / 2
+            example |= {"to": [float(f"{above:.6g}"), None]}
         paths["/counterfactual"] = _post(summary, asked, example, _object(_COUNTERFACTUAL))
     if "/what-if" in answers.routes:
         summary = "Predict for one row, and say which proofs cover it."
