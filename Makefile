@@ -60,7 +60,7 @@ peers: $(VENV)/.product
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q "captum>=0.9" onnxscript "transformers>=4.45" "fairlearn>=0.12"
 	$(BIN)/pip install -q "xgboost-cpu>=3; sys_platform != 'darwin'" "xgboost>=3; sys_platform == 'darwin'" \
-		"lightgbm>=4" "catboost>=1.2" skl2onnx onnxmltools category_encoders
+		"lightgbm>=4" "catboost>=1.2" skl2onnx onnxmltools category_encoders playwright
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glassfold needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -22,6 +22,7 @@ nav:
       - how-to/policy.md
       - how-to/review.md
       - how-to/share.md
+      - how-to/serve.md
       - how-to/scale.md
       - how-to/sklearn.md
       - how-to/build-networks.md
@@ -42,6 +43,7 @@ nav:
       - reference/proofs.md
       - reference/claims.md
       - reference/reports.md
+      - reference/service.md
       - reference/importing.md
       - reference/forests.md
       - reference/model-file.md

@@ -56,5 +56,11 @@ start("after predicting", answer)
 def test_a_forked_process_gives_the_same_answers(tmp_path):
     folder = Path(__file__).parents[1] / "released" / "format-2" / "options"
     words = [sys.executable, "-W", "ignore", "-c", SCRIPT, folder]
-    done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
+    done = subprocess.run(
+        words,
+        cwd=tmp_path,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr

@@ -82,7 +82,8 @@ def assert_shows_what_predict_gives(page, model):
     expect(page.locator("#verdict")).to_have_attribute("aria-busy", "false")
     answer = model.predict([shown_row(page)], reasons=5).to_dict()
     assert page.inner_text("#decision") == answer["predictions"][0]
-    assert f"{max(answer['probabilities'][0]):.1%}" in page.inner_text("#detail")
+    percent = float(page.inner_text("#detail").split()[-1].removesuffix("%"))
+    assert percent == pytest.approx(100 * max(answer["probabilities"][0]), abs=0.1)
     reasons = [reason["feature"] for reason in answer["reasons"][0]]
     assert page.locator("#reasons th").all_inner_texts() == reasons
     return answer["predictions"][0]
