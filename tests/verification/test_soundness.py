@@ -17,6 +17,8 @@ from hypothesis import given, note, settings
 import glassfold as gf
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
+from glassfold.core.semantics.direct import direct_runner
+from glassfold.core.types import has_fixed_size
 from glassfold.flat_graph import builder as building
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
@@ -47,6 +49,8 @@ def runs(net, xs, dtype):
     few = [example(xs, row) for row in range(4)]
     yield "a call", [net(x) for x in few]
     yield "batch", (ys := net.batch(xs))
+    if has_fixed_size((net.dom, net.cod)) and net.weight_count:  # as a table's network is run
+        yield "the flat graph", direct_runner(net)(jax.tree.map(np.asarray, xs))
     with jax.enable_x64(dtype == np.float64):
         yield "vmap", jax.vmap(net)(xs)
         if next(TURNS):  # these two take the weights as constants, so each term is compiled anew
