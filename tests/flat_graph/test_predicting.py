@@ -14,6 +14,7 @@ from terms import seeds
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import glassfold as gf
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.flat_graph import products
 from glassfold.flat_graph.binning import Binning
@@ -26,6 +27,7 @@ from glassfold.flat_graph.products import TiledProduct
 from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.flat_graph.tabulating import FindPieces
 from glassfold.formats.graph_file import open_graph
+from glassfold.formats.onnx.importing.masks import apply_gate
 
 RELEASED = Path(__file__).parents[1] / "released"
 TABLES = sorted(RELEASED.glob("format-3/**/table*.gf"))
@@ -153,6 +155,13 @@ def test_no_number_of_rows_sends_a_table_model_to_the_compiler(monkeypatch):
     for path in TABLES:
         with notes():
             assert len(gf.Model.load(path).predict(path.with_suffix(".csv")))
+
+
+def test_a_branch_that_is_not_taken_may_be_nan():
+    """As an imported `Where(x > 0, log x, 0)` is."""
+    net = gf.graph(lambda x: apply_gate(x[:1], gf.activation("log")(x[1:]))).init(gf.Array(2))
+    ys = direct_runner(net)(np.float32([[0, -1], [1, 1], [1, -1]]))
+    np.testing.assert_array_equal(ys[:, 0], [0, 0, np.nan])
 
 
 def test_copies_of_embeddings_and_trees_are_run_once():

@@ -35,6 +35,7 @@ from glassfold.flat_graph.operations import (
     AffineOp,
     ConstantOp,
     GatherOp,
+    ImputeOp,
     MaxOp,
     Operation,
     ProductOp,
@@ -136,6 +137,11 @@ class GraphBuilder(NodeList[Operation]):
     def activate(self, x: Ints, function: str) -> Ints:
         return self._entrywise(
             lambda x: self._add(ActivationOp((self._operand(x),), x.size, FUNCTIONS[function])), x
+        )
+
+    def impute(self, x: Ints, fill: Floats) -> Ints:
+        return self._entrywise(
+            lambda x, fill: self._add(ImputeOp((self._operand(x),), x.size, fill)), x, fill
         )
 
     def multiply(self, gate: Ints, signal: Ints) -> Ints:

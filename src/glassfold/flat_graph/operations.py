@@ -167,6 +167,24 @@ class GatherOp(Operation):
         return Box(self.evaluate([x.lower for x in xs]), self.evaluate([x.upper for x in xs]))
 
 
+@final
+@dataclass(frozen=True, eq=False)
+class ImputeOp(Operation):
+    """A node that puts `fill` in place of each NaN. A graph that is only bounded has none, since no
+    bound is claimed where a NaN may arise."""
+
+    fill: Floats
+
+    def evaluate(self, xs: Sequence[Floats]) -> Floats:
+        return np.where(np.isnan(xs[0]), self.fill.astype(xs[0].dtype), xs[0])
+
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
+        yield self.sources[0], None, np.where(np.isnan(xs[0]), 0, a)
+
+    def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
+        return xs[0]
+
+
 class AffineMaps(NamedTuple):
     exact: LinearMap  # in float64
     absolute: LinearMap  # with the magnitude of each weight

@@ -72,10 +72,13 @@ class Lowering:
     """Translates networks into the operations of a flat graph.
 
     It calls `check` before each primitive, so that the caller can stop it by raising an error.
+    A graph that is only to be bounded needs no node that `imputes`.
     """
 
-    def __init__(self, builder: GraphBuilder, check: Callable[[], None] = lambda: None) -> None:
-        self.builder, self.check = builder, check
+    def __init__(
+        self, builder: GraphBuilder, check: Callable[[], None] = lambda: None, imputes: bool = False
+    ) -> None:
+        self.builder, self.check, self.imputes = builder, check, imputes
 
     def walk(self, node: Node, x: Value, rows: int = 1, path: Path = ()) -> Value:
         def through(part: Node, key: Key, x: Value) -> Value:
@@ -182,7 +185,7 @@ def lower_fixed_size(net: Node, dtype: Float) -> FlatGraph:
     builder = GraphBuilder(sum(map(math.prod, shapes)), dtype)
     ids = np.split(builder.inputs, np.cumsum([*map(math.prod, shapes)]))
     parts = (part.reshape(1, *shape) for part, shape in zip(ids, shapes, strict=False))
-    y = Lowering(builder).walk(net, map_atoms(lambda _: next(parts), net.dom))
+    y = Lowering(builder, imputes=True).walk(net, map_atoms(lambda _: next(parts), net.dom))
     return builder.graph(np.hstack([part.ravel() for part in atoms(y)]))
 
 
@@ -318,7 +321,7 @@ RULES: dict[str, Callable[[Lowering, Any, Any, int], Value]] = {
         at.builder.constant(np.tile(node.sentence.array, (rows, 1)).T)
     ),
     "dropout": lambda at, node, x, _: x,
-    "impute": lambda at, node, x, _: x,
+    "impute": lambda at, node, x, _: at.builder.impute(x, node.fill.array) if at.imputes else x,
     "matmul": _matmul,
     "transpose": _transpose,
     "step": _step,
