@@ -5,7 +5,6 @@ network's outputs, and it is told for each row which of those sums to explain. I
 flattened inputs, and gives rows × players, in float64.
 """
 
-import functools
 from typing import Any, final
 
 import numpy as np
@@ -13,15 +12,13 @@ import numpy as np
 from glassfold.attribution.tree_stages import TreeStages
 from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.builder import GraphBuilder
-from glassfold.flat_graph.forests.shapley import shapley_values
-from glassfold.flat_graph.forests.shapley_tables import ShapleyTables
+from glassfold.flat_graph.forests.game import ForestGame
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.operations import GatherOp
 from glassfold.flat_graph.products import TALLEST
 from glassfold.ndarrays import Floats, Ints
 
 _ENTRIES_AT_ONCE = 2**21  # of all the graph's nodes, since a backward pass needs them all
-_NOISE = 2**-40  # of a forest's largest output: a score below this is only rounding
 
 
 @final
@@ -96,8 +93,10 @@ class TreeScorer:
         self, stages: TreeStages, background: Floats, players: int, readouts: Floats
     ) -> None:
         self.stages, self.players, self.readouts = stages, players, readouts
-        self.background = stages.features_of(background)
-        self.before = stages.link.values(stages.mean_output(self.background))
+        features = stages.features_of(background)
+        each = zip(stages.paths, stages.forests, features, strict=True)
+        self.games = [ForestGame(paths, node.forest, xs) for paths, node, xs in each]
+        self.before = stages.link.values(stages.mean_output(features))
         self.baseline_output = self.before[-1][0]
         self.slopes = (
             None if stages.is_rescaled else stages.weights(self.before, self.before, readouts)
@@ -107,22 +106,12 @@ class TreeScorer:
         self.team_sizes = np.bincount(self.teams)[self.teams, None]
 
     def __call__(self, points: Floats, explained: Ints, is_tabulated: bool = True) -> Floats:
-        """Tables take as long to make as a few thousand rows take without them."""
         stages, features = self.stages, self.stages.features_of(points)
-        of_teams, noise = np.zeros((len(stages.teams), len(points))), np.zeros(len(points))
-        for i, (xs, weights) in enumerate(
-            zip(features, self._weights(features, explained), strict=True)
-        ):
-            forest = stages.forests[i].forest
-            noise += _NOISE * abs(weights) @ forest.magnitude
-            if is_tabulated:
-                found = self._tables[i](xs, weights)
-                of_teams[: len(found)] += found
-                continue
-            given = stages.paths[i], forest.values, xs, self.background[i], weights
-            for (team,), of_rows in shapley_values(*given).items():
-                of_teams[team] += of_rows
-        of_teams[abs(of_teams) <= noise] = 0
+        of_teams = np.zeros((len(stages.teams), len(points)))
+        each = zip(self.games, features, self._weights(features, explained), strict=True)
+        for game, xs, weights in each:
+            found = game(xs, weights, is_tabulated)
+            of_teams[: len(found)] += found
         scores = np.zeros((self.players, len(points)))
         np.add.at(scores, self.members, of_teams[self.teams] / self.team_sizes)
         return scores.T
@@ -133,8 +122,3 @@ class TreeScorer:
         before = [values.repeat(len(explained), 0) for values in self.before]
         after = self.stages.link.values(self.stages.outputs(features))
         return self.stages.weights(before, after, self.readouts[explained])
-
-    @functools.cached_property
-    def _tables(self) -> list[ShapleyTables]:
-        each = zip(self.stages.paths, self.stages.forests, self.background, strict=True)
-        return [ShapleyTables(paths, node.forest.values, xs) for paths, node, xs in each]

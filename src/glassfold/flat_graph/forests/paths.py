@@ -11,7 +11,7 @@ from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Bools, Floats, Ints
 
 KEY_BITS = 16  # the tests of a block whose rows are sorted into kinds
-_DEEPEST_KEYED = 12  # a longer path leaves too few bits for its neighbours
+DEEPEST_KEYED = 12  # a longer path leaves too few bits for its neighbours
 _STEPS_AT_ONCE, _BITS_AT_ONCE = 2**19, 2**26
 
 
@@ -119,7 +119,7 @@ class Paths:
     def blocks(self, size: int, are_keyed: bool) -> Iterator[Block]:
         """Yield the leaves in blocks of `size`. If `are_keyed`, those with short paths come in
         blocks that have at most `KEY_BITS` tests instead."""
-        is_keyed = are_keyed & (self.depths[self.leaves] <= _DEEPEST_KEYED)
+        is_keyed = are_keyed & (self.depths[self.leaves] <= DEEPEST_KEYED)
         most = max(1, _STEPS_AT_ONCE // max(1, len(self.trees.levels)))
         for keyed in (True, False):
             leaves = self.leaves[is_keyed == keyed]

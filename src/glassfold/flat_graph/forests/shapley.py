@@ -76,13 +76,28 @@ def shapley_values(
     return {divmod(key, base)[-order:]: total * scale for key, total in totals.items()}
 
 
+def by_player(
+    paths: Paths,
+    values: Floats,
+    xs: Floats,
+    background: Floats,
+    weights: Floats,
+    *,
+    is_paired: bool = False,
+) -> Floats:
+    """Return the `shapley_values` of single players, as players × rows."""
+    scores = np.zeros((paths.owners.max() + 1, len(xs)))
+    found = shapley_values(paths, values, xs, background, weights, is_paired=is_paired)
+    for (player,), of_rows in found.items():
+        scores[player] = of_rows
+    return scores
+
+
 def multipliers(trees: Trees, values: Floats, b: Floats, x: Floats, a: Floats) -> Floats:
     """Return DeepLIFT's multipliers of each row's `a · outputs`: a feature's Shapley value against
     the row's baseline in `b`, over its change (Chen, Lundberg and Lee, 2022)."""
-    scores, run = np.zeros(x.shape), change(b, x)
-    found = shapley_values(Paths(trees, np.arange(x.shape[1])), values, x, b, a, is_paired=True)
-    for (feature,), of_rows in found.items():
-        scores[:, feature] = of_rows
+    paths, run = Paths(trees, np.arange(x.shape[1])), change(b, x)
+    scores = np.ascontiguousarray(by_player(paths, values, x, b, a, is_paired=True).T)
     return (scores / np.where(run == 0, 1, run)).astype(a.dtype)
 
 
@@ -168,6 +183,14 @@ def _values(ours: Ints, theirs: Ints, slots: int, order: int) -> Floats:
     roles = (absent + present * (order + 1))[_subsets(slots, order).T].sum(0, dtype=np.uint8)
     sizes = present.sum(0, dtype=np.int32) * (slots + 1) + absent.sum(0, dtype=np.int32)
     return weights.take(sizes[None] * weights.shape[2] + roles).T
+
+
+@functools.lru_cache(64)
+def values_of_players(slots: int) -> tuple[Floats, Floats]:
+    """Tabulate the value of a player that must be present, and of one that must be absent, by how
+    many must be present and how many absent."""
+    weights = _weights(slots, 1)
+    return weights[..., 2].copy(), weights[..., 1].copy()
 
 
 @functools.lru_cache(64)

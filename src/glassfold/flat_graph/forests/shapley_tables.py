@@ -13,7 +13,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.flat_graph.forests.paths import Block, Paths
-from glassfold.flat_graph.forests.shapley import shapley_values
+from glassfold.flat_graph.forests.shapley import values_of_players
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.ndarrays import Floats, Ints
 
@@ -48,13 +48,13 @@ class _Run(NamedTuple):
 
 @final
 class ShapleyTables:
-    """Gives what `shapley_values` does. Leaves that would take too much memory are left to it."""
+    """Gives what `by_player` does, for the `leaves` whose tables fit in memory."""
 
     def __init__(self, paths: Paths, values: Floats, background: Floats) -> None:
-        self.values, self.background, trees = values, background, paths.trees
+        self.values, trees = values, paths.trees
         self.shape = int(trees.outputs.max()) + values.shape[1], int(paths.owners.max()) + 1
         runs, self.trees = _affordable_runs(paths, values.shape[1]), trees
-        self.rest = paths.without([leaf for run in runs for leaf in run.block.leaves[run.at]])
+        self.leaves = [leaf for run in runs for leaf in run.block.leaves[run.at].tolist()]
         self.first_bins = np.cumsum([0, *(len(edges) + 2 for edges in trees.edges.values())])
         self.key_parts = _key_parts(trees, runs, self.first_bins)
         self._tabulate(runs, self._keys(background))
@@ -67,10 +67,6 @@ class ShapleyTables:
             totals, at = self._totals(xs[start : start + step]), slice(start, start + step)
             for output, of_output in enumerate(totals):
                 scores[:, at] += of_output * weights[at, output]
-        if len(self.rest.leaves):
-            found = shapley_values(self.rest, self.values, xs, self.background, weights)
-            for (player,), of_rows in found.items():
-                scores[player] += of_rows
         return scores
 
     def _keys(self, xs: Floats) -> Ints:
@@ -203,6 +199,5 @@ def _table(block: Block, values: Floats, background: Ints) -> tuple[Ints, Floats
 def _patterns(slots: int) -> tuple[Floats, Floats]:
     """Return the bits of each pattern of absent players, and the value of a present player, by
     how many are present and by that pattern."""
-    is_absent, sizes = np.arange(2**slots) >> np.arange(slots)[:, None] & 1, range(slots + 1)
-    weights = [[p and 1 / (p * math.comb(p + absent, p)) for absent in sizes] for p in sizes]
-    return is_absent.astype(float), np.array(weights).take(is_absent.sum(0), 1)
+    is_absent = np.arange(2**slots) >> np.arange(slots)[:, None] & 1
+    return is_absent.astype(float), values_of_players(slots)[0].take(is_absent.sum(0), 1)
