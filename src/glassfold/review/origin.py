@@ -92,10 +92,9 @@ class Origin:
 def row_checksums(task: Task, examples: Examples) -> Checksums:
     """Hash each row as the model reads it, so that it does not matter how a file was saved."""
 
-    def checksum(content: bytes) -> int:
-        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-
-    return np.fromiter(map(checksum, _contents([*atoms(task.example_identity(examples))])), "<u8")
+    contents = _contents([*atoms(task.example_identity(examples))])
+    digests = [hashlib.blake2b(content, digest_size=8).digest() for content in contents]
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def _contents(parts: list[Any]) -> Iterator[bytes]:
@@ -109,9 +108,8 @@ def _contents(parts: list[Any]) -> Iterator[bytes]:
     at_once = max(1, _BYTES_AT_ONCE // max(1, sum(part[:1].nbytes for part in parts)))
     for start in range(0, len(parts[0]), at_once):
         some = (np.ascontiguousarray(part[start : start + at_once]) for part in parts)
-        yield from map(
-            bytes, np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in some])
-        )
+        rows = np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in some])
+        yield from rows.view(f"V{rows.shape[1]}").ravel().tolist()
 
 
 def name_of(data: Data) -> str:

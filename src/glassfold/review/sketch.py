@@ -35,7 +35,7 @@ class Sketch:
         The noise is seeded by all the rows together. That keeps training reproducible, and the seed
         secret from anyone who lacks one of the rows.
         """
-        members = np.unique(checksums).astype("<u8")
+        members = distinct(checksums).astype("<u8")
         size = min(_BYTES_PER_ROW * len(members), _MOST_BYTES)
         buckets, votes = _votes(members, 8 * size)
         tally = np.bincount(buckets, np.where(votes, 1, -1), 8 * size)
@@ -54,22 +54,28 @@ class Sketch:
         buckets, votes = _votes(checksums, len(bits))
         return bits[buckets] == votes
 
-    def estimate_share(self, checksums: Checksums, by_chance: float) -> float:
+    def estimate_share(self, checksums: Checksums, by_chance: float, sampled: float = 1) -> float:
         """Estimate what share of the distinct rows in `checksums` are in the set that was sketched.
 
         Return 0 unless the estimate is significantly (at the 1% level) above `by_chance`, the share
-        that may match by coincidence.
+        that may match by coincidence. The rows may be a sample, of which `sampled` is the fraction.
         """
         import scipy
 
-        agreements = self.agrees(np.unique(checksums))
+        agreements = self.agrees(distinct(checksums))
         load = self.rows / len(unpack_bits(self.bits))
         # A member agrees by this much more than half. Other votes in its bucket may outweigh it.
         lead = (scipy.special.i0e(load) + scipy.special.i1e(load)) / 4
         count, expected = int(agreements.sum()), 0.5 + lead * by_chance
         if not count or scipy.special.bdtrc(count - 1, len(agreements), expected) >= _FALSE_ALARMS:
             return 0.0
-        return float(min((agreements.mean() - 0.5) / lead, 1, self.rows / len(agreements)))
+        return float(min((agreements.mean() - 0.5) / lead, 1, sampled * self.rows / len(agreements)))
+
+
+def distinct(checksums: Checksums) -> Checksums:
+    """Return the distinct checksums, in order. `np.unique` takes many times as long."""
+    ordered = np.sort(checksums)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def _votes(checksums: Checksums, buckets: int) -> tuple[Ints, Bools]:

@@ -26,6 +26,7 @@ from glassfold.tasks.variation import Perturbation, Variation
 if TYPE_CHECKING:
     import pandas as pd
 
+    from glassfold.data.readers.tables import Table
     from glassfold.data.readers.toml import Entries
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import ShapeFunction
@@ -57,6 +58,10 @@ class Tabular(Capability):
 
         `is_taken` is a mask of rows × table columns.
         """
+
+    @abc.abstractmethod
+    def labels(self, part: Table) -> Examples:
+        """Return the examples of one part of a table, without their inputs. There may be none."""
 
     @abc.abstractmethod
     def typical_features(self) -> list[FeatureValues]:

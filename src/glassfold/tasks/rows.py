@@ -150,8 +150,9 @@ def cross_validation_rounds(data: Data, options: Options) -> Iterator[tuple[Tabl
         yield table.rows(np.flatnonzero(learnt)), table.rows(np.flatnonzero(fold == held))
 
 
-def read_labelled(target: Target, data: Data) -> Table:
+def read_labelled(target: Target, data: Data, is_part: bool = False) -> Table:
     table = read_table(data)
     table.require([target.name])
     labels = target.labels if isinstance(target, Classes) else ()
-    return table.rows(targets.labelled_rows(table.column(target.name), bool(labels), labels))
+    cells = table.column(target.name)
+    return table.rows(targets.labelled_rows(cells, bool(labels), labels, is_part))

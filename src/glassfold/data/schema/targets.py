@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from glassfold.data.notes import note
+from glassfold.data.notes import note, tally
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, looks_numeric, text_key
 from glassfold.data.schema.columns import (
     MIN_TYPED_SHARE,
@@ -90,19 +90,22 @@ class Classes:
 
         return number
 
-    def encode(self, cells: Cells) -> np.ndarray:
+    def encode(self, cells: Cells, is_part: bool = False) -> np.ndarray:
+        """Return each cell's class. Only a part of a table may have none that the model knows."""
         numbers = cells.each(self.label_lookup(), np.int32)
-        unseen = numbers == UNSEEN
-        unseen_labels = listed(sorted(set(cells.texts()[unseen])), most=4)
-        if unseen.all():
+        unseen, source = numbers == UNSEEN, cells.source
+        unseen_labels = listed(sorted(set(cells.texts()[unseen])), most=4) if unseen.any() else ""
+        if unseen.all() and not is_part:
             raise GlassfoldError(
                 f"No label in {cells.source} is one that the model knows: the data has "
                 f"{unseen_labels}, and the model has {listed(self.labels)}."
             )
         if unseen.any():
-            note(
-                f"{cells.source} has {counted(unseen.sum(), 'row')} with a label not seen in "
-                f"training ({unseen_labels}). The model cannot get those right."
+            what = f"a label not seen in training ({unseen_labels})"
+            tally(
+                (source, "unseen labels"),
+                unseen.sum(),
+                lambda n: f"{source} has {counted(n, 'row')} with {what}. The model cannot get those right.",
             )
         return numbers
 
@@ -150,7 +153,7 @@ class Quantity:
     def outputs(self) -> int:
         return 1
 
-    def encode(self, cells: Cells) -> Floats:
+    def encode(self, cells: Cells, is_part: bool = False) -> Floats:
         return cells.numbers() - self.origin
 
     def describe(self) -> str:
@@ -220,25 +223,25 @@ def classes_like_missing(cells: Cells) -> list[str]:
     return classes
 
 
-def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) -> np.ndarray:
+def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = (), is_part: bool = False) -> np.ndarray:
     """Return the positions of the rows whose target is not missing.
 
-    Any of `labels` counts as a class, even if it looks like a missing value, as "NA" does.
+    Any of `labels` counts as a class, even if it looks like a missing value, as "NA" does. Only a
+    part of a table may have no label at all.
     """
     if as_classes:
         known = set(map(text_key, labels)) - {""}
         present = cells.each(lambda text: bool(category_key(text)) or text_key(text) in known, bool)
     else:
         present = ~np.isnan(read_numbers(cells))
-    if not present.any():
+    if not present.any() and not is_part:
         raise GlassfoldError(
             f"The target {cells.name!r} is missing in every row of {cells.source}."
         )
     if not present.all():
-        note(
-            f"Left out {counted((~present).sum(), 'row')} of {cells.source} with no "
-            f"{cells.name!r}, such as {cells.example(~present)}."
-        )
+        which = f"of {cells.source} with no {cells.name!r}, such as {cells.example(~present)}"
+        about = cells.source, cells.name, "unlabelled"
+        tally(about, (~present).sum(), lambda n: f"Left out {counted(n, 'row')} {which}.")
     return np.flatnonzero(present)
 
 

@@ -10,7 +10,7 @@ import scipy
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import normal_p_value, percent
 from glassfold.tasks.features import FeatureValues
-from glassfold.tasks.metrics import area_under_roc
+from glassfold.tasks.roc import area_under_roc
 
 MOST_ROWS = 20_000
 _FOLDS, _MOST_BINS, _MOST_LEVELS, _FEWEST_ROWS = 5, 64, 1000, 30

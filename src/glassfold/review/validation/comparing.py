@@ -141,7 +141,8 @@ def _with_unseen(
     """Compare on all the rows, and again without those seen in training. Each of `described` gives
     columns by which to name and group the rows."""
     is_seen = np.any([one.rows for one in seen], 0)
-    note_chance_repeats(np.any([one.by_chance for one in seen], 0) & ~is_seen)
+    by_chance = np.any([one.by_chance for one in seen], 0) & ~is_seen
+    note_chance_repeats(int(by_chance.sum()), len(is_seen))
     features, ids = dict[str, FeatureValues](), dict[str, list[Any]]()
     for task, rows, read in described:
         ids |= task.id_columns(rows, read) if isinstance(task, Tabular) else {}

@@ -150,7 +150,7 @@ def _run_checks(
     checksum, source = fingerprint(data), name_of(data)
     examples = task.examples(read)
     seen = find_seen(origin, task, examples, data, options.training_data)
-    note_chance_repeats(seen.by_chance)
+    note_chance_repeats(int(seen.by_chance.sum()), len(seen.rows))
     is_seen, set_aside = seen.rows, np.flatnonzero(find_test_rows(origin, task, examples, data))
     if is_test := bool(len(set_aside)):
         what = "data that the model was imported with" if origin.imported else "training data"

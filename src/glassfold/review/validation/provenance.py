@@ -57,9 +57,7 @@ class Provenance(NamedTuple):
         parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
         train, validation, test = (row_checksums(task, part) for part in parts.values())
         learnt = np.append(train, validation)
-        is_seen = seen_beyond_chance(
-            np.isin(test, learnt), np.zeros(len(test), bool), profile.chance_of_repeats or 0
-        )
+        is_seen = seen_beyond_chance(np.isin(test, learnt), profile.chance_of_repeats or 0)
         # A picture's key is the name of its file, which may be a person's.
         has_numbers = options.test is None and setup.test.keys.dtype.kind in "iu"
         origin = Origin(

@@ -7,7 +7,7 @@ from typing import Any, final
 
 import numpy as np
 
-from glassfold.data.notes import note
+from glassfold.data.notes import note, tally
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.targets import Classes, Target
@@ -100,18 +100,19 @@ class Roles:
                 f"Each weight must be a number of at least 0, but column {cells.name!r} of "
                 f"{cells.source} has {cells.example(~(weights >= 0))}."
             )
-        if not weights.any():
-            raise GlassfoldError(
-                f"Every weight in column {cells.name!r} of {cells.source} is zero. At least one "
-                "row must have a weight above 0."
-            )
         return weights
 
-    def drop_zero_weights(self, table: Table) -> Table:
+    def drop_zero_weights(self, table: Table, is_part: bool = False) -> Table:
         weights = self.weights(table)
         if weights is None or weights.all():
             return table
-        note(f"Left out {counted(np.sum(weights == 0), 'row')} of {table.source} with weight 0.")
+        if not weights.any() and not is_part:
+            raise GlassfoldError(
+                f"Every weight in column {table.column(self.weight[0]).name!r} of {table.source} "
+                "is zero. At least one row must have a weight above 0."
+            )
+        which = f"of {table.source} with weight 0"
+        tally(which, np.sum(weights == 0), lambda n: f"Left out {counted(n, 'row')} {which}.")
         return table.rows(np.flatnonzero(weights))
 
     def ids(self, table: Table) -> dict[str, list[Any]]:

@@ -189,6 +189,12 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def examples(self, data: Data) -> Examples:
         return self._examples(self.roles.drop_zero_weights(rows.read_labelled(self.target, data)))
 
+    def labels(self, part: Table) -> Examples:
+        table = rows.read_labelled(self.target, part, is_part=True)
+        table = self.roles.drop_zero_weights(table, is_part=True)
+        ys = self.target.encode(table.column(self.target.name), is_part=True)
+        return Examples(None, ys, table.index.to_numpy(), weights=self.roles.weights(table))
+
     def _examples(self, table: Table) -> Examples:
         weights = self.roles.weights(table)
         weights = None if weights is None else weights / weights.mean()
