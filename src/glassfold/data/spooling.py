@@ -58,12 +58,11 @@ class Spool:
     def take(self, rows: Ints, axis: int = 0) -> np.ndarray:
         """Return the rows at these positions, which must be in order."""
         assert not axis
-        return np.concatenate(
-            [
-                self[block][rows[slice(*rows.searchsorted([block.start, block.stop]))] - block.start]
-                for block in blocks_of(self._rows, self._row.size)
-            ]
-        )
+        pieces = []
+        for block in blocks_of(self._rows, self._row.size):
+            first, last = rows.searchsorted([block.start, block.stop])
+            pieces.append(self[block][rows[first:last] - block.start])
+        return np.concatenate(pieces)
 
 
 LongArray: TypeAlias = np.ndarray | Spool  # to be read in blocks

@@ -8,13 +8,14 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.core.term import Network
+from glassfold.data.streaming import map_in_threads
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted, in_prose
-from glassfold.progress import map_with_progress
+from glassfold.progress import long_work
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Examples, Task
 
-_ROWS_AT_ONCE = 2**15  # of a large table, between two reports of progress
+_ROWS_AT_ONCE = 2**13  # of a large table, in one thread
 NETWORK = "network"
 _STEPS_SHOWN = 6
 _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
@@ -253,6 +254,16 @@ def all_answers(
 
     if not isinstance(task, Tabular) or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
         return of(examples)
-    parts = np.array_split(np.arange(len(examples.keys)), count)
-    results = map_with_progress(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
+    parts, results = np.array_split(np.arange(len(examples.keys)), count), []
+    with long_work() as show:
+        for done, result in enumerate(map_in_threads(of, map(examples.at, parts)), 1):
+            show(done, count, "scoring the rows")
+            results.append(result)
     return {name: np.concatenate([part[name] for part in results]) for name in results[0]}
+
+
+def answers_of(task: Task, net: Network, examples: Examples) -> Any:
+    """Return `task.answers`, for a large table from several threads."""
+    if not isinstance(task, Tabular):
+        return task.answers(net, examples)
+    return all_answers(task, net, {}, examples)[NETWORK]

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes, note
-from glassfold.data.spooling import LongArray, blocks_of
+from glassfold.data.spooling import LongArray, Spool, blocks_of
 from glassfold.errors import GlassfoldWarning, counted
 from glassfold.ndarrays import Bools, Ints
 from glassfold.review.labelled import map_labelled
@@ -103,6 +103,10 @@ class Overlap:
         is_known, is_learnt, matches = self._compared(rows)
         is_seen = matches if self.are_copies else is_learnt
         return is_seen, matches & ~is_seen & ~is_known
+
+    def seen_at(self, positions: Ints) -> Bools:
+        """Tell which of the rows at these positions, which are in order, were seen."""
+        return Spool(self.masks(rows)[0] for rows in blocks_of(len(self.checksums)))[positions]
 
     def _compared(self, rows: slice) -> tuple[Bools, Bools, Bools]:
         """Return the rows that are in a run, that were learnt from, and that equal one that was."""
@@ -237,14 +241,14 @@ def _knows_keys(origin: Origin, keys: LongArray) -> bool:
 
 
 @contextlib.contextmanager
-def _without_notes() -> Iterator[None]:
+def without_notes() -> Iterator[None]:
     with keeping_notes(), warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
         yield
 
 
 def read_again(task: Task, data: Data) -> Examples:
     """Read the training data with no notes, since training has already reported any repairs."""
-    with _without_notes():
+    with without_notes():
         return task.examples(data)
 
 
@@ -257,7 +261,7 @@ def _learnt_rows(origin: Origin, task: Task, data: Data) -> tuple[bool, Checksum
     def identify(examples: Examples) -> tuple[Checksums, np.ndarray]:
         return row_checksums(task, examples), examples.keys
 
-    with _without_notes():
+    with without_notes():
         if isinstance(task, Tabular):
             parts = [*map_labelled(task, data, identify)]
         else:

@@ -69,7 +69,9 @@ class Sketch:
         count, expected = int(agreements.sum()), 0.5 + lead * by_chance
         if not count or scipy.special.bdtrc(count - 1, len(agreements), expected) >= _FALSE_ALARMS:
             return 0.0
-        return float(min((agreements.mean() - 0.5) / lead, 1, sampled * self.rows / len(agreements)))
+        return float(
+            min((agreements.mean() - 0.5) / lead, 1, sampled * self.rows / len(agreements))
+        )
 
 
 def distinct(checksums: Checksums) -> Checksums:

@@ -37,7 +37,9 @@ def _category(column: CategoryColumn, cells: Cells) -> FeatureValues:
 
     places = column.as_matched(cells).each(place, float)
     is_outside = column.outside_domain(cells)
-    return FeatureValues(column.name, places, "category", tuple(labels), is_outside, known)
+    return FeatureValues(
+        column.name, places, "category", tuple(labels), is_outside, known, tuple(new)
+    )
 
 
 def unread_feature(cells: Cells) -> FeatureValues:

@@ -27,6 +27,7 @@ class FeatureValues:
     labels: tuple[str, ...] = ()
     is_outside: Bools | None = None  # which rows are outside the model's domain, if it is an input
     known_labels: int | None = None  # how many of the labels, from the first, the model names
+    new_keys: tuple[str, ...] = ()  # of the other labels: what all the spellings of each share
 
     def at(self, positions: Ints | Bools) -> "FeatureValues":
         is_outside = None if self.is_outside is None else self.is_outside[positions]
@@ -65,6 +66,12 @@ class FeatureValues:
         if self.kind == "category":
             return self.values.astype(int)
         return np.where(np.isnan(self.values), len(cuts) + 1, cuts.searchsorted(self.values))
+
+    def bin_counts(self, cuts: Floats) -> Ints:
+        """Count the rows in each of a number's few bins, far quicker than `binned` finds them."""
+        present = len(self.values) - np.count_nonzero(np.isnan(self.values))
+        at_most = [np.count_nonzero(self.values <= cut) for cut in cuts]
+        return np.diff([0, *at_most, present, len(self.values)])
 
     def between(self, low: float, high: float) -> str:
         """Describe a range of this feature in words, as in "age is above 30 and at most 40"."""

@@ -102,11 +102,9 @@ class Classes:
             )
         if unseen.any():
             what = f"a label not seen in training ({unseen_labels})"
-            tally(
-                (source, "unseen labels"),
-                unseen.sum(),
-                lambda n: f"{source} has {counted(n, 'row')} with {what}. The model cannot get those right.",
-            )
+            what += ". The model cannot get those right."
+            about = source, "unseen labels"
+            tally(about, unseen.sum(), lambda n: f"{source} has {counted(n, 'row')} with {what}")
         return numbers
 
     def encode_allowing_indices(self, cells: Cells) -> np.ndarray:
@@ -223,7 +221,9 @@ def classes_like_missing(cells: Cells) -> list[str]:
     return classes
 
 
-def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = (), is_part: bool = False) -> np.ndarray:
+def labelled_rows(
+    cells: Cells, as_classes: bool, labels: Iterable[str] = (), is_part: bool = False
+) -> np.ndarray:
     """Return the positions of the rows whose target is not missing.
 
     Any of `labels` counts as a class, even if it looks like a missing value, as "NA" does. Only a

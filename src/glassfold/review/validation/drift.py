@@ -1,6 +1,5 @@
 """Checks whether new rows are still like the training rows, for `glassfold drift`."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
@@ -10,15 +9,17 @@ import pandas as pd
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, silence
-from glassfold.data.readers.tables import Table
 from glassfold.data.schema.targets import Classes
+from glassfold.data.streaming import map_in_threads
 from glassfold.drawing.markup import figure
-from glassfold.errors import GlassfoldError, aligned, counted, in_prose, listed
+from glassfold.errors import aligned, counted, in_prose, listed
+from glassfold.ndarrays import Floats
 from glassfold.review.bootstrap import bootstrap_scores
-from glassfold.review.evaluation import Evaluation, spelt, title_of
+from glassfold.review.evaluation import Evaluation, answers_of, spelt, title_of
 from glassfold.review.parts import ModelParts
 from glassfold.review.scores import FEWEST_ROWS
-from glassfold.review.seen import find_seen
+from glassfold.review.seen import Overlap
+from glassfold.review.validation.census import Census, ColumnCounts
 from glassfold.review.validation.decision_rates import changes_since_training, rate_findings
 from glassfold.review.validation.evidence import (
     LARGE_CHANGE,
@@ -29,21 +30,15 @@ from glassfold.review.validation.evidence import (
     percent,
 )
 from glassfold.review.validation.histograms import Histogram, Shift
-from glassfold.review.validation.profile import (
-    Profile,
-    affordable_rows,
-    prediction_feature,
-    target_feature,
-)
+from glassfold.review.validation.profile import Profile, affordable_rows, prediction_feature
 from glassfold.review.validation.score_changes import decline_findings
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.column_features import as_frame
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import decisions
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.subject import sample_positions
 
-_MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 50_000, 4000, 12, 20, 20
+_MOST_PREDICTED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 50_000, 12, 20, 20
 _MANY_OUTSIDE = 0.1
 
 
@@ -64,6 +59,7 @@ class Drift:
     scores: dict[str, Any] | None = None  # if the rows have labels
     findings: list[dict[str, Any]] = field(default_factory=list)  # the worst first
     failed: bool = False  # whether a finding is as severe as `fail_on`
+    predicted_rows: int = 0  # on which `predictions` and `decisions` rest: all, or a random sample
 
     @property
     def drifted(self) -> list[str]:
@@ -108,6 +104,7 @@ class Drift:
         parts = [
             aligned(rows, left=3) + rest,
             self._describe_new_categories(),
+            self._describe_sample(),
             self._describe_predictions(),
             self._describe_decisions(),
             self._describe_scores(),
@@ -124,6 +121,12 @@ class Drift:
             for entry in self.columns
             if entry.get("new_categories")
         )
+
+    def _describe_sample(self) -> str:
+        return (
+            f"The columns were counted in every row. The model was run on {self.predicted_rows:,} "
+            "rows, drawn at random."
+        ) * (0 < self.predicted_rows < self.rows)
 
     def _describe_predictions(self) -> str:
         if (entry := self.predictions) is None:
@@ -153,7 +156,8 @@ class Drift:
         if (scores := self.scores) is None:
             return ""
         tested, rows = scores["test_metrics"], scores["rows"]
-        table = [[f"{counted(rows, 'row')} scored", "in testing", "now"]] + [
+        of = f" of {scores['out_of']:,}, at random" * (scores["out_of"] > rows)
+        table = [[f"{counted(rows, 'row')} scored{of}", "in testing", "now"]] + [
             [title_of(name), spelt(name, tested[name]) if name in tested else "", spelt(name, now)]
             for name, now in scores["metrics"].items()
         ]
@@ -210,29 +214,23 @@ def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data:
     """Compare `data` with the `profile` of the training rows, and with the scores when `tested`."""
     task, net = model.task, model.net
     profile = profile if model.origin.rows.get("validation") else profile.of_fitted_rows()
-    examples = task.unlabelled_examples(read := task.read(data))
-    features, count = task.features(examples, read), len(examples.keys)
-    each, by_name = shifts(profile, features, bool(task.steps_ahead)), {t.name: t for t in features}
-    scores, findings, of_target = None, list[Finding](), list[Shift]()
-    if (labelled := _labelled_examples(task, read)) is not None:
-        scores, findings = _score(model, tested, labelled, data)
-        if profile.target and (target := target_feature(task, labelled)):
-            of_target.append(profile.target.shift(target))
-    comparisons = len(each + of_target) + (profile.predictions is not None)
+    census = Census(task, profile, data, affordable_rows(net, _MOST_PREDICTED))
+    each = [(column.shift(), column) for column in census.columns]
+    moved = [shift for shift, _ in each] + ([census.target.shift()] if census.target else [])
+    comparisons = len(moved) + (profile.predictions is not None)
     columns = [
-        {
-            "column": one.column,
-            **_shift_entry(one, comparisons),
-            **_domain_entry(by_name[one.column]),
-        }
-        for one in sorted(each, key=lambda one: -one.psi)
+        {"column": shift.column, **_shift_entry(shift, comparisons), **_domain_entry(column)}
+        for shift, column in sorted(each, key=lambda pair: -pair[0].psi)
     ]
-    masks = [one.is_outside for one in features if one.is_outside is not None]
-    outside = float(np.any(masks, axis=0).mean()) if masks else None
-    result = Drift(count, columns, outside_domain=outside, scores=scores)
+    outside = None if census.outside is None else census.outside / census.rows
+    result, findings = Drift(census.rows, columns, outside_domain=outside), list[Finding]()
+    sample, answers = census.predicted(), None
     if profile.predictions is not None or isinstance(task.target, Classes):
-        rows = sample_positions(count, affordable_rows(net, _MOST_PREDICTED))
-        answers = task.answers(net, examples.at(rows))
+        answers = answers_of(task, net, sample)
+        result = replace(result, predicted_rows=len(sample.keys))
+    if census.has_labels:
+        scores, findings = _score(model, tested, census, data, (sample, answers))
+        result = replace(result, scores=scores)
     if isinstance(task.target, Classes):
         changes = changes_since_training(task.target, profile, decisions(task.target, answers))
         findings += rate_findings(task.target, changes, "in training", "now")
@@ -242,50 +240,53 @@ def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data:
         shift = profile.predictions.shift(predicted)
         entry = {"measure": predicted.name, **_shift_entry(shift, comparisons)}
         if profile.mean_prediction is not None:
-            some = [t.at(rows[sample_positions(len(rows), _MOST_RESTORED)]) for t in features]
-            moved = [one for one in profile.inputs if one.name in result.drifted[:_MOST_TRACED]]
-            causes = _attribute_shift(task, net, some, moved) if isinstance(task, Tabular) else {}
+            traced = [one for one in profile.inputs if one.name in result.drifted[:_MOST_TRACED]]
+            causes = {}
+            if traced and isinstance(task, Tabular):
+                causes = _attribute_shift(task, net, census.traced(), traced)
             entry |= _mean_entry(profile.mean_prediction, float(predicted.values.mean()), causes)
         if severity := entry["severity"]:
             message = f"For {predicted.name}, {shift.change} (PSI {shift.psi:.3f})."
             findings.append(Finding("drift", [], message, severity))
         result = replace(result, predictions=entry)
-    findings += drift_findings(each + of_target, "these rows", comparisons)
+    findings += drift_findings(moved, "these rows", comparisons)
     return replace(result, findings=as_dicts(findings))
 
 
-def _labelled_examples(task: Task, data: Data) -> Examples | None:
-    """Return the rows that have a label, or None if none has."""
-    try:
-        with silence():
-            return task.examples(data)
-    except GlassfoldError as error:
-        if isinstance(data, Table) and data.matches(getattr(task.target, "name", "")):
-            note(f"The model was not scored. {error}")
-        return None
-
-
 def _score(
-    model: ModelParts, tested: Evaluation, examples: Examples, data: Data
+    model: ModelParts, tested: Evaluation, census: Census, data: Data, known: tuple[Examples, Any]
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Score the rows that the model has not seen, or all of them if too few are left."""
-    task, net = model.task, model.net
-    seen = find_seen(model.origin, task, examples, data)
-    rows, count = np.flatnonzero(~seen.rows), int(seen.rows.sum())
-    if count and len(rows) < FEWEST_ROWS:
-        rows = np.arange(len(seen.rows))
+    task, rows = model.task, len(census.checksums)
+    overlap = Overlap.of(model.origin, task, census.checksums, census.keys, data)
+    count = overlap.seen
+    if scores_all := count and rows - count < FEWEST_ROWS:
         note(f"The scores count {counted(count, 'row')} seen in training, which may flatter them.")
     elif count:
         note(f"The scores leave out {counted(count, 'row')} seen in training.")
-    if seen.estimate:
-        note(f"About {counted(seen.estimate, 'row')} seem to have been seen in training.")
-    examples = examples.at(rows[sample_positions(len(rows), affordable_rows(net, _MOST_PREDICTED))])
-    answers = task.answers(net, examples)
+    if overlap.estimate:
+        note(f"About {counted(overlap.estimate, 'row')} seem to have been seen in training.")
+    examples = census.scored(None if scores_all else overlap)
+    answers = _answers_reusing(task, model.net, examples, *known)
     metrics = task.score(answers, examples.ys, weights=examples.weights)
-    draws = bootstrap_scores(task, {"": answers}, examples, main_only=True)["", next(iter(metrics))]
+    draws = bootstrap_scores(task, {"": answers}, examples, main_only=True, known={"": metrics})
     scores = {"rows": len(examples.keys), "seen": count, "metrics": metrics}
+    scores["out_of"] = rows if scores_all else rows - count
     scores["test_metrics"] = (tested.unseen or tested).metrics
-    return scores, decline_findings(tested, metrics, draws, examples.ys)
+    return scores, decline_findings(tested, metrics, draws["", next(iter(metrics))], examples.ys)
+
+
+def _answers_reusing(
+    task: Task, net: Network, examples: Examples, known: Examples, its_answers: Any
+) -> Any:
+    """Return the examples' answers, without running a table's model again on the `known` rows."""
+    if its_answers is None or not isinstance(task, Tabular):
+        return answers_of(task, net, examples)
+    places = pd.Index(known.keys).get_indexer(pd.Index(examples.keys))
+    answers = its_answers[places]
+    if len(others := np.flatnonzero(places < 0)):
+        answers[others] = answers_of(task, net, examples.at(others))
+    return answers
 
 
 def _mean_entry(before: float, mean: float, causes: dict[str, float]) -> dict[str, Any]:
@@ -302,14 +303,11 @@ def _shift_entry(shift: Shift, comparisons: int) -> dict[str, Any]:
     return {"psi": shift.psi, "drifted": bool(grade), "severity": grade, "change": shift.change}
 
 
-def _domain_entry(feature: FeatureValues) -> dict[str, Any]:
-    if feature.is_outside is None:
-        return {}
-    entry: dict[str, Any] = {"outside_domain": float(feature.is_outside.mean())}
-    if feature.kind == "category":
-        is_new = feature.is_outside & (feature.values >= (feature.known_labels or 0))
-        new = Counter(feature.values[is_new].tolist()).most_common(_MOST_NEW)
-        entry["new_categories"] = {feature.spelt(value): count for value, count in new}
+def _domain_entry(column: ColumnCounts) -> dict[str, Any]:
+    entry: dict[str, Any] = {"outside_domain": column.share_outside} if column.has_domain else {}
+    if column.new is not None:
+        new = column.new.most_common(_MOST_NEW)
+        entry["new_categories"] = {column.spellings[key]: count for key, count in new}
     return entry
 
 
@@ -321,8 +319,6 @@ def _attribute_shift(
     Each row has the drifted columns put back as they were in training, one at a time and in a
     random order.
     """
-    if not moved:
-        return {}
     places, count = {one.name: i for i, one in enumerate(features)}, len(features[0].values)
     restored = {one.name: one.restored(features[places[one.name]]) for one in moved}
     with silence():
@@ -331,11 +327,11 @@ def _attribute_shift(
     turns = np.full((count, len(features)), len(moved))
     at = [places[name] for name in restored]
     turns[:, at] = np.random.default_rng(0).random((count, len(at))).argsort(axis=1)
-    mixes = (
-        Examples(task.mix_columns(now, then, turns < n), None, turns) for n in range(len(at) + 1)
-    )
-    steps = -np.diff(
-        [prediction_feature(task, task.answers(net, one)).values for one in mixes], axis=0
-    )
+
+    def predicted(turn: int) -> Floats:
+        mixed = Examples(task.mix_columns(now, then, turns < turn), None, np.arange(count) + 1)
+        return prediction_feature(task, task.answers(net, mixed)).values
+
+    steps = -np.diff([*map_in_threads(predicted, range(len(at) + 1))], axis=0)
     shares = steps[turns[:, at], np.arange(count)[:, None]].mean(axis=0).tolist()
     return dict(sorted(zip(restored, shares, strict=True), key=lambda pair: -abs(pair[1])))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
-import scipy  # its `stats` is slow to import, and is loaded on first use
+import scipy  # its `special` is loaded on first use, and its `stats` would take a second
 
 from glassfold.ndarrays import Floats
 
@@ -66,14 +66,25 @@ def normal_p_value(z: Any) -> Any:
 
 def binomial_p_value(count: int, rows: int, chance: float) -> float:
     """Return the exact two-sided p-value of `count` events in `rows` trials."""
-    binomial = scipy.stats.binom
-    return 2 * min(binomial.cdf(count, rows, chance), binomial.sf(count - 1, rows, chance))
+    at_least = scipy.special.bdtrc(count - 1, rows, chance) if count else 1.0
+    return 2 * min(scipy.special.bdtr(count, rows, chance), at_least)
 
 
 def fisher_p_value(high: tuple[float, float], low: tuple[float, float]) -> float:
     """Return the one-sided p-value that one share exceeds another. Each comes with its rows."""
     (ones, rows), (more, others) = ((round(share * n), round(n)) for share, n in (high, low))
-    return scipy.stats.hypergeom.sf(ones - 1, rows + others, ones + more, rows)
+    return hypergeometric_tail(ones, rows + others, ones + more, rows)
+
+
+def hypergeometric_tail(least: int, rows: int, marked: int, drawn: int) -> float:
+    """Return the chance that at least `least` of the rows drawn at random are marked ones."""
+
+    def log_ways(count: int, chosen: Any) -> Any:
+        return -np.log(count + 1) - scipy.special.betaln(count - chosen + 1, chosen + 1)
+
+    hits = np.arange(max(least, 0, drawn + marked - rows), min(marked, drawn) + 1)
+    ways = log_ways(marked, hits) + log_ways(rows - marked, drawn - hits)
+    return min(1.0, float(np.exp(ways - log_ways(rows, drawn)).sum()))
 
 
 def wilson_interval(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:
@@ -110,8 +121,7 @@ class Estimate(NamedTuple):
 
 def effective_sample_ratio(values: Floats, is_series: bool) -> float:
     """Return how many independent rows each row is worth: under 1 in an autocorrelated series."""
-    present = values[~np.isnan(values)]
-    if not is_series or len(present) < 3 or not np.ptp(present):
+    if not is_series or len(present := values[~np.isnan(values)]) < 3 or not np.ptp(present):
         return 1.0
     centred = present - present.mean()
     correlation = max(0.0, float(centred[1:] @ centred[:-1] / (centred @ centred)))

@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -90,27 +91,39 @@ class Histogram:
         counts = zip(self.cuts, self.counts, strict=False)
         return {label for label, count in counts if count >= FEWEST_HOLDERS}
 
+    def count(self, feature: FeatureValues) -> Ints:
+        """Return the rows in each bin: those inside the model's domain, and those outside it."""
+        counts, is_outside = self._count(feature), feature.is_outside
+        has_any = is_outside is not None and is_outside.any()
+        outside = self._count(feature.at(is_outside)) if has_any else np.zeros_like(counts)
+        return np.array([counts - outside, outside])
+
     def _count(self, feature: FeatureValues) -> Ints:
         if self.kind != "category":
-            return np.bincount(feature.binned(self._edges()), minlength=len(self.cuts) + 2)
+            return feature.bin_counts(self._edges)
         last = len(self.cuts) + _POOLS
-        pooled = feature.labels if self.pooled is None else self.pooled
-        places = {
-            label: len(self.cuts) + zlib.crc32(label.encode(errors="replace")) % _POOLS
-            for label in pooled
-        }
-        places |= {label: place for place, label in enumerate(self.cuts)}
-        bins = np.array([places.get(label, last) for label in feature.labels])
-        bins = bins[feature.values.astype(int)]
-        # An older file does not say how often to expect a new value, but it is not in most rows.
-        if (
-            self.pooled is None
-            and feature.is_outside is not None
-            and feature.is_outside.mean() > 0.5
-        ):
-            bins[feature.is_outside] = last
-        return np.bincount(bins, minlength=last + 1)
+        counts = np.bincount(feature.values.astype(int))
+        bins = [
+            self._bin_of(feature.labels[code], last) for code in np.flatnonzero(counts).tolist()
+        ]
+        return np.bincount(np.array(bins, int), counts[counts > 0], last + 1).astype(int)
 
+    def _bin_of(self, label: str, otherwise: int) -> int:
+        if label in self._common:
+            return self._common[label]
+        if self.pooled is None or label in self._pooled:
+            return len(self.cuts) + zlib.crc32(label.encode(errors="replace")) % _POOLS
+        return otherwise
+
+    @cached_property
+    def _common(self) -> dict[str, int]:
+        return {label: place for place, label in enumerate(self.cuts)}
+
+    @cached_property
+    def _pooled(self) -> set[str]:
+        return set(self.pooled or ())
+
+    @cached_property
     def _edges(self) -> Floats:
         """Return the bins' edges, each raised by 0.1% of the gap to the next edge or quantile.
 
@@ -140,7 +153,14 @@ class Histogram:
         return counts.round()
 
     def shift(self, feature: FeatureValues, is_series: bool = False) -> Shift:
-        now = self._count(feature)
+        return self.shift_to(self.count(feature), effective_sample_ratio(feature.values, is_series))
+
+    def shift_to(self, bins: Ints, worth: float) -> Shift:
+        """Compare with the `bins` from `count`, whose effective sample size per row is `worth`."""
+        (inside, outside), now = bins, bins.sum(axis=0)
+        # An older file does not say how often to expect a new value, but it is not in most rows.
+        if self.kind == "category" and self.pooled is None and outside.sum() > inside.sum():
+            now = np.append(inside[:-1], inside[-1] + outside.sum())
         counts = np.array([self._expected(now), now])
         used = counts[:, counts.any(axis=0)]
         smoothed = np.where(
@@ -148,9 +168,7 @@ class Histogram:
         )
         before, after = smoothed / smoothed.sum(axis=1, keepdims=True)
         psi = float((after - before) @ np.log(after / before))
-        p = _g_test(
-            used * np.array([[self.worth], [effective_sample_ratio(feature.values, is_series)]])
-        )
+        p = _g_test(used * np.array([[self.worth], [worth]]))
         return Shift(
             self.name, psi, p, self._describe_change(*counts / counts.sum(1, keepdims=True))
         )

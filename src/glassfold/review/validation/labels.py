@@ -43,7 +43,7 @@ def label_findings(suspects: Suspects, target: str) -> list[Finding]:
         2 * suspects.expected, _LEAST_SHARE * suspects.rows
     ):
         return []
-    if not is_beyond_chance(scipy.stats.poisson.sf(count - 1, max(suspects.expected, 1))):
+    if not is_beyond_chance(scipy.special.pdtrc(count - 1, max(suspects.expected, 1))):
         return []
     message = (
         f"{count:,} of {counted(suspects.rows, 'row')} have a label to which the model gives under "

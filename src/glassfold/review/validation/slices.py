@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Protocol, final
 
 import numpy as np
 import pandas as pd
-import scipy
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.validation.evidence import (
     Estimate,
+    hypergeometric_tail,
     is_beyond_chance,
     normal_p_value,
     wilson_interval,
@@ -121,9 +121,8 @@ class HighLoss:
         scores, counts, totals = self.terms[3, among], sums[0], sums[3]
         rows = len(scores)
         if self.is_share:
-            return scipy.stats.hypergeom.sf(
-                totals.round() - 1, rows, round(scores.sum()), counts.round()
-            )
+            pairs, marked = zip(map(round, totals), map(round, counts), strict=True), scores.sum()
+            return np.array([hypergeometric_tail(n, rows, round(marked), of) for n, of in pairs])
         variance = counts * (rows - counts) / max(rows - 1, 1) * scores.var()
         return normal_p_value(
             (totals - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12))

@@ -30,9 +30,9 @@ from glassfold.review.validation.reliability import LARGE_GAP, LEAST_GAP
 from glassfold.review.validation.slices import Candidate, HighLoss, Search, Slice, find_slices
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.features import FeatureValues
-from glassfold.tasks.roc import area_under_roc
 from glassfold.tasks.outputs import Outcomes, probabilities
 from glassfold.tasks.protocol import Examples
+from glassfold.tasks.roc import area_under_roc
 from glassfold.tasks.subject import take_rows
 
 # Gives the classes' probabilities for some rows, with the named columns taken from other rows.

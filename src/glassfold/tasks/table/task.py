@@ -40,7 +40,7 @@ from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.options import Options
-from glassfold.tasks.outputs import Band, Outcomes
+from glassfold.tasks.outputs import Band, Outcomes, check_finite
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, positions_of
@@ -188,6 +188,9 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def examples(self, data: Data) -> Examples:
         return self._examples(self.roles.drop_zero_weights(rows.read_labelled(self.target, data)))
+
+    def answers(self, net: Network, examples: Examples) -> Floats:
+        return check_finite(net.batch(examples.xs), first_row=examples.keys[0])
 
     def labels(self, part: Table) -> Examples:
         table = rows.read_labelled(self.target, part, is_part=True)
