@@ -45,4 +45,5 @@ def test_a_table_scores_alike_in_parts_and_training_can_be_silent(terminal, tabl
     assert terminal() == ""
     whole = model.evaluate(table)
     monkeypatch.setattr(evaluation, "_ROWS_AT_ONCE", 700)
-    assert model.evaluate(table) == whole and "scoring the rows" in terminal()
+    assert model.evaluate(table) == whole and "reading" in terminal()
+    assert model.evaluate(pd.read_csv(table)).rows == whole.rows and "scoring the" in terminal()

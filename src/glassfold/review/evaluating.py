@@ -42,7 +42,7 @@ def _evaluate_in_parts(
     precisions = {name: precision_of(net) for name, net in nets.items()}
 
     def score(rows: Examples) -> _Columns:
-        answers = {name: task.answers(net, rows) for name, net in nets.items()}
+        answers = all_answers(task, model.net, model.baselines, rows)
         fields = {"ys": rows.ys, "keys": rows.keys, "checksums": row_checksums(task, rows)}
         fields |= {} if rows.weights is None else {"weights": rows.weights}
         return {("row", name): values for name, values in fields.items()} | {

@@ -1,5 +1,6 @@
 """Reads the labelled rows of a table a part at a time, so that it need not fit in memory."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar, final
@@ -8,7 +9,7 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, silence
-from glassfold.data.readers.sources import reading_progress
+from glassfold.data.readers.sources import is_path, reading_progress
 from glassfold.data.readers.tables import Table, read_parts
 from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.data.streaming import map_in_threads
@@ -39,6 +40,11 @@ class LabelCheck:
                 self._task.examples(self._first[max(self._first)])
 
 
+def map_parts(data: Data, function: Callable[[Table], R]) -> Iterator[R]:
+    with reading_progress() if is_path(data) else contextlib.nullcontext():
+        yield from map_in_threads(function, read_parts(data))
+
+
 def map_labelled(task: Tabular, data: Data, function: Callable[[Examples], R]) -> Iterator[R]:
     """Yield the function's result for the labelled examples of each part that has any."""
 
@@ -49,8 +55,8 @@ def map_labelled(task: Tabular, data: Data, function: Callable[[Examples], R]) -
         return part, labels, [function(replace(labels, xs=xs))]
 
     check = LabelCheck(task)
-    with adding_up(), reading_progress():
-        for part, labels, results in map_in_threads(work, read_parts(data)):
+    with adding_up():
+        for part, labels, results in map_parts(data, work):
             check.add(part, labels)
             yield from results
         check.finish()

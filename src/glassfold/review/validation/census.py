@@ -10,13 +10,11 @@ import pandas as pd
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, note, silence
-from glassfold.data.readers.sources import reading_progress
-from glassfold.data.readers.tables import Table, read_parts
+from glassfold.data.readers.tables import Table
 from glassfold.data.spooling import Spool
-from glassfold.data.streaming import map_in_threads
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.labelled import LabelCheck, map_labelled
+from glassfold.review.labelled import LabelCheck, map_labelled, map_parts
 from glassfold.review.origin import row_checksums
 from glassfold.review.sampling import Sample, least
 from glassfold.review.seen import Overlap, without_notes
@@ -107,9 +105,9 @@ class Census:
         self._scored = Sample(2 * most)  # some may turn out to have been seen in training
         self._refusal: GlassfoldError | None = None
         self._check = LabelCheck(task) if isinstance(task, Tabular) else None
-        with adding_up(), reading_progress():
-            parts = read_parts(data) if self._check else [task.read(data)]
-            for part in map_in_threads(functools.partial(_count_part, task, profile), parts):
+        count = functools.partial(_count_part, task, profile)
+        with adding_up():
+            for part in map_parts(data, count) if self._check else [count(task.read(data))]:
                 self._add(part)
         self._finish_labels(part.read)
 
