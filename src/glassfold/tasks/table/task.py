@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 
 from glassfold.core.precision import DOUBLE, SINGLE
+from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
 from glassfold.core.types import Array, map_atoms
 from glassfold.core.values import Fixed, Value
@@ -190,7 +191,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return self._examples(self.roles.drop_zero_weights(rows.read_labelled(self.target, data)))
 
     def answers(self, net: Network, examples: Examples) -> Floats:
-        return check_finite(net.batch(examples.xs), first_row=examples.keys[0])
+        first_row = examples.keys[0] if len(examples.keys) else 1
+        return check_finite(direct_runner(net)(examples.xs), first_row)
 
     def labels(self, part: Table) -> Examples:
         table = rows.read_labelled(self.target, part, is_part=True)
