@@ -4,8 +4,6 @@ import inspect
 import re
 from pathlib import Path
 
-import typer
-
 import glassfold as gf
 from glassfold.cli import app
 
@@ -74,7 +72,7 @@ def options(command):
 
 
 def commands():
-    by_name = typer.main.get_command(app).commands
+    by_name = app.commands
     reading = [row for row in options(by_name["drift"]) if row[0] != "--json"]
     for name, command in by_name.items():
         arguments = [p.metavar for p in command.params if p.param_type_name == "argument"]

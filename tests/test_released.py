@@ -18,7 +18,6 @@ import pickled_values
 import pytest
 import releasing
 import safetensors
-import typer
 from releasing import PYTHON, answers_of, data_for, output_of, relevance_in, said_by
 from samples import notes
 
@@ -292,7 +291,7 @@ def surface(is_shown):
     for tag, kind in RECORDS.items():  # a default is what an older file means
         defaults = (f for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING)
         yield from (f"file: {tag}.{field.name}={field.default!r}" for field in defaults)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         words = (word for p in command.params for word in [*p.opts, *p.secondary_opts])
         yield f"glassfold {name}"
         yield from (f"glassfold {name} {word}" for word in words if word.startswith("-"))

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import typer
 from samples import customers, notes, told
 
 import glassfold as gf
@@ -20,7 +19,7 @@ def refusal(line, capsys):
 
 def test_every_option_of_one_value_is_refused_twice(capsys):
     tried = 0
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         for option in command.params:
             if option.opts[0].startswith("--") and not (option.multiple or option.is_flag):
                 flag, tried = option.opts[0], tried + 1

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from forests import CUTS, random_trees, run_trees
+from glassfold.formats.graph_file import open_graph
 from hypothesis import given, settings
 from samples import notes
 from terms import seeds
@@ -26,7 +27,6 @@ from glassfold.flat_graph.forests.trees import Trees
 from glassfold.flat_graph.products import TiledProduct
 from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.flat_graph.tabulating import FindPieces
-from glassfold.formats.graph_file import open_graph
 from glassfold.formats.onnx.importing.masks import apply_gate
 
 RELEASED = Path(__file__).parents[1] / "released"

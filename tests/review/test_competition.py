@@ -288,7 +288,7 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
         *[(words, False) for words in ("--help", "--row 1", "extra")],
     ],
 )
-def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
+def test_a_plain_query_is_read_as_click_reads_it(words, is_plain, monkeypatch):
     words = ["verify", "n.onnx", "p.vnnlib", *words.split()]
     query = verifying.parse_plain_query(words)
     assert (query is not None) == is_plain
@@ -320,7 +320,7 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     heavy = {"jax", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
-    heavy |= {"typer", "chardet"}
+    heavy |= {"click", "chardet"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
 
 

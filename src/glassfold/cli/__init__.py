@@ -58,9 +58,9 @@ def _run(arguments: list[str] | None) -> None:
     if len(set(flags)) == len(flags) and (query := parse_plain_query(words)):
         use_cache()
         sys.exit(run_verify(**query))
-    from glassfold.cli.commands import build_app  # it loads typer, which a plain query does without
+    from glassfold.cli.commands import app  # it loads Click, which a plain query does without
 
-    build_app(*words[:1])(arguments, prog_name="glassfold")
+    app(arguments, prog_name="glassfold")
 
 
 def _exit(status: int) -> None:

@@ -7,25 +7,22 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
-import typer
-
+from glassfold.cli.parsing import Argument, Option, switch
 from glassfold.data.conventions import reading
 from glassfold.tasks.options import COLUMNS, RADIUS, VARY, Options
 
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def option(metavar: str, help_: str, *flags: str) -> object:
-    return typer.Option(*flags, metavar=metavar, help=help_, show_default=False)
+option = Option
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
-AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+AnyModel = Annotated[Path, Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
 Data = Annotated[
-    Path,
-    typer.Argument(metavar="DATA", help="A file, a folder of pictures, or - for standard input."),
+    Path, Argument(metavar="DATA", help="A file, a folder of pictures, or - for standard input.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Json = Annotated[bool, switch("--json", "Print one JSON object.")]
 Vary = Annotated[list[str] | None, option(*VARY)]
 Radius = Annotated[float | None, option(*RADIUS)]
 Within = Annotated[
@@ -45,7 +42,7 @@ _TYPES = {
 
 
 def _flag(name: str, metavar: str, help_: str, default: object = None) -> inspect.Parameter:
-    """Return a parameter that typer reads as a flag.
+    """Return a parameter that is read as a flag.
 
     With no metavar it is a switch. A switch that is off by default gets no --no- form.
     """
@@ -68,7 +65,7 @@ _READING = [
 
 
 def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
-    """Insert flags into a command's signature, from which typer reads them."""
+    """Insert flags into a command's signature, from which they are read."""
     parameters = inspect.signature(command).parameters.values()
     named = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.kind is not p.VAR_KEYWORD]
     named[position:position] = flags

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from glassfold.cli.flags import Json, option, reads_tables, with_options
+from glassfold.cli.parsing import Argument
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.files import check_writable
 from glassfold.formats.endings import check_model_ending
@@ -17,7 +16,7 @@ from glassfold.tasks.options import Options
 def import_(
     source: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="SOURCE",
             help="A file of XGBoost, LightGBM, CatBoost or ONNX, a folder that transformers or "
             "timm saved, or hf:NAME.",

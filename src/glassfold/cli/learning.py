@@ -4,10 +4,9 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import glassfold as gf
 from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
+from glassfold.cli.parsing import Option, switch
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
@@ -15,7 +14,7 @@ from glassfold.formats.endings import check_model_ending
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put the files.")] = Path(
+    out: Annotated[Path, Option(metavar="DIR", help="Where to put the files.")] = Path(
         "glassfold-demo"
     ),
     as_json: Json = False,
@@ -61,7 +60,7 @@ def train(
     data: Data,
     out: Annotated[Path, option("MODEL", "The model file to write.")],
     restart: Annotated[
-        bool, typer.Option("--restart", help="Throw away the checkpoint of an interrupted run.")
+        bool, switch("--restart", "Throw away the checkpoint of an interrupted run.")
     ] = False,
     coordinator: Annotated[
         str | None, option("HOST:PORT", "To train in several processes: where the first listens.")

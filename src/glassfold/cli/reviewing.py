@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from click.exceptions import Exit
 
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.loading import load_any_model, load_model
+from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_result, print_status
 from glassfold.cli.verifying import run_verify
 from glassfold.files import check_writable, write_atomically
@@ -32,7 +33,7 @@ def _print_and_gate(result: Any, fail_on: str | None, as_json: bool) -> None:
     print_result(result, as_json)
     if result.failed:
         print_status(f"Failed: a finding's severity is at least {fail_on}.")
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 @flags.reads_tables
@@ -69,13 +70,13 @@ def explain(
     ] = None,
     sample: Annotated[int | None, option("N", "Rank over N random rows.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Add a deletion curve and a randomisation test.")
+        bool, switch("--check", "Add a deletion curve and a randomisation test.")
     ] = False,
     rule: Annotated[str | None, option("NAME", "For lrp: epsilon, gamma or z_plus.")] = None,
     steps: Annotated[int | None, option("N", "For integrated_gradients; 64 by default.")] = None,
     samples: Annotated[int | None, option("N", "For shapley: how many orders to draw.")] = None,
     sufficient: Annotated[
-        bool, typer.Option("--sufficient", help="Prove which columns alone fix the row's decision.")
+        bool, switch("--sufficient", "Prove which columns alone fix the row's decision.")
     ] = False,
     within: Annotated[
         float | None, option("AMOUNT", "With --sufficient: how far the prediction may move.")
@@ -84,7 +85,7 @@ def explain(
         float | None, option("AMOUNT", "With --sufficient: how far the other pixels may move.")
     ] = None,
     counterfactual: Annotated[
-        bool, typer.Option("--counterfactual", help="Find the nearest row with another outcome.")
+        bool, switch("--counterfactual", "Find the nearest row with another outcome.")
     ] = False,
     to: Annotated[
         str | None, option("LABEL|LOW:HIGH", "That outcome; by default any other class.")
@@ -132,7 +133,7 @@ def verify(
     model: AnyModel,
     data: Annotated[
         Path | None,
-        typer.Argument(
+        Argument(
             metavar="[DATA]", help="The rows, or a .vnnlib property; by default the whole domain."
         ),
     ] = None,
@@ -186,7 +187,7 @@ def verify(
     options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
     options |= {"range": range_, "always": always, "agrees_with": agrees_with}
     options |= {"where": where, "output": output, "step": step, "claims": claims}
-    raise typer.Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
+    raise Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
 
 
 @flags.reads_tables
@@ -199,9 +200,7 @@ def report(
     radius: flags.Radius = None,
     within: flags.Within = None,
     protected: Annotated[Columns, option("COLUMN", "Compare its groups too.")] = None,
-    no_rows: Annotated[
-        bool, typer.Option("--no-rows", help="Leave out every row of the data.")
-    ] = False,
+    no_rows: Annotated[bool, switch("--no-rows", "Leave out every row of the data.")] = False,
     training_data: TrainingData = None,
     fail_on: FailOn = None,
     as_json: Json = False,
@@ -233,7 +232,7 @@ def compare(
     model: ModelPath,
     other: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="OTHER_MODEL",
             help="A model of the same target, or column:NAME for its scores in DATA.",
         ),

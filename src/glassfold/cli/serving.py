@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from click.exceptions import Exit
 
 from glassfold.cli.flags import AnyModel, Json, option
 from glassfold.cli.loading import load_any_model
+from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_result
 
 
@@ -16,7 +17,7 @@ def serve(
         str, option("ADDRESS", "Listen here; by default 127.0.0.1, for this machine alone.")
     ] = "127.0.0.1",
     port: Annotated[int, option("N", "8000 by default; 0 chooses a free one.")] = 8000,
-    strict: Annotated[bool, typer.Option("--strict", help="Leave flagged rows undecided.")] = False,
+    strict: Annotated[bool, switch("--strict", "Leave flagged rows undecided.")] = False,
     log: Annotated[Path | None, option("FILE.jsonl", "Add each decision to this file.")] = None,
     timeout: Annotated[
         float, option("SECONDS", "The most to spend on a request; 30 by default.")
@@ -37,11 +38,11 @@ def serve(
 
 def replay(
     model: AnyModel,
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="A file from serve --log.")],
+    log: Annotated[Path, Argument(metavar="LOG", help="A file from serve --log.")],
     within: Annotated[float, option("AMOUNT", "How far a number may differ; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Put a log's requests to a model again, and exit with 1 if any answer differs."""
     result = load_any_model(model).replay(log, within=within)
     print_result(result, as_json)
-    raise typer.Exit(0 if result.same else 1)
+    raise Exit(0 if result.same else 1)

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from click.exceptions import Exit
 
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, reads_tables
 from glassfold.cli.loading import load_any_model
+from glassfold.cli.parsing import switch
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable
@@ -20,14 +21,14 @@ def predict(
     out: Annotated[Path | None, option("FILE.csv", "Write here, not to standard output.")] = None,
     best: Annotated[int | None, option("N", "List the N likeliest translations.")] = None,
     alignment: Annotated[
-        bool, typer.Option("--alignment", help="Give what each translated token attended to.")
+        bool, switch("--alignment", "Give what each translated token attended to.")
     ] = False,
     reasons: Annotated[int | None, option("N", "Give each row's N main reasons.")] = None,
     wording: Annotated[
         Path | None, option("FILE.toml", "Group the reasons under your sentences and codes.")
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Leave flagged rows undecided, and exit with 3 if any.")
+        bool, switch("--strict", "Leave flagged rows undecided, and exit with 3 if any.")
     ] = False,
     coverage: Annotated[
         float | None, option("P", "Of a quantity's intervals; 0.9 by default.")
@@ -51,7 +52,7 @@ def predict(
 
     options: dict[str, Any] = {"best": best, "alignment": alignment, "coverage": coverage}
     options |= {"reasons": reasons, "wording": wording, "strict": strict, "future": future}
-    raise typer.Exit(run_predict(model, data, out, plot, as_json, **options))
+    raise Exit(run_predict(model, data, out, plot, as_json, **options))
 
 
 @reads_tables
@@ -101,7 +102,7 @@ def export(
     model: ModelPath,
     out: Annotated[Path, option("FILE.onnx", "The file to write.")],
     whole_horizon: Annotated[
-        bool, typer.Option("--whole-horizon", help="Unfold a recurrent forecast of one series.")
+        bool, switch("--whole-horizon", "Unfold a recurrent forecast of one series.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -1,6 +1,6 @@
 """What `verify` does once its flags are read, and a quick parser for its plainest form.
 
-That parser avoids importing typer, which takes a third of the time of an easy VNN-COMP query.
+That parser avoids importing Click and every command, which an easy VNN-COMP query would notice.
 """
 
 import time

@@ -22,6 +22,8 @@ def migrate(value: Any, version: int, task: str | None = None) -> Any:
 
     `task` is the name of the model's task, if the records belong to a model.
     """
+    if version == FORMAT:
+        return value
     if isinstance(value, list):
         return [migrate(part, version, task) for part in value]
     if not isinstance(value, dict):
