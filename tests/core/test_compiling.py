@@ -30,7 +30,7 @@ def test_two_table_models_of_one_shape_share_their_programs(caplog, monkeypatch)
     def compiled(model):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING), notes():
-            ys = np.array(model.predict(rows))
+            ys = np.array(model.net.batch(model._task.examples(rows.assign(y=0)).xs))
         return ys, sum(message.startswith("Compiling") for message in caplog.messages)
 
     jax.clear_caches()

@@ -191,7 +191,8 @@ class _Scheduler(NodeList[Step]):
 
     def __init__(self, graph: Sequence[Operation], dtype: Float) -> None:
         super().__init__(graph[0].size)
-        self._graph, self._dtype, self._ids = graph, dtype, {0: self.inputs}
+        self._graph, self._dtype = graph, dtype
+        self._ids: dict[int, Ints] = {0: self.inputs}
         self._embeddings, self._ends = list[_Embedding](), [0]
         readers = np.bincount([s for node in graph for s in node.sources], minlength=len(graph))
         self._curves = {
@@ -273,12 +274,12 @@ class _Scheduler(NodeList[Step]):
             return self._embed_numbers(curves, xs[0][curves.entries])
         match node := nodes[0]:
             case GatherOp():
-                return node.evaluate(xs)  # type: ignore[arg-type, return-value]
+                return node.evaluate(xs)  # type: ignore[return-value]
             case LookupOp(table=None):
                 counts = [n.count for n in nodes for _ in n.entries]
                 values = np.concatenate([np.arange(count, dtype=self._dtype) for count in counts])
                 return self._add(_AreEqual((self._operand(xs[0].repeat(counts)),), size, values))
-            case LookupOp(table=table):
+            case LookupOp(table=np.ndarray() as table):
                 tokens = self._computed(xs[0]).tolist()
                 return self._embed([_Embedding(token, token, table) for token in tokens])
             case AffineOp() if len(self._terms.get(group[0], ())) > 2 and size <= _FEW_ENTRIES:

@@ -81,7 +81,7 @@ def _curve(
 ) -> Curve | None:
     """Tabulate one number's ramps, if each has risen to `least` where the next starts."""
     weights = weights.reshape(len(starts), -1)
-    is_used = weights.any(1)
+    is_used = np.count_nonzero(weights, axis=1) > 0
     is_used[is_used.argmax()] = True
     starts, gains, least, weights = (part[is_used] for part in (starts, gains, least, weights))
     are_apart = np.all(np.diff(starts) * gains[:-1] >= least[:-1])
