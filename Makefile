@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # It runs apart from the other laws, since it has a number of terms of its own.
 SOUNDNESS := tests/verification/test_soundness.py
 # These train whole models, start processes or run peers.
-SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py \
+SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py test_without_jax.py \
 	cli/test_cli.py training/test_scaling.py layers/test_transformer.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) \
 	$(addprefix serve/test_, page.py service.py) \

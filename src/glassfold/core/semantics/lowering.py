@@ -4,9 +4,6 @@ This is a separate traversal, since it unrolls what `core.semantics.walk` leaves
 loops. A value has arrays of ids, with rows as their first axis. A sequence is a list of items, and
 a tree is `Nodes`. Inside a `gf.map`, each step or tree node is one row, so the graph holds the
 mapped network only once.
-
-It goes by each node's `kind` and fields, and needs no JAX. So it also takes a network as plain
-records, straight from a model file.
 """
 
 import math
