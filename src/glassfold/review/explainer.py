@@ -22,6 +22,7 @@ from glassfold.attribution.trees import TreeShapley
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import stages
+from glassfold.core.semantics.running import run_on_flat_graph
 from glassfold.core.types import Array
 from glassfold.data.streaming import map_in_threads
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
@@ -370,7 +371,7 @@ class Explainer:
         """Return the output that the whole network chooses for each row, unless one was named."""
         if self._output() is not None:
             return None
-        ys = self.subject.outputs.net.batch(self.subject.inputs(positions)[0])
+        ys = run_on_flat_graph(self.subject.outputs.net, self.subject.inputs(positions)[0])
         return [*np.argmax(ys, axis=1).tolist()]
 
     def _stepped(self, positions: Ints) -> Iterator[_Row]:

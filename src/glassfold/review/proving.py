@@ -12,6 +12,7 @@ from glassfold.core.batches.padding import example
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.pytrees import map_leaves
+from glassfold.core.semantics.running import run_on_flat_graph
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value
@@ -89,7 +90,7 @@ def prove_rows(
         return written
 
     verdicts = result.verdicts if is_class or within is not None else [None] * len(positions)
-    ys = np.asarray(net.batch(subject.inputs(positions)[0]))
+    ys = np.asarray(run_on_flat_graph(net, subject.inputs(positions)[0]))
     rows = [
         {"row": int(position) + 1, "verdict": verdict, "prediction": show(y)}
         | ({"ids": ids} if (ids := subject.ids(position)) else {})

@@ -11,6 +11,8 @@ from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.pytrees import map_leaves
+from glassfold.core.semantics.direct import work_per_row
+from glassfold.core.semantics.running import run_on_flat_graph
 from glassfold.core.term import Network
 from glassfold.core.types import has_fixed_size
 from glassfold.core.values import Value
@@ -133,12 +135,12 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
     """
 
     def run(entries: Floats) -> Floats:
-        size = _FEW if len(entries) <= _FEW else _MANY
+        size = 1 if work_per_row(net) < np.inf else _FEW if len(entries) <= _FEW else _MANY
         filled = np.resize(entries, (-(-len(entries) // size) * size, entries.shape[1]))
         frames = map_leaves(lambda a: np.broadcast_to(a, (len(filled), *a.shape[1:])), frame)
         with np.errstate(over="ignore"):
             xs = value_of(net.dom, frames, filled.astype(precision_of(net)))
-        ys = map_leaves(np.asarray, net.batch(xs, batch_size=size))
+        ys = map_leaves(np.asarray, run_on_flat_graph(net, xs, size))
         return flat(net.cod, ys)[: len(entries)].astype(DOUBLE)
 
     return run

@@ -11,6 +11,7 @@ import numpy as np
 from glassfold.core.batches.entries import flat
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.semantics.running import run_on_flat_graph
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
@@ -288,7 +289,7 @@ def _prover(
     else:
         centres = np.zeros(live.shape)
         if claim._needs_centres:
-            ys = net.batch(value_of(net.dom, typed.frame, typed.region.examples))
+            ys = run_on_flat_graph(net, value_of(net.dom, typed.frame, typed.region.examples))
             centres = flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
         specification = claim._specification(live, centres)
     return Prover(graphs, typed.region, specification, violates, clock, seed)

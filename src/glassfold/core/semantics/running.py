@@ -115,6 +115,14 @@ def run_many(net: Network, xs: Value, batch_size: int = 256) -> Value:
     return _run_many_compiled(net, xs, batch_size, dtype)
 
 
+def run_on_flat_graph(net: Network, xs: Value, batch_size: int = 256) -> Value:
+    """Like `run_many`, but in NumPy for any number of examples, as a table's `predict` is. A
+    network that cannot run so is compiled."""
+    if runs_directly(net, xs, 1, dtype := dtype_for(net, xs)):
+        return direct.direct_runner(net)(pack(net.dom, xs, dtype))
+    return run_many(net, xs, batch_size)
+
+
 @served_after_fork
 def _run_many_compiled(net: Network, xs: Value, batch_size: int, dtype: Float) -> Value:
     with computing_in(dtype, net, xs):
