@@ -127,7 +127,7 @@ class Marked(Compact):
         )
 
 
-def as_arrow(texts: Sequence[str]) -> pa.Array:
+def as_arrow(texts: Sequence[str] | np.ndarray) -> pa.Array:
     try:
         return pa.array(texts, pa.large_string())
     except UnicodeEncodeError:  # as in the name of a file that is not in UTF-8

@@ -13,7 +13,9 @@ from glassfold.data.coded import BLANK, Chained, Coded, Marked, Results, as_arro
 # Apostrophes before a formula are escaped too, so that reading can take exactly one away.
 _FORMULA = re.compile(r"[\s']*[=+\-@\uff1d\uff0b\uff0d\uff20\t\r\n]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_MAY_BE_FORMULA = r"^[^\pL\pN]"  # for Arrow, whose spaces are not Python's
+# Most cells match this in Arrow, and so are seen to need no apostrophe and no quotes.
+_PLAIN = r'^(-[0-9]+\.?[0-9]*|[\pL\pN][^",\r\n]*)$'
+_NEEDS_QUOTES = re.compile(r'[",\r\n]')
 _TEXT = pa.large_string()
 
 
@@ -80,13 +82,14 @@ def _cells_of(column: Results) -> pa.Array:
     if isinstance(column, Marked):
         column = column.joined()
     texts = column.cast(_TEXT) if isinstance(column, pa.Array) else _texts_of(column)
-    texts = _changed(texts, pc.match_substring_regex(texts, _MAY_BE_FORMULA), _escape_each)
-    return _changed(texts, pc.match_substring_regex(texts, '[",\r\n]'), _quote_each)
+    return _changed(texts, pc.not_equal(texts, ""), _made_safe)
 
 
 def _texts_of(column: Iterable[object]) -> pa.Array:
-    cells = np.fromiter(column, object)
-    return as_arrow([*map(str, np.where(pd.isna(cells), "", cells))])
+    cells = column if isinstance(column, np.ndarray) else np.fromiter(column, object)
+    if pd.api.types.infer_dtype(cells, skipna=False) != "string":
+        return as_arrow([*map(str, np.where(pd.isna(cells), "", cells.astype(object)))])
+    return as_arrow(cells)
 
 
 def _spell_floats(numbers: np.ndarray) -> pa.Array:
@@ -104,17 +107,22 @@ def _spell_floats(numbers: np.ndarray) -> pa.Array:
 def _changed(texts: pa.Array, where: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     if not where.true_count:
         return texts
+    if not where.false_count:
+        return change(texts)
     return pc.replace_with_mask(texts, where, change(texts.filter(where)))
 
 
-def _escape_each(texts: pa.Array) -> pa.Array:
-    distinct = texts.dictionary_encode()
-    return as_arrow([*map(escape, distinct.dictionary.to_pylist())]).take(distinct.indices)
+def _made_safe(texts: pa.Array) -> pa.Array:
+    def one_by_one(odd: pa.Array) -> pa.Array:
+        distinct = odd.dictionary_encode()
+        safe = [_quote(escape(text)) for text in distinct.dictionary.to_pylist()]
+        return as_arrow(safe).take(distinct.indices)
+
+    return _changed(texts, pc.invert(pc.match_substring_regex(texts, _PLAIN)), one_by_one)
 
 
-def _quote_each(texts: pa.Array) -> pa.Array:
-    doubled = pc.replace_substring(texts, '"', '""')
-    return pc.binary_join_element_wise(_text('"'), doubled, _text('"'), _text(""))
+def _quote(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
 def _text(text: str) -> pa.Scalar:

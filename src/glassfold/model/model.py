@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -20,9 +19,9 @@ from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
-from glassfold.data.notes import Note, adding_up, keeping_notes, warn
+from glassfold.data.notes import Note, adding_up, holding_notes, keeping_notes, warn
 from glassfold.data.writing import as_csv
-from glassfold.errors import GlassfoldError, GlassfoldWarning, require_extra
+from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.container import MAIN
@@ -198,7 +197,7 @@ class Model:
 
         Args:
             data: Inputs like those that are to come, as many as a call will have. A model of a
-                table needs none for a single record.
+                table needs none.
             **options: Those that `predict` will get, such as `reasons`.
 
         Example:
@@ -209,7 +208,7 @@ class Model:
             >>> list(model.predict([{"kg": 14.0}]))
             ['dog']
         """
-        with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
+        with holding_notes():
             for each in self._task.warm_up_inputs(data):
                 self.predict(each, **options)
 

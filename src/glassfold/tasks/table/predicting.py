@@ -79,11 +79,11 @@ class _Predictor(NamedTuple):
         return with_ids(self._answer(inputs), reader.ids(records))
 
     def for_part(self, table: Table) -> Predictions:
-        return with_ids(self._answer(self._read(table)), self.task.roles.ids(table))
+        return with_ids(self._answer(self._read(table)), self.task.roles.id_columns(table))
 
     def for_whole(self, table: Table) -> Predictions:
         parts = map_in_threads(self._answer, self._read(table).parts())
-        return with_ids(concatenate_predictions(parts, table), self.task.roles.ids(table))
+        return with_ids(concatenate_predictions(parts, table), self.task.roles.id_columns(table))
 
     def _read(self, table: Table) -> Inputs:
         is_withheld = np.zeros(len(table), bool) if self.asked.strict else None

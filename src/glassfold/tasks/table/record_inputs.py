@@ -86,7 +86,7 @@ class RecordReader:
         ids = {name: records.columns[at] for name, at in named.items()}
         kinds = {name: set(map(type, values)) for name, values in ids.items()}
         if not all(kind in ({str}, {int}) for kind in kinds.values()):
-            return {**self._roles.ids(records.table(set(named.values())))}
+            return self._roles.id_columns(records.table(set(named.values())))
         return {n: [*map(_text, v)] if kinds[n] == {str} else v for n, v in ids.items()}
 
     def _find_columns(self, keys: tuple[Hashable, ...]) -> tuple[list[int], dict[str, int]]:

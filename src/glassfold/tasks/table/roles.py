@@ -7,8 +7,10 @@ from typing import Any, final
 
 import numpy as np
 
+from glassfold.data.coded import Results, as_list
 from glassfold.data.notes import note, tally
 from glassfold.data.readers.tables import Table
+from glassfold.data.readers.texts import Texts
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.errors import GlassfoldError, counted
@@ -116,13 +118,18 @@ class Roles:
         return table.rows(np.flatnonzero(weights))
 
     def ids(self, table: Table) -> dict[str, list[Any]]:
+        return {name: as_list(column) for name, column in self.id_columns(table).items()}
+
+    def id_columns(self, table: Table) -> dict[str, Results]:
         """Return the table's id columns: a data frame's integers as such, and all else as text."""
-        ids = {}
+        ids: dict[str, Results] = {}
         for name in filter(table.matches, self.id):
             cells = table.column(name)
             whole = None if cells.frame is None else cells.frame[cells.name]
             if whole is not None and whole.dtype.kind in "iu" and not whole.hasnans:
                 ids[name] = whole.loc[cells.index].tolist()
+            elif isinstance(cells.held, Texts):
+                ids[name] = cells.arrow()
             else:
                 ids[name] = [str(text) for text in cells.texts()]
         return ids

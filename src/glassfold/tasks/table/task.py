@@ -218,10 +218,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return [feature_of(*pair) for pair in zip(self.layout.columns, cells, strict=True)]
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
-        """Yield a table of each size that is a power of two, since batches are padded to those."""
-        table = read_table(as_frame(self.typical_features())[:1] if data is None else data)
-        for doublings in range(len(table).bit_length() + 1):
-            yield table.rows(np.arange(min(len(table), 2**doublings)))
+        yield as_frame(self.typical_features()) if data is None else data
 
     def typical_features(self) -> list[FeatureValues]:
         return typical_features(self.layout, np.hstack(self.stand_ins))
