@@ -84,7 +84,7 @@ def _cast_times(texts: pa.Array, parsed: np.ndarray) -> Bools:
     coded = texts.dictionary_encode()
     matches = pc.extract_regex(coded.dictionary, _ISO).take(coded.indices)
     is_iso = matches.is_valid().to_numpy(zero_copy_only=False)
-    local, offsets = matches.filter(is_iso).flatten()
+    local, offsets = matches.drop_null().flatten()
     parsed["date"][is_iso] = local.cast(pa.timestamp("us")).to_numpy()
     zones = offsets.dictionary_encode()
     seconds = np.array([_parse_time(f"0:00{zone}")[1] for zone in zones.dictionary.to_pylist()])

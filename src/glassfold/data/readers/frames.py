@@ -30,9 +30,8 @@ def cell_values(column: pd.Series) -> CellValues:
         held = _in_arrow(texts)
         return texts[codes] if held is None else Texts(held.take(codes))
     if getattr(column.dtype, "storage", None) == "pyarrow" and column.dtype.type is str:
-        return Texts.joined(
-            [stripped(piece.fill_null("")) for piece in pa.chunked_array(column).chunks]
-        )
+        pieces = pa.table([column], ["x"])[0].cast(pa.large_string()).fill_null("")
+        return Texts(stripped(pieces.combine_chunks()))
     given = column.to_numpy(object)
     held = _in_arrow(np.where(pd.isna(given), "", given))
     return _each_text(column) if held is None else Texts(stripped(held))

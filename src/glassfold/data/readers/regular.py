@@ -94,4 +94,4 @@ def _without_blank_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
         is_filled |= pc.binary_length(rows.column(place)).to_numpy() > 0
         if is_filled.all():
             return rows
-    return rows.filter(is_filled)
+    return rows.filter(pa.array(is_filled))

@@ -31,10 +31,8 @@ class Texts:
 
     @staticmethod
     def joined(pieces: Sequence[pa.Array]) -> "Texts":
-        if len(pieces) == 1:
-            return Texts(pieces[0])
         is_large = sum(piece.get_total_buffer_size() for piece in pieces) > _MOST_BYTES
-        if is_large or len({piece.type for piece in pieces}) > 1:
+        if is_large:
             pieces = [piece.cast(pa.large_string()) for piece in pieces]
         return Texts(pa.concat_arrays(pieces))
 

@@ -134,6 +134,7 @@ def parquet_frames(path: PathLike, most: int | None) -> Iterator[pd.DataFrame]:
                 parts = content.iter_batches(rows, use_threads=False)
             stored, done = content.schema_arrow.pandas_metadata or {}, 0
             for part in parts:
+                part.validate(full=True)  # its text stays in Arrow, so nothing else checks it
                 yield _restore_pandas_metadata(part.to_pandas(), stored, done)
                 done += part.num_rows
     except (pyarrow.ArrowException, ValueError, LookupError) as error:
