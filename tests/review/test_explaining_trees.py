@@ -1,5 +1,9 @@
 """Explanations of table models that have trees: alone, behind a link, and in a blend."""
 
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +15,7 @@ from games import brute_force
 import glassfold as gf
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.values import Fixed
+from glassfold.data.readers import tables
 from glassfold.data.readers.tables import read_table
 from glassfold.flat_graph.forests.trees import Trees
 from glassfold.review.explainer import Explainer
@@ -144,3 +149,61 @@ def test_the_walk_explains_a_blank_as_the_tables_do(models, data):
     both = gf.explain(net, xs, **how), gf.explain(net, xs, "shapley", groups=groups, **how)
     walked, exact = (np.bincount(np.hstack(owners), np.column_stack(e.scores)[0]) for e in both)
     assert walked == pytest.approx(exact, abs=1e-5) and exact.all()
+
+
+@pytest.fixture
+def in_parts(data, tmp_path, monkeypatch):
+    """The rows in a file that is read 25 at a time. Only the first few show that days lead."""
+    days = data["day"].where(
+        (data.index < 5) | (data["day"].dt.day <= 12), pd.Timestamp("2021-03-04")
+    )
+    rows = data.assign(day=days.where(data.index != 0, pd.Timestamp("2020-01-28")))
+    rows.assign(day=rows["day"].dt.strftime("%d/%m/%Y")).to_csv(tmp_path / "rows.csv", index=False)
+    monkeypatch.setattr(tables.read_parts, "__defaults__", (100, False))
+    assert len([*tables.read_parts(tmp_path / "rows.csv")]) > 3
+    return rows, tmp_path / "rows.csv"
+
+
+@pytest.mark.filterwarnings("ignore::glassfold.errors.GlassfoldWarning")
+def test_a_file_is_explained_in_parts_as_it_is_whole(models, in_parts):
+    model, (rows, path) = models["blend"], in_parts
+    each = [model.explain(rows, row=row + 1) for row in range(0, 160, 53)]
+    for whole in each:
+        assert (
+            model.explain(path, row=whole.row).scores[2]["score"] == whole.scores[2]["score"] != 0
+        )
+        assert model.explain(path, row=whole.row).row == whole.row
+    ranking, whole = model.explain(path), model.explain(rows)
+    assert (ranking.rows, ranking.output) == (160, pytest.approx(whole.output))
+    assert scores_of(ranking) == pytest.approx(scores_of(whole), abs=1e-9)
+    with pytest.raises(gf.GlassfoldError, match="no row 161: the data has 160 rows"):
+        model.explain(path, row=161)
+
+
+def test_a_ranking_has_the_mean_size_of_the_rows_scores(models, data):
+    each = [models["blend"].explain(data[:6], row=row) for row in range(1, 7)]
+    means = np.mean([abs(scores_of(reasons)) for reasons in each], 0)
+    ranking = models["blend"].explain(data[:6])
+    assert scores_of(ranking) == pytest.approx(np.sort(means)[::-1], abs=1e-9)
+    assert ranking.baseline_output == pytest.approx(np.mean([r.baseline_output for r in each]))
+
+
+@pytest.mark.parametrize("kind", ["network", "trees", "link", "blend"])
+def test_a_row_has_the_same_reasons_alone_and_in_any_thread(models, data, kind):
+    model = replace(models[kind], _task=replace(models[kind]._task))  # with nothing worked out yet
+
+    def reasons(rows):
+        return model.predict(rows, reasons=3).to_dict()["reasons"]
+
+    with ThreadPoolExecutor(4) as pool:
+        alone = [own for (own,) in pool.map(reasons, (data[i : i + 1] for i in range(24)))]
+    assert alone == reasons(pd.concat([data] * 8))[160:184] and any(alone)
+
+
+def test_what_is_kept_for_reasons_does_not_keep_the_network(models, data):
+    model = replace(models["blend"], net=copy.copy(models["blend"].net))
+    model.predict(data[:2], reasons=1)
+    net = weakref.ref(model.net)
+    del model
+    gc.collect()
+    assert net() is None

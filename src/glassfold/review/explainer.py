@@ -35,7 +35,7 @@ from glassfold.tasks.subject import Subject, UsualScores, take_rows
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
 _MANY_LEAVES = 100_000
-_ADJUSTED_AT_ONCE, _SUMMED_AT_ONCE = 2048, 4096
+_ADJUSTED_AT_ONCE = 2048
 
 
 class _Row(NamedTuple):
@@ -348,7 +348,8 @@ class Explainer:
                 yield row
 
     def _in_batches(self, positions: Ints) -> list[Ints]:
-        return np.array_split(positions, max(1, len(positions) // self.affordable(_SUMMED_AT_ONCE)))
+        assert self._usual
+        return np.array_split(positions, max(1, len(positions) // self._usual.at_once))
 
     def _sum(self, positions: Ints) -> _Row:
         """Return one row's usual scores, or what several add to a ranking."""

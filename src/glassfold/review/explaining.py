@@ -61,6 +61,10 @@ def score_features(
     explainer = Explainer(subject, method, dict(method_options), output, seed, progress)
     if baseline is not None:
         subject = _with_background(explainer, model.subject(baseline), name_of(baseline))
+        if subject.usual:
+            base = subject.stepped.base if subject.stepped else subject
+            backgrounds = [part.background for part in base.blend or [base]]
+            subject = replace(subject, usual=subject.usual.against(backgrounds))
         explainer = replace(explainer, subject=subject)
     if row is None:
         positions = subject.usable()
@@ -78,7 +82,6 @@ def _with_background(explainer: Explainer, reference: Subject, name: str) -> Sub
             "This model takes no --baseline, since its explanations always compare the input with "
             f"{subject.baseline}. Leave that option out."
         )
-    subject = replace(subject, usual=None)
     if explainer.base and subject.stepped:
         base = _with_background(explainer.base, reference, name)
         return replace(subject, stepped=subject.stepped._replace(base=base))

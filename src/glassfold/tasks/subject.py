@@ -56,10 +56,12 @@ class Explained(NamedTuple):
 
 
 class UsualScores(NamedTuple):
-    """A quick way to the default method's scores against the default baseline, with no JAX."""
+    """A quick way to the default method's scores, with no JAX."""
 
     explain: Callable[[Ints, int | None], Explained]  # of positions, and an output or the largest
     trees: "Callable[[], TreeStages | None]"  # if some of the scores come from leaves
+    against: "Callable[[list[Value]], UsualScores]"  # other backgrounds, for each part of a blend
+    at_once: int  # the rows that are best scored together
 
 
 class Stepped(NamedTuple):

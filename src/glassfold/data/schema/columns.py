@@ -266,8 +266,7 @@ class DateColumn:
             return np.isnan(self.read(cells))
 
     def substitutes(self, cells: Cells) -> np.ndarray:
-        dates, _ = parse_local_dates(cells, self.day_first)
-        return np.where(np.isnat(dates), str(np.datetime64(int(self.median), "D")), "")
+        return np.where(self.unrecognised(cells), str(np.datetime64(int(self.median), "D")), "")
 
     def describe(self) -> str:
         parts = "date: its place in time, month, weekday" + ", hour" * self.has_hours

@@ -1,4 +1,4 @@
-"""Finds a forest's Shapley values against one small background, in the quickest of three ways."""
+"""Finds a forest's Shapley values against one background, in the quickest of three ways."""
 
 from functools import cached_property
 from typing import final
@@ -29,7 +29,7 @@ class ForestGame:
 
         Tables take as long to make as a few thousand rows take without them.
         """
-        if self.whole.is_deep or not is_tabulated:
+        if self.whole.is_deep or len(self.whole.background) > _FEW_ROWS or not is_tabulated:
             scores = self.whole(xs, weights)
         else:
             tables, rest = self._tabulated

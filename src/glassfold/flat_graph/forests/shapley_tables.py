@@ -62,7 +62,7 @@ class ShapleyTables:
     def __call__(self, xs: Floats, weights: Floats) -> Floats:
         """Return each row's Shapley values for its `weights · outputs`, as players × rows."""
         scores = np.zeros((self.shape[1], len(xs)))
-        step = max(1, min(_ROWS_AT_ONCE, 64 * _AT_ONCE // max(1, len(self.runs))))
+        step = max(1, min(_ROWS_AT_ONCE, 64 * _AT_ONCE // (len(self.runs) + math.prod(self.shape))))
         for start in range(0, len(xs) if len(self.runs) else 0, step):
             totals, at = self._totals(xs[start : start + step]), slice(start, start + step)
             for output, of_output in enumerate(totals):

@@ -17,7 +17,7 @@ from glassfold.tasks.table.explainable import Explainable
 from glassfold.tasks.table.step_scores import before_rules
 
 DIRECTIONS = HIGH, LOW, CATEGORY, BLANK, RULE = "high", "low", "category", "missing", "rule"
-_TRIED = 8
+_TRIED, _CELLS_AT_ONCE = 8, 2**14
 _ENTRIES_AT_ONCE = 2**17  # of the rows in which values are tried
 
 
@@ -57,6 +57,11 @@ class Prober:
         column's partial dependence answers if it accounts for half the score, or agrees with the
         number's side of the median. Otherwise other columns matter, so the row itself is run.
         """
+        if len(rows) > _CELLS_AT_ONCE:
+            cells = (np.array_split(each, 2) for each in (rows, places, outputs, scores))
+            return np.concatenate(
+                [self.are_high(points, *half) for half in zip(*cells, strict=True)]
+            )
         typical, own = self.typical[places], points[rows, self.entries[places]]
         sides = np.sign(own[:, None] - typical)
         lead = sides.sum(1)

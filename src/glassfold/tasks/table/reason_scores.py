@@ -4,6 +4,7 @@ A network gets DeepLIFT's, from its embeddings onward if it has any. Trees get t
 a blend gets the sum of its two parts' scores, and each step that keeps a claim gets what it adds.
 """
 
+from collections.abc import Sequence
 from typing import final
 
 import numpy as np
@@ -13,26 +14,36 @@ from glassfold.attribution.tree_stages import TreeStages
 from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.term import Network
 from glassfold.data.schema.targets import Classes
+from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.outputs import as_explained, check_finite, decisions, threshold_offsets
 from glassfold.tasks.subject import Adjusted, Explained
 from glassfold.tasks.table.explainable import Explainable, cache_per_model, parts_of_blend
+from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.step_scores import step_scores
 from glassfold.tasks.table.steps import base_of
 
-_ROWS_FOR_TABLES = 2048
+ROWS_FOR_TABLES = 2048
 
 
 @final
 class TableScores:
-    """Scores a table's rows, given as the flattened inputs of its network."""
+    """Scores a table's rows, given as the flattened inputs of its network.
 
-    def __init__(self, task: Explainable, net: Network) -> None:
+    `backgrounds` has any rows to compare with in place of the usual ones, for each part of a blend.
+    """
+
+    def __init__(self, task: Explainable, net: Network, backgrounds: Sequence[Floats] = ()) -> None:
         base, self.target = base_of(net, task.steps), task.target
         self.readouts = as_explained(np.eye(task.target.outputs))
         named = {} if task.average is None else parts_of_blend(base)
-        parts = [(named["network"], True), (named["trees"], False)] if named else [(base, True)]
-        self.scorers = [self._scorer(task, *part) for part in parts]
+        parts = [named["network"], named["trees"]] if named else [base]
+        others = backgrounds or [np.hstack(task.stand_ins)] * len(parts)
+        average = None if backgrounds or task.average is None else task.average.array
+        self.scorers = [
+            self._scorer(task.layout, *each)
+            for each in zip(parts, others, [average, None], strict=False)
+        ]
         self.trees = next((s.stages for s in self.scorers if isinstance(s, TreeScorer)), None)
         self.steps = step_scores(task, net) if task.steps else None
         self.run, self.run_base = (direct_runner(each).graph.predict for each in (net, base))
@@ -43,9 +54,14 @@ class TableScores:
             s(points, outputs, is_tabulated) if isinstance(s, TreeScorer) else s(points, outputs)
             for s in self.scorers
         )
+        if not np.isfinite(scores := sum(rest, first)).all():
+            raise GlassfoldError(
+                "A row has scores that are NaN or infinite, as from a division by 0 or overflow in "
+                "the network. Check the data for a mistyped or huge value."
+            )
         if self.steps:
-            return self.steps.adjust(points, outputs, sum(rest, first))
-        return Adjusted(sum(rest, first), np.zeros(len(points)), np.full(len(points), -1))
+            return self.steps.adjust(points, outputs, scores)
+        return Adjusted(scores, np.zeros(len(points)), np.full(len(points), -1))
 
     def explain(self, points: Floats, output: int | None, first_row: int) -> Explained:
         """Score one output, or else each row's decision, and give what the scores add up to."""
@@ -56,7 +72,7 @@ class TableScores:
         elif output is None:
             outputs = decisions(target, given)
         shift = origin + (threshold_offsets(target) if isinstance(target, Classes) else 0)
-        scores, change, deciding = self(points, outputs, len(points) >= _ROWS_FOR_TABLES)
+        scores, change, deciding = self(points, outputs, len(points) >= ROWS_FOR_TABLES)
         ends = as_explained(check_finite(self.run_base(points), first_row) if self.steps else ys)
         end = ends[np.arange(len(ys)), outputs] + change
         start = as_explained(sum(scorer.baseline_output for scorer in self.scorers))[outputs]
@@ -66,16 +82,16 @@ class TableScores:
         )
 
     def _scorer(
-        self, task: Explainable, net: Network, may_embed: bool
+        self, layout: Layout, net: Network, background: Floats, average: Floats | None
     ) -> DeepLiftScorer | TreeScorer:
-        owners, typical = task.layout.flat_owners, np.hstack(task.stand_ins)
-        if may_embed and task.average is not None:
-            graph, average = direct_runner(net[1:]).graph, task.average.array
+        owners = layout.flat_owners
+        if average is not None:  # the mean embedding
+            graph = direct_runner(net[1:]).graph
             owners, embed = owners.repeat(average.shape[1]), direct_runner(net[0]).graph
             return DeepLiftScorer(graph, average.reshape(1, -1), owners, self.readouts, embed)
         if stages := TreeStages.of(net, owners):
-            return TreeScorer(stages, typical, len(task.layout.columns), self.readouts)
-        return DeepLiftScorer(direct_runner(net).graph, typical, owners, self.readouts)
+            return TreeScorer(stages, background, len(layout.columns), self.readouts)
+        return DeepLiftScorer(direct_runner(net).graph, background, owners, self.readouts)
 
 
 table_scores = cache_per_model(TableScores)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from glassfold.tasks.features import MISSING
 from glassfold.tasks.subject import Adjusted, Stepped, Subject, UsualScores, positions_of, take_rows
 from glassfold.tasks.table.explainable import Explainable, parts_of_blend
 from glassfold.tasks.table.layout import STAND_INS, Layout
-from glassfold.tasks.table.reason_scores import table_scores
+from glassfold.tasks.table.reason_scores import ROWS_FOR_TABLES, TableScores, table_scores
 from glassfold.tasks.table.step_scores import step_names, step_scores
 from glassfold.tasks.table.steps import base_of
 
@@ -80,6 +80,18 @@ def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
         with silence():  # encoding has already made the notes about these cells
             return space().written(space().rows[row])
 
+    def usual(backgrounds: Sequence[Value] = ()) -> UsualScores:
+        others = [*map(layout.flat, backgrounds)]
+        scores = functools.cache(
+            lambda: TableScores(task, net, others) if others else table_scores(task, net)
+        )
+        return UsualScores(
+            lambda rows, output: scores().explain(points(rows), output, table.index[rows[0]]),
+            lambda: scores().trees,
+            usual,
+            max([2 * ROWS_FOR_TABLES, *map(len, others)]),  # each batch goes through a background
+        )
+
     subject = Subject(
         outputs.explained(task.target, net),
         table.index.to_numpy(),
@@ -91,12 +103,7 @@ def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
         substitutes=substitutes,
         ids=lambda row: {k: v[0] for k, v in task.roles.ids(table.rows(np.array([row]))).items()},
         written=written,
-        usual=UsualScores(
-            lambda rows, output: table_scores(task, net).explain(
-                points(rows), output, table.index[rows[0]]
-            ),
-            lambda: table_scores(task, net).trees,
-        ),
+        usual=usual(),
     )
     if not task.steps:
         return _with_parts(subject, task, net, xs)
