@@ -28,6 +28,7 @@ STEPS = 1_000_000  # of an unfold that is read from a file
 GRAPH_NODES, GRAPH_ENTRIES = 2_000_000, 2**26  # of a network that is unrolled, to be bounded
 WINDOW_ENTRIES = 2**26  # of the windows of a forecast that are proved together
 ONNX_NODES = 100_000
+SQL_LEAVES, SQL_TABLE_ENTRIES = 200_000, 1_000_000  # of a forest and of a pair, written as SQL
 PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 
 

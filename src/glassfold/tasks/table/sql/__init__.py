@@ -1,0 +1,1 @@
+"""Writes a table model as one SQL query, by interpreting its flat graph."""
