@@ -63,6 +63,11 @@ class Engine:
 
     def load(self, rows, types=None):
         """Make the table `input`. A column has the type in `types`, or else that of its dtype."""
+        is_postgres = self.dialect == "postgres"  # or it puts short rows into gaps, out of order
+        with self.connection.transaction() if is_postgres else contextlib.nullcontext():
+            self._load(rows, types)
+
+    def _load(self, rows, types):
         types = [(types or {}).get(n, _TYPES.get(rows[n].dtype.kind, "TEXT")) for n in rows]
         names = ['"' + name.replace('"', '""') + '"' for name in rows]
         run = self.connection.execute

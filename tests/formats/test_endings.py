@@ -24,10 +24,10 @@ def folder(tmp_path, monkeypatch):
     gf.save(NET, "net.gf")
 
 
-@pytest.mark.parametrize("name", ["model.sql", "model.pmml", "model.onnx.json", "model.gz"])
+@pytest.mark.parametrize("name", ["model.csv", "model.pmml", "model.onnx.json", "model.gz"])
 def test_onnx_is_not_written_under_another_formats_name(name, tmp_path, capsys):
     for export in (bare_model(NET).export, lambda path: gf.to_onnx(NET, path)):
-        with pytest.raises(gf.GlassfoldError, match="only written as ONNX"):
+        with pytest.raises(gf.GlassfoldError, match=r"must end in \.onnx"):
             export(name)
     assert status_of(f"export net.gf --out {name}") == 2
     assert "must end in .onnx" in capsys.readouterr().err and not (tmp_path / name).exists()

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import glassfold as gf
 from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
+from glassfold.cli.loading import files_of_claims
 from glassfold.cli.parsing import Option, switch
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.cli.runs import Run
@@ -82,6 +83,7 @@ def train(
     check_model_ending(out)
     if run.may_write:
         files = [given for given in options.values() if isinstance(given, Path)]
+        files += files_of_claims(options.get("claims"))
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])
     with run.running():
         model = gf.train(data, checkpoint=run.checkpoint, **options)

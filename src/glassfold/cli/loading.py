@@ -22,3 +22,12 @@ def load_any_model(path: Path) -> "Model":
     from glassfold.model.bare import open_model
 
     return open_model(path)
+
+
+def files_of_claims(claims: Path | None) -> list[Path]:
+    """List a claims file and the models that it names, which no output may replace."""
+    if claims is None:
+        return []
+    from glassfold.review.policy.files import claim_files
+
+    return claim_files(claims)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from glassfold.cli import flags
 from glassfold.cli.flags import Data, Json, ModelPath, option
-from glassfold.cli.loading import load_model
+from glassfold.cli.loading import files_of_claims, load_model
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.files import check_writable, write_atomically
 from glassfold.formats.endings import CSV, check_ending, check_model_ending
@@ -32,10 +32,10 @@ def repair(
     from glassfold.data.writing import as_csv  # it loads pandas
 
     check_model_ending(out)
-    check_writable(out, [model, data, options["claims"]])
+    check_writable(out, inputs := [model, data, *files_of_claims(options["claims"])])
     if changes is not None:
         check_ending(changes, CSV)
-        check_writable(changes, [model, data, options["claims"]])
+        check_writable(changes, inputs)
     original = load_model(model)
     repaired = original.repair(data, **options)
     repaired.save(out)

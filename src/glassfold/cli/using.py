@@ -1,5 +1,7 @@
 """The commands that run, describe and export a model."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,7 @@ from glassfold.cli.parsing import switch
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable
-from glassfold.formats.endings import CSV, check_ending
+from glassfold.formats.endings import CSV, check_ending, is_sql
 
 
 @reads_tables
@@ -100,18 +102,30 @@ def show(
 
 def export(
     model: ModelPath,
-    out: Annotated[Path, option("FILE.onnx", "The file to write.")],
+    out: Annotated[Path, option("FILE.onnx|FILE.sql|FOLDER", "What to write.")],
+    dialect: Annotated[
+        str | None, option("NAME", "Of the SQL: postgres (the default), duckdb or sqlite.")
+    ] = None,
+    mlflow: Annotated[bool, switch("--mlflow", "Write an MLflow model, in a new folder.")] = False,
     whole_horizon: Annotated[
         bool, switch("--whole-horizon", "Unfold a recurrent forecast of one series.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as ONNX, and try the file in onnxruntime."""
-    check_writable(out, [model])
-    difference = load_any_model(model).export(out, whole_horizon=whole_horizon)
+    """Write a model as ONNX, as one SQL query, or as an MLflow model."""
+    if mlflow:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # no command uses the network
+    else:
+        check_writable(out, [model])
+    options: dict[str, Any] = {"whole_horizon": whole_horizon, "dialect": dialect, "mlflow": mlflow}
+    difference = load_any_model(model).export(out, **options)
     print_status(f"Wrote the model to {out}.")
     if as_json:
         print_json({"largest_difference": difference})
+    elif mlflow:
+        print_output(f"To try it: mlflow models serve -m {shlex.quote(str(out))}")
+    elif is_sql(out, dialect):
+        print_output(f"It is one SELECT for {dialect or 'postgres'}, from a table named input.")
     elif difference is None:
         print_output(
             "It was not tried, since onnxruntime is not installed: pip install onnxruntime"

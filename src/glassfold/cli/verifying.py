@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from glassfold.cli.loading import load_any_model
+from glassfold.cli.loading import files_of_claims, load_any_model
 from glassfold.cli.printing import print_result, print_status
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, is_onnx
@@ -64,8 +64,8 @@ def run_verify(
     timeout = TIMEOUT if timeout is None else timeout
     competition.check_options(data, options.values(), results)
     for path in filter(None, (out, results)):
-        files = options.get("agrees_with"), options.get("claims"), *(options.get("vary") or ())
-        check_writable(path, [model, data, *files])
+        files = options.get("agrees_with"), *(options.get("vary") or ())
+        check_writable(path, [model, data, *files, *files_of_claims(options.get("claims"))])
     if out and results and out.resolve() == results.resolve():
         raise GlassfoldError("--out and --results name the same file. Give them a file each.")
     result: Any

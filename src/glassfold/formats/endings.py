@@ -24,6 +24,12 @@ def check_ending(path: PathLike, endings: Sequence[str]) -> None:
         )
 
 
+def is_sql(path: PathLike, dialect: str | None) -> bool:
+    """Tell whether an export is to be SQL. A name with no ending is, if it has a dialect."""
+    ending = Path(path).suffix.lower()
+    return ending == ".sql" or (not ending and dialect is not None)
+
+
 def check_model_ending(path: PathLike) -> None:
     """Refuse a name for a model file if its ending belongs to another format."""
     if (ending := Path(path).suffix.lower()) in _OTHER_FORMATS:

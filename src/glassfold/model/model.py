@@ -34,6 +34,7 @@ from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.parts import ModelParts
+from glassfold.review.policy.files import claim_files
 from glassfold.review.redaction import redact_notes
 from glassfold.tasks.capabilities import (
     Annotations,
@@ -649,7 +650,7 @@ class Model:
 
         gate = Gate.of(fail_on)
         check_ending(path, HTML)
-        inputs = data, training_data, claims
+        inputs = data, training_data, *claim_files(claims)
         check_writable(path, [x for x in inputs if isinstance(x, str | os.PathLike)])
         asked = Variation.of(vary, radius) or self._trained_for
         variation, is_asked = (
@@ -846,38 +847,46 @@ class Model:
         saved = self._origin.profile
         return Profile.of_stand_ins(self._task) if saved is None else Profile.from_json(saved)
 
-    def export(self, path: PathLike, *, whole_horizon: bool = False) -> float | None:
-        """Write the model as ONNX, with its numeric preprocessing, vocabularies and labels.
+    def export(
+        self,
+        path: PathLike,
+        *,
+        whole_horizon: bool = False,
+        dialect: str | None = None,
+        mlflow: bool = False,
+    ) -> float | None:
+        """Write the model as ONNX or as SQL, by the file's ending, or as a folder for MLflow.
 
-        This needs the onnx package.
+        ONNX has the numeric preprocessing, vocabularies and labels, and needs the onnx package. SQL
+        is for an additive model or a forest, and is one SELECT from a table named `input`.
 
         Args:
-            path: The file to write, such as "model.onnx".
-            whole_horizon: Whether a recurrent forecast of one series gives every step, as all other
-                forecasts do, and not only the first.
+            path: The file to write, such as "model.onnx" or "model.sql", or the new folder.
+            whole_horizon: For ONNX, whether a recurrent forecast of one series gives every step, as
+                all other forecasts do, and not only the first.
+            dialect: For SQL, "postgres", "duckdb" or "sqlite". By default it is "postgres".
+            mlflow: Whether to write an MLflow model. This needs the mlflow-skinny package.
 
         Returns:
-            The largest difference from the model in a trial run, if onnxruntime is installed, and
-            otherwise None.
+            For ONNX, the largest difference from the model in a trial run, if onnxruntime is
+            installed. Otherwise None.
 
         Example:
-            >>> import pandas as pd
+            >>> import pandas as pd, sqlite3
+            >>> from pathlib import Path
             >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
-            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> model = gf.train(data, target="pet", net="forest")
             >>> difference = model.export("pets.onnx")
             >>> difference is None or difference < 1e-4
             True
+            >>> model.export("pets.sql", dialect="sqlite")
+            >>> query = "WITH input AS (SELECT 14.0 AS kg) " + Path("pets.sql").read_text()
+            >>> sqlite3.connect(":memory:").execute(query).fetchone()[0]
+            'dog'
         """
-        require_extra("onnx", "onnx")
-        from glassfold.tasks.exporting import deploy
+        from glassfold.model.exporting import export
 
-        if whole_horizon:
-            forecast = Forecasts.require(self._task, "The option whole_horizon")
-            deployment = forecast.horizon_deployment(self.net)
-        else:
-            deployment = self._task.deployment(self.net)
-        metadata = {} if self._is_bare else {"task": self.task, **deployment.metadata}
-        return deploy(replace(deployment, metadata=metadata), path)
+        return export(self, path, whole_horizon, dialect, mlflow)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[list[Note]]:

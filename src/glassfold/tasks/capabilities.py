@@ -120,6 +120,16 @@ class HasShapes(Capability):
         """Return a table from which the predictions can be worked out, or raise an error."""
 
 
+class WritesSql(Capability):
+    """A task whose model may be written as an SQL query."""
+
+    offered_by = "an additive model or a forest of a table"
+
+    @abc.abstractmethod
+    def as_sql(self, net: Network, dialect: str) -> str:
+        """Return one SELECT that gives the predictions, or raise an error."""
+
+
 class HasGroups(Capability):
     """A task whose examples are rows of a table, so that a column can divide them into groups."""
 

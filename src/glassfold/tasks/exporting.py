@@ -11,9 +11,9 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.decoding.decode import decode
 from glassfold.decoding.parts import parts_of
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, check_writable
+from glassfold.files import PathLike
 from glassfold.formats.agreement import largest_difference
-from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
+from glassfold.formats.endings import write_zipped_if_named
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.tasks.deployment import Deployment
@@ -25,8 +25,6 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
 
     The result is the largest difference, or None if onnxruntime is not installed.
     """
-    check_ending(path, ONNX)
-    check_writable(path)
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
     described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
     described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}

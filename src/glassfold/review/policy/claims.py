@@ -3,17 +3,16 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, final
 
 from glassfold.data.kinds import Data
-from glassfold.data.readers.sources import is_path
-from glassfold.data.readers.toml import Entries, Entry, read_entries
+from glassfold.data.readers.toml import Entries, Entry
 from glassfold.errors import GlassfoldError, in_prose
 from glassfold.review.guarantees.claims import Claims, Proof, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range
 from glassfold.review.origin import name_of
+from glassfold.review.policy.files import KINDS, claim_entries, located
 from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.policy import Policy, Reference
@@ -24,8 +23,6 @@ from glassfold.tasks.variation import amount
 from glassfold.verification.clock import Clock
 from glassfold.verification.result import PROVED
 
-_KINDS = "always", "range", "increasing", "decreasing", "ignores", "agrees_with"
-_KEYS = "name", *_KINDS, "within", "where", "output"
 _LISTS = "increasing", "decreasing", "ignores", "where"
 
 
@@ -59,20 +56,18 @@ class NamedClaim:
 def read_claims(source: Entries, load: Callable[[Any], Reference]) -> list[NamedClaim]:
     """Read a claims file, or a list of dictionaries. `load` opens a model that a claim names."""
     claims = dict[str, NamedClaim]()
-    for entry in read_entries(source, "claim", _KEYS):
+    for entry in claim_entries(source):
         values, reference = {}, None
         for key, value in entry.values.items():
             with entry.blamed(key):
                 if key == "agrees_with":
-                    is_beside = is_path(source) and isinstance(value, str)
-                    value = Path(source).parent / value if is_beside else value  # type: ignore[arg-type]
-                    reference = load(value)
+                    reference = load(value := located(value, source))
                 values[key] = _plain(key, value)
         with entry.blamed():
             if not values.get("name"):
                 raise GlassfoldError('This claim has no name. Add one, as in name = "Rule 1".')
-            if not any(values.get(kind, []) != [] for kind in _KINDS):
-                raise GlassfoldError(f"This claim claims nothing. Add one of {in_prose(_KINDS)}.")
+            if not any(values.get(kind, []) != [] for kind in KINDS):
+                raise GlassfoldError(f"This claim claims nothing. Add one of {in_prose(KINDS)}.")
         with entry.blamed("name"):
             if values["name"] in claims:
                 raise GlassfoldError(f"Two claims are named {values['name']!r}. Rename one.")

@@ -36,6 +36,7 @@ from glassfold.tasks.capabilities import (
     HasShapes,
     Perturbable,
     Tabular,
+    WritesSql,
 )
 from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
@@ -65,7 +66,7 @@ if TYPE_CHECKING:
 
 @final
 @dataclass(frozen=True)
-class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Perturbable):
+class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Perturbable, WritesSql):
     """The task of predicting one column of a table from the others.
 
     The network's input is `(numbers, token, token, …)`: a vector of numbers in their own units, and
@@ -272,6 +273,11 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
         average = None if self.average is None else self.average.array
         return spreadsheet(net, self.steps, self.target, self.layout, self.terms, average)
+
+    def as_sql(self, net: Network, dialect: str) -> str:
+        from glassfold.tasks.table.sql.answers import write_sql
+
+        return write_sql(self, net, dialect)
 
     def perturbation(self, variation: Variation) -> Perturbation:
         from glassfold.tasks.table.perturbation import table_perturbation

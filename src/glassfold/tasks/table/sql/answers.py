@@ -70,7 +70,9 @@ def _check_names(dialect: Dialect, names: Sequence[str]) -> None:
 def _read(query: Query, column: Column) -> Reading:
     if isinstance(column, CategoryColumn):
         return read_category(query, column)
-    return read_date(query, column) if isinstance(column, DateColumn) else read_number(query, column)
+    return (
+        read_date(query, column) if isinstance(column, DateColumn) else read_number(query, column)
+    )
 
 
 def _classes(query: Query, target: Classes, logits: list[str]) -> Iterator[tuple[str, str]]:

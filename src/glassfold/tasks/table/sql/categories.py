@@ -15,9 +15,9 @@ import pandas as pd
 from glassfold.data.notes import silence
 from glassfold.data.readers.cells import FLAGS, MISSING, text_key
 from glassfold.data.readers.tables import read_table
-from glassfold.data.schema.columns import CategoryColumn
+from glassfold.data.schema.columns import LARGEST_NUMBER, CategoryColumn
 from glassfold.data.writing import unescape
-from glassfold.tasks.table.sql.cells import LARGEST, Reading, as_number
+from glassfold.tasks.table.sql.cells import Reading, as_number
 from glassfold.tasks.table.sql.query import Query, case
 
 _REFUSED = "-1"  # any other code is twice the token, plus 1 if the cell is flagged
@@ -40,17 +40,21 @@ def read_category(query: Query, column: CategoryColumn) -> Reading:
     text = dialect.as_text(cell)
     if column.matching == "number":
         x = as_number(query, cell, True)
-        is_number = f"({dialect.is_number(cell)} OR abs({x}) <= {query.number(LARGEST)})"
+        is_number = f"({dialect.is_number(cell)} OR abs({x}) <= {query.number(LARGEST_NUMBER)})"
     else:
         is_number = dialect.is_number(cell)
         x = query.let(case([(is_number, dialect.as_number(cell, True))]))
     known = _floats([*column.levels, *column.rare, "0", "1"])
     by_value = _search(query, column, x, known, query.number)
     not_finite = case([(f"{text} IN ('NaN', 'nan', '-nan')", blank)], _REFUSED)
-    is_finite = f"abs({x}) <= {query.number(LARGEST)}"
+    is_finite = f"abs({x}) <= {query.number(LARGEST_NUMBER)}"
     by_value = case([(is_finite, f"COALESCE({by_value}, {unknown})")], not_finite)
     by_truth = case([(f"{text} = 'true'", yes)], no)
-    typed = [(f"{cell} IS NULL", blank), (is_number, by_value), (dialect.is_boolean(cell), by_truth)]
+    typed = [
+        (f"{cell} IS NULL", blank),
+        (is_number, by_value),
+        (dialect.is_boolean(cell), by_truth),
+    ]
     text = query.let(text)
     if column.matching == "exact":
         spelt = _search(query, column, text, ["", *column.levels, *column.rare], query.text)
@@ -70,7 +74,7 @@ def _floats(texts: Iterable[str]) -> Iterable[float]:
             number = float(text)
         except ValueError:
             continue
-        if abs(number) <= LARGEST:
+        if abs(number) <= LARGEST_NUMBER:
             yield number
 
 
@@ -101,7 +105,8 @@ def _by_key(query: Query, column: CategoryColumn, text: str, unknown: str) -> st
     letters = set("".join(keys) + string.printable)
     replaced = [(space, " ") for space in _SPACES]
     replaced += [(old, new) for old, new in _foldings().items() if letters.issuperset(new)]
-    replaced += [("İ", text_key("İ"))] + [("  ", " ")] * 3
+    replaced += [("İ", text_key("İ"))]  # DuckDB would lower it to a plain i
+    replaced += [("  ", " ")] * 3
     for count, (old, new) in enumerate(replaced):
         text = text if count % _REPLACED_AT_ONCE else query.let(text)
         text = f"replace({text}, {query.text(old)}, {query.text(new)})"

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.data.readers.decimals import COMMA
-from glassfold.data.schema.columns import DAY, DateColumn, Extent, NumberColumn
+from glassfold.data.schema.columns import DAY, LARGEST_NUMBER, DateColumn, Extent, NumberColumn
 from glassfold.tasks.table.sql.query import Query, case, joined
 
-LARGEST = 1e30  # `predict` refuses a larger number, so one stands for any cell that is refused
 _FINITE = 1.79e308
 _PLAIN_WORDS = "*[^ -/:-~–—]*"  # a text that does not fit has no digit of any script
 _TWO = "[0-9][0-9]"
@@ -30,21 +29,21 @@ class Reading(NamedTuple):
 
 
 def as_number(query: Query, cell: str, may_be_any_type: bool, has_point: bool = True) -> str:
-    """Give a cell's number: NULL if it has none, and past `LARGEST` if SQL cannot tell."""
+    """Give a cell's number: NULL if it has none, and one that is too large if SQL cannot tell."""
     dialect = query.dialect
     text = f"trim({dialect.as_text(cell)})"
     is_plain = dialect.is_plain_number(text)
     is_plain += "" if has_point else f" AND NOT {dialect.fits(text, '*[.]*')}"
     cases = [(dialect.is_number(cell), dialect.as_number(cell, may_be_any_type))]
     cases += [(is_plain, dialect.as_number(text, True))]
-    cases += [(dialect.fits(text, _PLAIN_WORDS), query.number(2 * LARGEST))]
+    cases += [(dialect.fits(text, _PLAIN_WORDS), query.number(2 * LARGEST_NUMBER))]
     return query.let(case(cases))
 
 
 def read_number(query: Query, column: NumberColumn) -> Reading:
     x = as_number(query, query.cell(column.name), False, column.decimal != COMMA)
-    value = query.let(case([(f"abs({x}) <= {query.number(LARGEST)}", x)]))
-    is_large = f"abs({x}) > {query.number(LARGEST)} AND abs({x}) < {query.number(_FINITE)}"
+    value = query.let(case([(f"abs({x}) <= {query.number(LARGEST_NUMBER)}", x)]))
+    is_large = f"abs({x}) > {query.number(LARGEST_NUMBER)} AND abs({x}) < {query.number(_FINITE)}"
     number = f"COALESCE({value}, {query.number(column.median)})"
     number += f" - {query.number(column.origin)}" * bool(column.origin)
     tokens = [_is_missing(value)] * column.has_missing
@@ -56,7 +55,9 @@ def _is_missing(value: str) -> str:
 
 
 def _is_outside(query: Query, value: str, extent: Extent) -> str:
-    low, high = map(query.number, np.clip([extent.low, extent.high], -LARGEST, LARGEST))
+    low, high = map(
+        query.number, np.clip([extent.low, extent.high], -LARGEST_NUMBER, LARGEST_NUMBER)
+    )
     tests = [f"{value} IS NULL", f"{value} < {low}", f"{value} > {high}"]
     return joined("OR", tests + [f"{value} <> floor({value})"] * extent.is_whole)
 

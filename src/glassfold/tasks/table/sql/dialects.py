@@ -26,9 +26,11 @@ class Dialect(abc.ABC):
         """Write a literal that is read as exactly this float64, and never as a decimal."""
 
     def text(self, value: str) -> str:
-        parts = re.split(f"([{_SPECIAL}])", value.replace("'", "''"))
-        parts = [f"{self._character}({ord(p)})" if i % 2 else f"'{p}'" for i, p in enumerate(parts)]
-        return parts[0] if len(parts) == 1 else f"({' || '.join(p for p in parts if p != 2 * chr(39))})"
+        quoted = "'" + value.replace("'", "''") + "'"
+        spelt = re.sub(
+            f"[{_SPECIAL}]", lambda c: f"' || {self._character}({ord(c[0])}) || '", quoted
+        )
+        return quoted if spelt == quoted else f"({spelt})"
 
     def can_hold(self, value: str) -> bool:
         return not re.search("[\ud800-\udfff]", value)
@@ -79,7 +81,7 @@ class Dialect(abc.ABC):
 
     def month(self, day: str) -> str:
         """Give the month, from 1, of a whole number of days since 1970."""
-        return f"CAST(EXTRACT(MONTH FROM DATE '1970-01-01' + {day}) AS INTEGER)"
+        return f"CAST(EXTRACT(MONTH FROM DATE '1970-01-01' + CAST({day} AS INTEGER)) AS INTEGER)"
 
     @property
     def requirement(self) -> str:

@@ -33,7 +33,7 @@ from glassfold.tasks.table.sql.query import Query, case, joined
 from glassfold.tasks.table.sql.terms import Computed, Embedded, Pair, Ramp, Sum, Terms
 from glassfold.tasks.table.sql.trees import SqlForest
 
-_MOST_TERMS, _ENTRIES_AT_ONCE = 2**30, 2**20
+_ENTRIES_AT_ONCE = 2**20
 # PostgreSQL raises an error for a result that underflows or overflows.
 _LEAST_EXPONENT, _MOST_EXPONENT, _LEAST_FACTOR = -200, 200, 2.0**-300
 _ADVICE = "Train one with --net additive or --net forest, or export this one with --mlflow."
@@ -49,10 +49,11 @@ class _Node(NamedTuple):
     def of(sums: Sequence[Sum]) -> "_Node":
         constants, terms, weights = zip(*sums, strict=True)
         parts = np.concatenate(weights), np.concatenate(terms), np.cumsum([0, *map(len, terms)])
-        return _Node(np.array(constants), sparse.csr_array(parts, shape=(len(sums), _MOST_TERMS)))
+        shape = len(sums), parts[1].max(initial=0) + 1
+        return _Node(np.array(constants), sparse.csr_array(parts, shape=shape))
 
     def sums(self) -> list[Sum]:
-        matrix = self.weights
+        matrix = self.weights.sorted_indices()
         matrix.eliminate_zeros()
         terms, weights = (np.split(a, matrix.indptr[1:-1]) for a in (matrix.indices, matrix.data))
         return [*map(Sum, self.constants.tolist(), terms, weights)]
@@ -105,6 +106,8 @@ class _Writer:
         return total._replace(terms=terms)
 
     def run(self, node: Operation, xs: list[_Node]) -> _Node:
+        for x in xs:  # there may be more terms by now
+            x.weights.resize((len(x.constants), len(self.terms.all)))
         if isinstance(node, AffineOp):
             return self._affine(node, xs)
         if isinstance(node, GatherOp):
@@ -119,10 +122,8 @@ class _Writer:
 
     def _affine(self, node: AffineOp, xs: list[_Node]) -> _Node:
         constants, weights = (sum(parts[1:], parts[0]) for parts in zip(*xs, strict=True))
-        matrix, used = _matrix_of(node.maps.exact, len(constants)), len(self.terms.all)
-        mapped = sparse.csr_array(matrix @ weights[:, :used])
-        mapped.resize((node.size, _MOST_TERMS))
-        y = _Node(matrix @ constants + node.bias, mapped)
+        matrix = _matrix_of(node.maps.exact, len(constants))
+        y = _Node(matrix @ constants + node.bias, matrix @ weights)
         if node.size > self.graph.outputs:
             return y
         # A score is named, so that each class's logit does not repeat it.
@@ -183,7 +184,9 @@ class _Writer:
                 return Sum(x.constant * factor.constant, x.terms, x.weights * factor.constant)
         if self.terms.is_shape(first) and self.terms.is_shape(second):
             return self.terms.add(Pair(first, second))
-        return self.computed(" * ".join(self.named(self._guarded(x, True)) for x in (first, second)))
+        return self.computed(
+            " * ".join(self.named(self._guarded(x, True)) for x in (first, second))
+        )
 
     def _forest(self, node: ForestOp, xs: list[Sum]) -> list[Sum]:
         query, forest = self.query, node.forest

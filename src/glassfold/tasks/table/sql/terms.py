@@ -101,7 +101,9 @@ class Terms:
         return set[str]().union(*each)
 
     def write(self, total: Sum) -> str:
-        constant = [self.query.number(total.constant)] * bool(total.constant or not len(total.terms))
+        constant = [self.query.number(total.constant)] * bool(
+            total.constant or not len(total.terms)
+        )
         return joined("+", [*self._parts(total), *constant])
 
     def _parts(self, total: Sum) -> Iterator[str]:
@@ -111,7 +113,9 @@ class Terms:
             if isinstance(term := self.all[i], Computed):
                 yield term.sql if weight == 1 else f"{self.query.number(weight)} * ({term.sql})"
             elif isinstance(term, Pair):
-                pairs[self._variable(term.first), self._variable(term.second)].append((term, weight))
+                pairs[self._variable(term.first), self._variable(term.second)].append(
+                    (term, weight)
+                )
             else:
                 singles[term.variable].append(at)
         for variable, its in singles.items():
@@ -146,9 +150,10 @@ class Terms:
         if variable not in self._ramps:
             return _Place(variable, None)
         number, knots = self.query.number, self._knots(variable).tolist()
+        widths = map(number, np.diff(knots))  # one is added before dividing, against underflow
         pieces = (
-            f"{i} + ({variable} - {number(start)}) / {number(end - start)}"
-            for i, (start, end) in enumerate(zip(knots, knots[1:], strict=False))
+            f"({variable} - {number(start)} + {width}) / {width} + {i - 1}"
+            for i, (start, width) in enumerate(zip(knots, widths, strict=False))
         )
         positions = [number(0), *pieces, number(len(knots) - 1)]
         return self._place_at(self.query.by_range(variable, knots, positions))
@@ -178,7 +183,10 @@ class Terms:
             corners, positions = path_through(features, order)
             coarse = self._place_at(self._along(positions, place))
             is_whole = place.share is None and not np.any(positions % 1)
-            self._known_grids[variable] = corners, _Place(coarse.point, None) if is_whole else coarse
+            self._known_grids[variable] = (
+                corners,
+                _Place(coarse.point, None) if is_whole else coarse,
+            )
         return self._known_grids[variable]
 
     def _grid(self, first: str, second: str, products: list[tuple[Pair, float]]) -> str:
