@@ -12,12 +12,12 @@ SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py t
 	cli/test_cli.py training/test_scaling.py layers/test_transformer.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) \
 	$(addprefix serve/test_, page.py service.py) \
-	$(addprefix model/test_, importing.py models.py) \
+	$(addprefix model/test_, importing.py mlflow.py models.py) \
 	$(addprefix review/test_, claims.py cleaning.py drift_and_compare.py explaining_claims.py \
 		explaining_trees.py findings.py gates.py guarantees.py privacy.py proofs.py \
 		report_faults.py score_columns.py weak_slices.py) \
 	$(addprefix tasks/test_, many_series.py records.py table_answers.py table_networks.py \
-		table_roles.py))
+		table_roles.py table_sql.py))
 EXAMPLES ?= 30
 TERMS ?= 5000
 
@@ -61,6 +61,7 @@ peers: $(VENV)/.product
 	$(BIN)/pip install -q "captum>=0.9" onnxscript "transformers>=4.45" "fairlearn>=0.12"
 	$(BIN)/pip install -q "xgboost-cpu>=3; sys_platform != 'darwin'" "xgboost>=3; sys_platform == 'darwin'" \
 		"lightgbm>=4" "catboost>=1.2" skl2onnx onnxmltools category_encoders playwright
+	$(BIN)/pip install -q mlflow-skinny duckdb "psycopg[binary]" "dask[dataframe,distributed]"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glassfold needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -12,6 +12,7 @@ from glassfold.cli.cache import use_cache
 
 SHARED = Path(__file__).resolve().parents[1] / "shared"
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Most tests run small programs once, so compiling is nearly all of their time. `make test` spares
 # them the compiler's optimisations, but never the laws, which must see what users see. The workers,
 # and the processes that they start, also share each program through the commands' own cache.

@@ -23,6 +23,7 @@ nav:
       - how-to/review.md
       - how-to/share.md
       - how-to/serve.md
+      - how-to/production.md
       - how-to/scale.md
       - how-to/sklearn.md
       - how-to/build-networks.md
@@ -48,6 +49,7 @@ nav:
       - reference/forests.md
       - reference/model-file.md
       - reference/onnx.md
+      - reference/exports.md
       - reference/vnnlib.md
   - Explanation:
       - explanation/table-networks.md

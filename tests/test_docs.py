@@ -65,6 +65,12 @@ assert list(forecasts.to_frame())[:3] == ["shop", "item", "date"] and len(foreca
 assert "north/1" in open("shops.svg", encoding="utf-8").read()
 assert abs(reasons.output / forecasts[6] - 1) < 1e-4 and proofs.verdict == "proved"
 """,
+    "how-to/production": """
+main()
+assert len(list(Path("decisions").iterdir())) == 4
+expected = model.predict(rows, reasons=2).to_frame()
+assert pd.read_parquet("decisions").rename_axis(None).to_csv() == expected.to_csv()
+assert list(in_sql.prediction) == list(in_mlflow.prediction) == list(expected.prediction)""",
     "how-to/prove": """
 assert (proofs.verdict == "refuted") == (proofs.counterexample is not None)""",
     "how-to/review": """
@@ -93,6 +99,8 @@ assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.h
 )
 def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for peer in ("mlflow", "distributed") * (page.stem == "production"):
+        pytest.importorskip(peer)
     customers().to_csv("customers.csv", index=False)
     sales().to_csv("sales.csv", index=False)
     is_later = (many := shops()).date >= "2024-05-23"
@@ -102,7 +110,7 @@ def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypat
     assert "assert " in code or name_of(page) in OUTCOMES, "say in OUTCOMES what its code must give"
     with notes():
         exec(compile(code, page.name, "exec"), scope)
-        exec(OUTCOMES.get(name_of(page), ""), {"np": np, "pd": pd} | scope)
+        exec(OUTCOMES.get(name_of(page), ""), {"np": np, "pd": pd, "Path": Path} | scope)
 
 
 # What each tutorial says that its commands will print, in order.

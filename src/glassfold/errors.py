@@ -146,9 +146,10 @@ def choose(what: str, name: object, options: Mapping[str, T]) -> T:
     return options[name]
 
 
-def require_extra(package: str, extra: str) -> None:
+def require_extra(module: str, extra: str, package: str = "") -> None:
     """Raise an error that says how to install an optional package, if it is missing."""
-    if importlib.util.find_spec(package) is None:
+    if importlib.util.find_spec(module) is None:
+        package = package or module
         raise GlassfoldError(
             f"This needs the {package} package. Install it with: pip install {package}\n"
             f'In a clone of glassfold, pip install ".[{extra}]" brings all that goes with it.'

@@ -196,6 +196,31 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
 
 
 @contextlib.contextmanager
+def writing_folder(path: PathLike) -> Iterator[Path]:
+    """Give a folder to fill, which appears at `path` only if the block succeeds.
+
+    It replaces nothing but an empty folder.
+    """
+    target = Path(path).resolve()
+    try:
+        if not target.exists():
+            check_writable(path)
+        elif not target.is_dir() or any(target.iterdir()) or target == Path.cwd():
+            raise GlassfoldError(f"Cannot write {path}: it exists already. Name a new folder.")
+        with (
+            tempfile.TemporaryDirectory(prefix=".glassfold-", dir=target.parent) as drafts,
+            if_cut_short(lambda: shutil.rmtree(drafts)),
+        ):
+            (draft := Path(drafts) / "draft").mkdir()
+            yield draft
+            if target.exists():
+                target.rmdir()
+            draft.rename(target)
+    except OSError as error:
+        raise GlassfoldError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
 def _create_draft(folder: Path) -> Iterator[Path]:
     """Create an empty temporary file, which no other writer removes as stale during the block."""
     draft = folder / f".glassfold-{secrets.token_hex(6)}.part"

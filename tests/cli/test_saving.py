@@ -81,3 +81,23 @@ def test_a_truncated_cache_entry_is_compiled_and_stored_again(folder):
     again = command("predict net.gf in.csv", **cached)
     assert (again.returncode, again.stdout, again.stderr) == (0, first.stdout, "")
     assert entries and all(entry.stat().st_size > 20 for entry in entries)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "repair net.gf in.csv --out policy/old",
+        "repair net.gf in.csv --out new.gf --changes policy/old",
+        "train in.csv --target b --out policy/old",
+        "verify net.gf in.csv --out policy/old",
+        "report net.gf in.csv --out policy/old",
+    ],
+)
+def test_a_model_that_a_claim_agrees_with_is_not_written_over(line, folder, capsys):
+    (folder / "policy").mkdir()
+    (folder / "policy/old").write_text("the signed model")
+    (folder / "policy/claims.toml").write_text('[[claim]]\nname = "Same"\nagrees_with = "old"')
+    with pytest.raises(SystemExit, match="2"):
+        main([*line.split(), "--claims", "policy/claims.toml"])
+    assert "it is also an input" in capsys.readouterr().err
+    assert (folder / "policy/old").read_text() == "the signed model"

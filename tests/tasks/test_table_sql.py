@@ -198,7 +198,7 @@ def test_a_nul_is_part_of_a_category(engine):
     assert_predicts(engine, model, varied(applicants(20, 1), {HOME: homes}))
 
 
-@pytest.mark.parametrize("name", ["table-additive", "table-forest"])
+@pytest.mark.parametrize("name", ["table-additive", "table-forest", "table-limits"])
 def test_a_stored_model(engine, name):
     assert_predicts(
         engine, gf.Model.load(STORED / f"{name}.gf"), pd.read_csv(STORED / f"{name}.csv")

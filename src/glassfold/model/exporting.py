@@ -20,7 +20,7 @@ def export(
     if whole_horizon and (mlflow or as_sql):
         raise GlassfoldError("The option whole_horizon is only for ONNX. Leave it out.")
     if mlflow:
-        require_extra("mlflow", "mlflow")
+        require_extra("mlflow", "mlflow", "mlflow-skinny")
         from glassfold.model.mlflow_folder import write_folder
 
         write_folder(model, path)

@@ -29,6 +29,7 @@ from glassfold.review.policy.rules import CLEAR, Agreement, Limit, Relation, Rul
 from glassfold.tasks.outputs import threshold_log_odds
 from glassfold.tasks.table.forest_inputs import LARGEST, feature_owners, forest_inputs
 from glassfold.tasks.table.steps import (
+    FAR,
     MOST_LOG_ODDS,
     Adjustment,
     Step,
@@ -83,7 +84,7 @@ class Plan:
             return 2 * MOST_LOG_ODDS if self._outputs == 2 else 2.0**30
         levels = [abs(rule.level) for rule in self.rules if isinstance(rule, Limit)]
         size = max([abs(self.task.target.mean) + self.task.target.scale, *levels])
-        return float(2 ** min(np.ceil(np.log2(size)) + 30, 120))
+        return float(min(FAR * 2 ** np.ceil(np.log2(size)), 2.0**120))
 
     @cached_property
     def bounds(self) -> list[Bound]:

@@ -22,7 +22,7 @@ from glassfold.tasks.table.lookups import (
     linear_lookups,
 )
 from glassfold.tasks.table.shapes import Terms
-from glassfold.tasks.table.steps import MOST_LOG_ODDS, Step, base_of
+from glassfold.tasks.table.steps import FAR, MOST_LOG_ODDS, Step, base_of
 
 Row: TypeAlias = dict[str, Any]
 
@@ -61,7 +61,6 @@ _MATCHING = {
 }
 _OF_PAIRS = "first shape", "first position", "second shape", "second position"
 _DIGITS = 12
-_FAR = 2.0**29  # times a quantity's size: where a claim does not apply, its limit is further off
 
 
 def spreadsheet(
@@ -119,7 +118,7 @@ def _limits(
                 ends = (floor, cap) if target.positive_class else (-cap, -floor)
                 yield step.name, Limit(*ends, conditions)
         else:
-            far = _FAR * (abs(target.mean) + target.scale)
+            far = FAR / 2 * (abs(target.mean) + target.scale)
             for floor, cap, conditions in limits_of(layer, layout, far):
                 yield step.name, Limit(floor + target.origin, cap + target.origin, conditions)
 

@@ -21,6 +21,8 @@ from glassfold.core.wiring import Wire, graph, record
 from glassfold.layers.shapes import concat, reduce, reshape
 
 MOST_LOG_ODDS = 128.0  # past this, a probability is 0 or 1 in float32
+# Where a claim does not apply, its limit is at least this many times a quantity's size.
+FAR = 2.0**30
 # From the score, the forests' features and the network's input, to the new score.
 Adjustment = Callable[[Wire, Wire, Any], Wire]
 _BASE = "base"

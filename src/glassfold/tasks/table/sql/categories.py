@@ -15,7 +15,7 @@ import pandas as pd
 from glassfold.data.notes import silence
 from glassfold.data.readers.cells import FLAGS, MISSING, text_key
 from glassfold.data.readers.tables import read_table
-from glassfold.data.schema.columns import LARGEST_NUMBER, CategoryColumn
+from glassfold.data.schema.columns import LARGEST, CategoryColumn
 from glassfold.data.writing import unescape
 from glassfold.tasks.table.sql.cells import Reading, as_number
 from glassfold.tasks.table.sql.query import Query, case
@@ -40,14 +40,14 @@ def read_category(query: Query, column: CategoryColumn) -> Reading:
     text = dialect.as_text(cell)
     if column.matching == "number":
         x = as_number(query, cell, True)
-        is_number = f"({dialect.is_number(cell)} OR abs({x}) <= {query.number(LARGEST_NUMBER)})"
+        is_number = f"({dialect.is_number(cell)} OR abs({x}) <= {query.number(LARGEST)})"
     else:
         is_number = dialect.is_number(cell)
         x = query.let(case([(is_number, dialect.as_number(cell, True))]))
     known = _floats([*column.levels, *column.rare, "0", "1"])
     by_value = _search(query, column, x, known, query.number)
     not_finite = case([(f"{text} IN ('NaN', 'nan', '-nan')", blank)], _REFUSED)
-    is_finite = f"abs({x}) <= {query.number(LARGEST_NUMBER)}"
+    is_finite = f"abs({x}) <= {query.number(LARGEST)}"
     by_value = case([(is_finite, f"COALESCE({by_value}, {unknown})")], not_finite)
     by_truth = case([(f"{text} = 'true'", yes)], no)
     typed = [
@@ -74,7 +74,7 @@ def _floats(texts: Iterable[str]) -> Iterable[float]:
             number = float(text)
         except ValueError:
             continue
-        if abs(number) <= LARGEST_NUMBER:
+        if abs(number) <= LARGEST:
             yield number
 
 

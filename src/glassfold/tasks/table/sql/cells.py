@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.data.readers.decimals import COMMA
-from glassfold.data.schema.columns import DAY, LARGEST_NUMBER, DateColumn, Extent, NumberColumn
+from glassfold.data.schema.columns import DAY, LARGEST, DateColumn, Extent, NumberColumn
 from glassfold.tasks.table.sql.query import Query, case, joined
 
 _FINITE = 1.79e308
@@ -36,14 +36,14 @@ def as_number(query: Query, cell: str, may_be_any_type: bool, has_point: bool = 
     is_plain += "" if has_point else f" AND NOT {dialect.fits(text, '*[.]*')}"
     cases = [(dialect.is_number(cell), dialect.as_number(cell, may_be_any_type))]
     cases += [(is_plain, dialect.as_number(text, True))]
-    cases += [(dialect.fits(text, _PLAIN_WORDS), query.number(2 * LARGEST_NUMBER))]
+    cases += [(dialect.fits(text, _PLAIN_WORDS), query.number(2 * LARGEST))]
     return query.let(case(cases))
 
 
 def read_number(query: Query, column: NumberColumn) -> Reading:
     x = as_number(query, query.cell(column.name), False, column.decimal != COMMA)
-    value = query.let(case([(f"abs({x}) <= {query.number(LARGEST_NUMBER)}", x)]))
-    is_large = f"abs({x}) > {query.number(LARGEST_NUMBER)} AND abs({x}) < {query.number(_FINITE)}"
+    value = query.let(case([(f"abs({x}) <= {query.number(LARGEST)}", x)]))
+    is_large = f"abs({x}) > {query.number(LARGEST)} AND abs({x}) < {query.number(_FINITE)}"
     number = f"COALESCE({value}, {query.number(column.median)})"
     number += f" - {query.number(column.origin)}" * bool(column.origin)
     tokens = [_is_missing(value)] * column.has_missing
@@ -55,9 +55,7 @@ def _is_missing(value: str) -> str:
 
 
 def _is_outside(query: Query, value: str, extent: Extent) -> str:
-    low, high = map(
-        query.number, np.clip([extent.low, extent.high], -LARGEST_NUMBER, LARGEST_NUMBER)
-    )
+    low, high = map(query.number, np.clip([extent.low, extent.high], -LARGEST, LARGEST))
     tests = [f"{value} IS NULL", f"{value} < {low}", f"{value} > {high}"]
     return joined("OR", tests + [f"{value} <> floor({value})"] * extent.is_whole)
 
