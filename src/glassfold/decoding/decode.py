@@ -23,6 +23,7 @@ from glassfold.errors import GlassfoldError, choose, whole_number
 from glassfold.layers.encoder_decoder import END
 
 _HYPOTHESES_PER_CALL = 512
+_LEAST_CAPACITY = 64  # tokens. Spare room costs a search little, and saves it a compilation
 _ROUNDING = 1e-4  # the allowance for rounding in a log-probability, for each token
 
 
@@ -120,10 +121,8 @@ def decode(
         key = jax.random.key(whole_number("seed", seed, least=0))
         most = max(1, _HYPOTHESES_PER_CALL // chosen.width)
         for rows, filled, x in chunks(store, len(limits), most):
-            capacity, chunk_key = (
-                bucket(limits[filled].max()),
-                jax.random.fold_in(key, len(decodings)),
-            )
+            capacity = bucket(max(limits[filled].max(), _LEAST_CAPACITY))
+            chunk_key = jax.random.fold_in(key, len(decodings))
             ends = jax.device_get(
                 search(chosen, capacity, dtype, networks, x, limits[filled], chunk_key)
             )

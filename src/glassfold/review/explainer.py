@@ -149,6 +149,7 @@ class Explainer:
 
     def _ranking(self, rows: Iterable[_Row], names_rare_words: bool = True) -> Reasons:
         picture, indices, count = self.subject.overall, set(), 0
+        picture = picture() if callable(picture) else picture
         sums: dict[str, list[float]] = defaultdict(list)
         counts, rows_holding = Counter[str](), Counter[str]()
         totals: Any = defaultdict(float) if picture is None else 0.0

@@ -1,8 +1,8 @@
 """Presents a file's rows in the one form that explanation and verification take for any task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, final
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, final
 
 import numpy as np
 
@@ -87,7 +87,8 @@ class Subject:
     picture: Callable[[int], Picture]
     baseline: str
     background: Value = None  # None for absent tokens
-    overall: Picture | None = None  # if every row has the same features
+    # If every row has the same features. It is a function if it must read all the rows.
+    overall: Picture | Callable[[], Picture] | None = None
     unusable: Callable[[int], str | None] = lambda position: None  # why a row has no input
     substitutes: Callable[[int], list[str]] | None = None  # what was used for each cell of a row
     ids: Callable[[int], dict[str, Any]] = lambda position: {}  # by column, what names a row
@@ -132,6 +133,18 @@ def positions_of(row: int | None, count: int) -> Ints:
 
 def sample_positions(count: int, most: int) -> Ints:
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def made_once(make: Callable[[list[int]], Iterable[T]]) -> Callable[[Collection[int]], list[T]]:
+    """Wrap a function from positions to an item for each, so that it makes each item only once."""
+    made: dict[int, T] = {}
+
+    def items(positions: Collection[int]) -> list[T]:
+        if new := [position for position in dict.fromkeys(positions) if position not in made]:
+            made.update(zip(new, make(new), strict=True))
+        return [made[position] for position in positions]
+
+    return items
 
 
 def take_rows(values: Value, positions: Ints) -> Value:

@@ -1,5 +1,6 @@
 """Check the examples that a user passes against a type, and pack them without padding."""
 
+import reprlib
 from typing import Any, TypeAlias, final
 
 import numpy as np
@@ -309,5 +310,8 @@ def _xp(values: Value) -> Any:
 def _describe(x: Value) -> str:
     if hasattr(x, "shape") and hasattr(x, "dtype"):
         return f"an array of shape {x.shape} and dtype {x.dtype}"
-    text = repr(x[:3] if isinstance(x, list) else x)
+    brief = reprlib.Repr()  # since a whole data set would take seconds to write out
+    brief.maxlist = brief.maxtuple = 21
+    brief.maxstring = brief.maxother = brief.maxlong = 61
+    text = brief.repr(x[:3] if isinstance(x, list) else x)
     return text if len(text) <= 60 else f"a {type(x).__name__}"

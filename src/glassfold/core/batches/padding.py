@@ -1,5 +1,6 @@
 """Pad packed examples to a few shapes, so that few programs are compiled, and unpad results."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from glassfold.ndarrays import Ints
 
 SHORTEST_BUCKET, _LONG = 8, 256
 _FEW_PLACES = 2**16  # in a padded batch: too few for their memory to matter
+_WORTH_COMPILING = 2**16  # places of padding, which take about as long to run as a shape to compile
 
 
 def power_of_two(least: int) -> int:
@@ -138,7 +140,7 @@ def batches(
         return take(round_capacities(store) if loosen else store, rows, reach)
 
     for group, widest in separate_long_examples(lengths * loosen, min(most, power_of_two(count))):
-        order = group[np.argsort(lengths[group], kind="stable")]
+        order, parts, reaches = group[np.argsort(lengths[group], kind="stable")], [], []
         while len(order):
             width = widest
             while True:  # halved until the longest example that it would hold fits
@@ -146,8 +148,21 @@ def batches(
                 if width <= limit.rows(reach if is_sequence else 1, widest):
                     break
                 width //= 2
-            rows, order = order[:width], order[width:]
+            parts.append((order[:width], width))
+            reaches.append(reach)
+            order = order[width:]
+        if limit.places is None and limit.pairs is None:
+            reaches = _fewer_lengths(reaches, widest)
+        for (rows, width), reach in zip(parts, reaches, strict=True):
             yield rows, np.resize(rows, width), partial(pick, reach=reach)
+
+
+def _fewer_lengths(reaches: list[int], width: int) -> list[int]:
+    """Pad batches to the next longer length in use, where that costs less than compiling theirs."""
+    for shorter, longer in itertools.pairwise(sorted(set(reaches))):
+        if reaches.count(shorter) * width * (longer - shorter) < _WORTH_COMPILING:
+            reaches = [longer if reach == shorter else reach for reach in reaches]
+    return reaches
 
 
 def chunks(

@@ -69,7 +69,7 @@ class Pictures:
         sizes, coloured = Counter[tuple[int, int]](), False
         for picture in self.opened():
             sizes[picture.size] += 1
-            coloured = coloured or bool(np.ptp(np.asarray(picture), axis=-1).any())
+            coloured = coloured or len({band.tobytes() for band in picture.split()}) > 1
         width, height = sizes.most_common(1)[0][0]
         shrink = max(1, max(width, height) / LONGEST_SIDE)
         return max(1, round(height / shrink)), max(1, round(width / shrink)), 3 if coloured else 1
@@ -131,9 +131,7 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
     path = existing(data)
     if path.is_file():
         is_picture = path.suffix.lower() in _picture_suffixes()
-        return (
-            _from_paths([path], path.parent, None) if is_picture else _read_idx_with_labels(path)
-        ), None
+        return _from_paths([path], path.parent) if is_picture else _read_idx_with_labels(path), None
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     idx = [entry for entry in entries if entry.is_file() and _IDX_IMAGES.search(entry.name)]
     idx = [entry for entry in idx if entry.suffix != ".gz" or entry.with_suffix("") not in idx]
@@ -221,13 +219,13 @@ def _picture_suffixes() -> set[str]:
 def _walk_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Yield the files under a folder, following links unless they form a cycle."""
     above = (*above, folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
+    for name in sorted(os.listdir(folder), key=os.path.normcase):  # noqa: PTH208, paths sort slowly
+        if name.startswith((".", "__MACOSX")):
             continue
-        if not path.exists():
-            raise GlassfoldError(f"The link {path} leads nowhere. Mend it or remove it.")
-        if path.is_file():
+        if (path := folder / name).is_file():
             yield path
+        elif not path.exists():
+            raise GlassfoldError(f"The link {path} leads nowhere. Mend it or remove it.")
         elif path.is_dir() and not any(one.is_relative_to(path.resolve()) for one in above):
             yield from _walk_files(path, above)
 
@@ -245,14 +243,16 @@ def _read_folder(folder: Path) -> Pictures:
             f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending (such as "
             f".png or .jpg): {names}."
         )
-    parts = [path.relative_to(folder).parts for path in pictures]
-    return _from_paths(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
+    return _from_paths(pictures, folder)
 
 
-def _from_paths(files: list[Path], folder: Path, labels: list[str] | None) -> Pictures:
-    names = np.array([path.relative_to(folder).as_posix() for path in files], object)
-    classes = np.array(labels, object) if labels and any(labels) else None
-    return Pictures(np.array(files, object), names, classes, str(folder))
+def _from_paths(files: list[Path], folder: Path) -> Pictures:
+    """A picture's class is the subfolder of `folder` that it lies in, if any."""
+    parts = [path.parts[len(folder.parts) :] for path in files]
+    labels = [part[0] if len(part) > 1 else "" for part in parts]
+    classes = np.array(labels, object) if any(labels) else None
+    names = np.array([*map("/".join, parts)], object)
+    return Pictures(np.fromiter(files, object), names, classes, str(folder))
 
 
 def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
@@ -268,6 +268,8 @@ def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
             picture = ImageOps.exif_transpose(opened)
             tags = getattr(opened, "tag_v2", {})
         picture = _to_8_bits(picture, tags) if picture.mode[0] in "IF" else picture
+        if not picture.has_transparency_data:
+            return picture.convert("RGB")
         white = Image.new("RGBA", picture.size, "white")
         return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

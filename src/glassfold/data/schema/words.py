@@ -64,8 +64,14 @@ def split_words(text: str, by_cluster: bool = True) -> list[str]:
     >>> split_words("ไม่ดีเลย ok")
     ['ไม่', 'ดี', 'เล', 'ย', 'ok']
     """
-    spaced = re.sub(r"(?<!\w)'(?!(?:s|re|ve|ll|d|m)\b)", "' ", normalise_word(text))
-    return [token.lstrip(" ") for token in find_tokens(_WORD, spaced, by_cluster)]
+    each = map(_split_unspaced, normalise_word(text).split(), itertools.repeat(by_cluster))
+    return [*itertools.chain.from_iterable(each)]
+
+
+@functools.lru_cache(MOST_WORDS)  # most of any text is the same few words
+def _split_unspaced(text: str, by_cluster: bool) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<!\w)'(?!(?:s|re|ve|ll|d|m)\b)", "' ", text)
+    return tuple(token.lstrip(" ") for token in find_tokens(_WORD, spaced, by_cluster))
 
 
 def add_stems_and_bigrams(words: list[str]) -> list[str]:
@@ -74,10 +80,10 @@ def add_stems_and_bigrams(words: list[str]) -> list[str]:
     >>> add_stems_and_bigrams(["not", "amusing"])
     ['not', 'not-', 'amusing', 'amusi-', 'not amusing']
     """
-    pairs = [[], *([f"{before} {word}"] for before, word in itertools.pairwise(words))]
-    return [
-        x for word, pair in zip(words, pairs, strict=False) for x in (word, f"{word[:5]}-", *pair)
-    ]
+    pieces = [""] * (3 * len(words))
+    pieces[::3], pieces[1::3] = words, [word[:5] + "-" for word in words]
+    pieces[5::3] = map(" ".join, itertools.pairwise(words))
+    return pieces[:2] + pieces[3:]
 
 
 @final
@@ -93,7 +99,7 @@ class Vocabulary:
 
         A rarer word may be a name or a card number, however often one text repeats it.
         """
-        counts = Counter(word for words in texts for word in set(words))
+        counts = Counter(itertools.chain.from_iterable(map(set, texts)))
         kept = (word for word in counts if counts[word] >= FEWEST_HOLDERS)
         return Vocabulary(tuple(sorted(kept, key=lambda word: (-counts[word], word))[:most]))
 
@@ -106,4 +112,4 @@ class Vocabulary:
         return {word: token for token, word in enumerate(self.words, start=1)}
 
     def encode(self, words: Iterable[str]) -> NDArray[np.int32]:
-        return np.array([self._tokens.get(word, UNKNOWN) for word in words], np.int32)
+        return np.fromiter(map(self._tokens.get, words, itertools.repeat(UNKNOWN)), np.int32)

@@ -23,7 +23,7 @@ from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Trainable
-from glassfold.tasks.subject import Subject
+from glassfold.tasks.subject import Subject, made_once
 from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
 
 
@@ -82,17 +82,17 @@ class ImageTask(Trainable, Perturbable):
 
     def subject(self, net: Network, data: Data) -> Subject:
         pictures, (height, width, _) = read_test_pictures(data), self.shape
-        pixels = pictures.pixels(self.shape)
+        pixels = made_once(lambda rows: pictures.rows(np.array(rows)).pixels(self.shape))
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), self.shape)
         shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
         return Subject(
             outputs.explained(self.target, net),
             pictures.names,
-            lambda rows: (pixels[rows], groups),
-            lambda row: Pixels(pixels[row]),
+            lambda rows: (np.stack(pixels(rows)), groups),
+            lambda row: Pixels(pixels([row])[0]),
             f"a blank picture in the median shade of the training pictures ({shade})",
             np.broadcast_to(self.blank, (1, *self.shape)),
-            Pixels(pixels.mean(0), has_values=False),
+            lambda: Pixels(np.mean(pixels(range(len(pictures))), axis=0), has_values=False),
         )
 
     def perturbation(self, variation: Variation) -> Perturbation:

@@ -189,7 +189,7 @@ class PretrainedImageTask(Trainable, Perturbable):
             lambda row: Pixels(pixels([row])[0]),
             f"a blank picture in the shade that the model takes as average ({shade})",
             np.broadcast_to(self.blank, (1, *shape)),
-            Pixels(pixels(range(min(len(pictures), _AT_ONCE))).mean(0), has_values=False),
+            lambda: Pixels(pixels(range(min(len(pictures), _AT_ONCE))).mean(0), has_values=False),
             at_once=_AT_ONCE,
         )
 

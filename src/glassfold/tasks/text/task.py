@@ -104,13 +104,15 @@ class TextTask(RowByRow, SwapsWords):
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(as_column(data, self.column))
         xs, texts = self._encode(table), table.column(self.column).texts()
-        words = [self._words(text)[: self.longest] for text in texts]
-        groups = [self._groups(len(text)) for text in words]
+
+        def words(row: int) -> list[str]:
+            return self._words(texts[row])[: self.longest]
+
         return Subject(
             outputs.explained(self.target, net),
             table.index.to_numpy(),
-            lambda rows: take_rows((xs, groups), rows),
-            lambda row: Words(words[row]),
+            lambda rows: (take_rows(xs, rows), [self._groups(len(xs[row])) for row in rows]),
+            lambda row: Words(words(row)),
             "the same text with every word blanked out",
         )
 
@@ -132,16 +134,15 @@ class TextTask(RowByRow, SwapsWords):
             for number, words in texts
         }
 
-    def _groups(self, count: int) -> np.ndarray:
+    def _groups(self, tokens: int) -> np.ndarray:
         """Return, for each token of a text, the word or bigram that gets the token's attribution.
 
-        The text's `count` words are numbered first, and its bigrams after them.
+        The text's words are numbered first, and its bigrams after them.
         """
-        if not self.is_bag:
-            return np.arange(count)
-        return np.array(
-            [g for i in range(count) for g in [i, i, count + i - 1][: 2 + (i > 0)]], int
-        )
+        if not self.is_bag or not tokens:
+            return np.arange(tokens)
+        words = np.arange((tokens + 1) // 3)
+        return np.delete(np.column_stack([words, words, len(words) + words - 1]), 2)
 
     def deployment(self, net: Network) -> Deployment:
         metadata = {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag}
@@ -154,7 +155,7 @@ class TextTask(RowByRow, SwapsWords):
         table.require([self.column])
         cells = table.column(self.column)
         texts = [self.vocabulary.encode(self._pieces(text)) for text in cells.texts()]
-        blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
+        blind = np.array([not (tokens != UNKNOWN).any() for tokens in texts])
         if blind.any():
             source, example = table.source, cells.example(blind)
             what = f"no word known from training, such as {example}"

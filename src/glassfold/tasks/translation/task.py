@@ -32,7 +32,7 @@ from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Trainable
-from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.subject import Outputs, Subject, made_once
 from glassfold.tasks.translation.metrics import count_errors, translation_metrics
 from glassfold.tasks.translation.networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
@@ -125,13 +125,10 @@ class TranslationTask(Trainable, RanksTranslations):
     def subject(self, net: Network, data: Data) -> Subject:
         """Prepare to explain each token of the model's translations, given the earlier tokens."""
         sources, _ = read_sources(data)
-        best: dict[int, Sentence] = {}
 
-        def translated(rows: Any) -> list[Sentence]:
-            new = [row for row in dict.fromkeys(rows) if row not in best]
-            decodings = self._decode(net, [sources[row] for row in new], BEAM) if new else []
-            best.update(zip(new, (decoding.best for decoding in decodings), strict=True))
-            return [best[row] for row in rows]
+        @made_once
+        def translated(rows: list[int]) -> list[Sentence]:
+            return [each.best for each in self._decode(net, [sources[row] for row in rows], BEAM)]
 
         def inputs(rows: Ints) -> tuple[Any, Any]:
             xs = self._encode([sources[row] for row in rows])
