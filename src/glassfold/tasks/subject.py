@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _EMBEDDED_AT_ONCE = 2048
 
+T = TypeVar("T")
+
 
 @final
 @dataclass(frozen=True)
