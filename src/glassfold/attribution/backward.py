@@ -21,6 +21,7 @@ from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.tuning import recomputing, tune_network
 from glassfold.core.semantics.walk import Rule, Scope, walk
+from glassfold.core.semantics.xla_options import for_rows
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
@@ -138,7 +139,7 @@ def relevance(method: Backward, type_: Type, value: Value, cotangent: Value) -> 
     return over(type_, lambda _, *both: method.score(*both), value, cotangent)
 
 
-@program("method", "dtype")
+@program("method", "dtype", tune=lambda index, **_: for_rows(len(index)))
 def _compiled(
     method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
 ) -> Attribution:

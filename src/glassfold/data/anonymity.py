@@ -18,16 +18,21 @@ def microaggregate(values: Floats) -> Floats:
     [1.5, 1.5, 1.5, 7.0, 7.0, 7.0, 7.0, nan]
     """
     result = np.full(len(values), np.nan)
-    order = np.argsort(values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
-    if len(order) < FEWEST_HOLDERS:
+    present = np.flatnonzero(~np.isnan(values))
+    if len(present) < FEWEST_HOLDERS:
         return result
+    order = present[np.argsort(values[present])]
     ordered = values[order].astype(float)
-    _, counts = np.unique(ordered, return_counts=True)
+    firsts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+    counts = np.diff(firsts, append=len(order))
     is_common = np.repeat(counts >= FEWEST_HOLDERS, counts)
+    # Equal rare numbers may part ways, so they keep their rows' order. A stable sort is far slower.
+    tied = np.flatnonzero(np.repeat(counts > 1, counts) & ~is_common)
+    order[tied] = order[tied][np.lexsort((order[tied], ordered[tied]))]
     starts = np.arange(len(order) // FEWEST_HOLDERS) * FEWEST_HOLDERS
     sizes = np.diff(starts, append=len(order))
     means = np.add.reduceat(ordered, starts) / sizes
-    means = means if np.any(ordered % 1) else means.round()
+    means = means if np.any(ordered != np.floor(ordered)) else means.round()
     common = np.fmax.reduceat(np.where(is_common, ordered, np.nan), starts)
     substitutes = np.repeat(np.where(np.isnan(common), means, common), sizes)
     result[order] = np.where(is_common, ordered, substitutes)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import forward
+from glassfold.core.semantics.xla_options import for_rows
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.layers.encoder_decoder import END
@@ -83,7 +84,7 @@ class Sampling:
         return jnp.arange(self.width)[None] * count + tokens, nothing
 
 
-@program("strategy", "capacity", "dtype")
+@program("strategy", "capacity", "dtype", tune=lambda limits, **_: for_rows(len(limits)))
 def search(
     strategy: Beam | Sampling,
     capacity: int,

@@ -9,6 +9,7 @@ from glassfold.deferred import jax
 from glassfold.files import processor_features
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
+_FEW_ROWS = 32
 # This option lists the operations that XLA leaves to its newer kernels. With AVX2 their convolution
 # takes up to twice as long.
 _NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
@@ -41,6 +42,11 @@ def for_short_work() -> Options:
     """
     is_there = jax.__version_info__ < (0, 11)
     return _if_supported((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
+
+
+def for_rows(count: int) -> Options:
+    """Return the options for a batch of this size. Few rows take longer to compile than to run."""
+    return for_short_work() if count <= _FEW_ROWS else ()
 
 
 def _if_supported(options: Options) -> Options:

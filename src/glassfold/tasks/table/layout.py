@@ -22,9 +22,11 @@ from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError, listed
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work, map_with_progress
+from glassfold.tasks.subject import sample_positions, take_rows
 from glassfold.tasks.table.roles import Roles
 
 STAND_INS = 32
+_MOST_SORTED = 100_000  # rows, to find their quantiles
 
 
 class Entries(NamedTuple):
@@ -173,6 +175,7 @@ class Layout:
         They are saved in place of training rows, so the model file holds no real row or rare
         number.
         """
+        xs = take_rows(xs, sample_positions(len(xs[0]), _MOST_SORTED))
         entries, owner = (
             [*(xs[0].T if self.numeric else []), *xs[bool(self.numeric) :]],
             self.flat_owners,

@@ -103,11 +103,12 @@ class Bins:
     @staticmethod
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
         """Fit the bins to training rows. `sizes` has each categorical input's number of values."""
-        blurred = map(_anonymise_interior, entries.numbers.T)  # the model file keeps the knots
+        columns = [*map(np.sort, entries.numbers.T)]  # which makes all that follows far quicker
+        blurred = map(_anonymise_interior, columns)  # the model file keeps the knots
         knots = [choose_knots(column, bins).astype(float) for column in blurred]
         # A round number of bins, so that similar tables share their compiled programs.
         means = np.zeros((len(knots), 8 * math.ceil((max([2, *map(len, knots)]) - 1) / 8)))
-        for mean, edges, column in zip(means, knots, entries.numbers.T, strict=True):
+        for mean, edges, column in zip(means, knots, columns, strict=True):
             full, part = np.divmod(np.interp(column, edges, np.arange(len(edges))), 1)
             rows, parts = (np.bincount(full.astype(int), w, len(edges)) for w in (None, part))
             mean[: len(edges) - 1] = 1 + (parts - np.cumsum(rows))[:-1] / len(column)

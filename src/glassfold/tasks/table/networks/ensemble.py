@@ -116,7 +116,7 @@ def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
     about unit variance.
     """
     lines = np.zeros((len(bins.knots), 2, bins.means.shape[1]))
-    for pair, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):
+    for pair, knots, column in zip(lines, bins.knots, map(np.sort, entries.numbers.T), strict=True):
         usual = np.clip(knots, *np.quantile(column, [0.005, 0.995]))
         for line, heights in zip(pair, (usual, np.arange(len(knots))), strict=True):
             spread = max(np.interp(column, knots, heights).std(), 0.15 * np.ptp(heights))

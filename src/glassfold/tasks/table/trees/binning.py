@@ -28,7 +28,9 @@ def choose_edges(column: Floats) -> Floats:
     """Return float32 numbers that cut a column into bins. None is a value of the column, and each
     lies between two numbers that three rows hold or that are means of three."""
     present = column[column <= LARGEST]
-    blurred = microaggregate(present[:: 1 + len(present) // _MOST_SORTED])
+    # At random, since every nth row of an hourly table has only some of the hours.
+    chosen = np.random.default_rng(0).random(len(present)) * len(present) < _MOST_SORTED
+    blurred = microaggregate(present[chosen])
     if len(values := np.unique(blurred[~np.isnan(blurred)])) < 2:
         return np.zeros(0)
     at = values.searchsorted(choose_knots(blurred, _MOST_EDGES)[:_MOST_EDGES])
@@ -52,7 +54,7 @@ class Binned:
     @staticmethod
     def of(xs: Floats, categorical: Container[int]) -> "Binned":
         bins, edges, orders = np.empty(xs.shape, np.uint8), {}, {}
-        for feature, column in enumerate(xs.T):
+        for feature, column in enumerate(map(np.ascontiguousarray, xs.T)):
             if feature in categorical:
                 counts = np.bincount(codes := column.astype(int))
                 common = np.argsort(-counts, kind="stable")[:_MOST_EDGES]
