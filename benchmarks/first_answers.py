@@ -1,12 +1,11 @@
 """How long a user waits: whole commands with an empty cache, and one record from a warm model.
 
-    python benchmarks/first_answers.py DATA_FOLDER [commands] [serving] [tasks] [demo]
+    python benchmarks/first_answers.py DATA_FOLDER [commands] [serving] [demo]
 
 The package is first compiled to bytecode, as an installation does.
 """
 
 import compileall
-import gzip
 import os
 import statistics
 import subprocess
@@ -16,32 +15,12 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from accuracy import sentences
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
 import glassfold as gf
-
-# The command, and then how long a first call of the training steps took at most, with its set-up.
-TIMING_THE_FIRST_STEP = """
-import collections, sys, time
-from glassfold.cli import main
-from glassfold.training import steps
-most = collections.Counter()
-def timed(name, function):
-    def call(*given):
-        start, result = time.perf_counter(), function(*given)
-        most[name] = max(most[name], time.perf_counter() - start)
-        return result
-    return call
-steps.start, steps.advance = timed("start", steps.start), timed("advance", steps.advance)
-try:
-    main()
-finally:
-    print(most.total())
-"""
 
 
 def seconds(call, repeats=1):
@@ -95,42 +74,6 @@ def demo(_, folder):
     compared(calls | {"demo": command(folder, "demo", "--out", folder / "demo")}, 3, "s", 1)
 
 
-def small_tasks(data, folder):
-    """By task: the arguments of `train`, the data to answer on, and what may vary."""
-
-    def head(name, lines, count):
-        (folder / name).write_bytes(b"".join(lines.splitlines(keepends=True)[:count]))
-        return folder / name
-
-    trees = head("trees.txt", (data / "sst" / "train.txt").read_bytes(), 1000)
-    pairs = head("pairs.txt", gzip.decompress((data / "tatoeba" / "deu.txt.gz").read_bytes()), 2000)
-    texts, few = sentences(trees, folder), head("few.txt", trees.read_bytes(), 20)
-    delhi, mnist = data / "delhi" / "DailyDelhiClimateTrain.csv", data / "mnist"
-    return {
-        "table": ([telco(data), "--target", "Churn"], telco(data), "--radius=0.1"),
-        "forecast": ([delhi, "--target", "meantemp", "--time", "date"], delhi, "--radius=0.1"),
-        "image": ([mnist], mnist, "--radius=0.001"),
-        "text": ([texts, "--target", "sentiment", "--text", "sentence"], texts, None),
-        "tree": ([trees, "--task", "tree"], few, None),
-        "translation": (
-            [pairs, "--task", "translation"],
-            head("some.txt", pairs.read_bytes(), 20),
-            None,
-        ),
-    }
-
-
-def tasks(data, folder):
-    print("seconds        first step   predict   explain --row   verify --row")
-    for task, (arguments, rows, varying) in small_tasks(data, folder).items():
-        model, one = folder / f"{task}.gf", (rows, "--row", "20")
-        training = "train", *arguments, "--epochs", "1", "--out", model
-        first = float(process(folder, "-c", TIMING_THE_FIRST_STEP, *training).split()[-1])
-        asked = [("predict", rows), ("explain", *one), *[("verify", *one, varying)] * bool(varying)]
-        times = [first, *(seconds(command(folder, name, model, *rest)) for name, *rest in asked)]
-        print(f"{task:12}" + "".join(f"{each:13.1f}" for each in times), flush=True)
-
-
 def serving(data, _):
     model = gf.train(table := telco(data), "Churn")
     rows = pd.read_csv(table, na_values=" ").drop(columns="customerID")
@@ -157,7 +100,7 @@ def serving(data, _):
 
 if __name__ == "__main__":
     compileall.compile_dir(Path(gf.__file__).parent, quiet=1)
-    runs = {run.__name__: run for run in (commands, serving, tasks, demo)}
+    runs = {run.__name__: run for run in (commands, serving, demo)}
     with tempfile.TemporaryDirectory() as scratch:
         for each in sys.argv[2:] or runs:
             runs[each](Path(sys.argv[1]), Path(scratch))
