@@ -346,9 +346,10 @@ def spreading_property():
     return PROPERTY + wide * 100
 
 
+ROW = b"1," + b"1" * 8189 + b"\n"
 OUTSIZE = {
     "a property": (read_property, spreading_property),
-    "gzip": (read_table, lambda: gzip.compress(b"a,b\n" * 2**18) * 2**8),
+    "gzip": (read_table, lambda: gzip.compress(b"a,b\n") + gzip.compress(ROW * 2**7) * 2**8),
     "a line": (read_table, lambda: b"a" * (limits.LINE_CHARACTERS + 1)),
     "columns": (
         read_table,

@@ -32,11 +32,9 @@ class Votes(NamedTuple):
 
         To overturn the `expected` mark, half of the rows with a point or comma must use the other.
         """
-        fewest, marked = (
-            min(2, len(self.point)),
-            np.count_nonzero(self.point | self.comma | self.either),
-        )
-        counts = {mark: np.count_nonzero(self.for_(mark)) for mark in OTHER}
+        fewest = min(2, len(self.point))
+        marked = int(np.count_nonzero(self.point | self.comma | self.either))
+        counts = {mark: int(np.count_nonzero(self.for_(mark))) for mark in OTHER}
         for mark, other in OTHER.items():
             share = 0.5 if other == expected else _FEW
             if counts[mark] >= max(fewest, 4 * counts[other], share * marked):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from glassfold.data.coded import widened
 from glassfold.data.readers.cells import CellValues, NumberText
 from glassfold.data.readers.texts import Texts, stripped
 
@@ -39,10 +40,8 @@ def cell_values(column: pd.Series) -> CellValues:
 
 def _floats(column: pd.Series) -> np.ndarray:
     values = column.to_numpy(float, na_value=np.nan)
-    if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
-        shortest = pa.array(values.astype(np.float32)).cast(pa.string())  # as a CSV would have it
-        return shortest.cast(pa.float64()).to_numpy()
-    return values
+    is_single = column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4
+    return widened(values.astype(np.float32)) if is_single else values  # as a CSV would have it
 
 
 def _in_arrow(cells: np.ndarray) -> pa.Array | None:

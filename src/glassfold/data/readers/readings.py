@@ -1,7 +1,7 @@
 """Reads cells as numbers: plain ones by Arrow's cast, and each distinct other one by our rules."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -97,7 +97,7 @@ def _read_odd(texts: pa.Array, rule: Rule) -> Readings:
 
 def _offsets(texts: pa.Array) -> Ints:
     """Return where each text begins in its array's bytes, and where the last one ends."""
-    dtype = np.int64 if pa.types.is_large_string(texts.type) else np.int32
+    dtype: Any = np.int64 if pa.types.is_large_string(texts.type) else np.int32
     return np.frombuffer(texts.buffers()[1], dtype, texts.offset + len(texts) + 1)[texts.offset :]
 
 
