@@ -92,8 +92,10 @@ class Origin:
 def row_checksums(task: Task, examples: Examples) -> Checksums:
     """Hash each row as the model reads it, so that it does not matter how a file was saved."""
 
-    contents = _contents([*atoms(task.example_identity(examples))])
-    digests = [hashlib.blake2b(content, digest_size=8).digest() for content in contents]
+    start, digests = hashlib.blake2b(digest_size=8).copy, []  # quicker than making one anew
+    for content in _contents([*atoms(task.example_identity(examples))]):
+        (checksum := start()).update(content)
+        digests.append(checksum.digest())
     return np.frombuffer(b"".join(digests), "<u8")
 
 
