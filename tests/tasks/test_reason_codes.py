@@ -222,7 +222,8 @@ def test_sentences_stay_text_in_a_spreadsheet(run, tmp_path):
 def against_the_trend(model, rows):
     examples = model._task.examples(rows)
     features = model._task.features(examples, rows)
-    return reason_findings(model._task, model.net, examples, rows, features)
+    answers = model._task.answers(model.net, examples)
+    return reason_findings(model._task, model.net, examples, answers, rows, features)
 
 
 @pytest.mark.parametrize("favourable", [None, 0])

@@ -259,8 +259,12 @@ def _redraw_weights(
 
 
 def _rank_correlation(real: Floats, other: Floats) -> float | None:
-    from scipy.stats import rankdata
-
     if len(real) < 3 or np.ptp(real) == 0:
         return None
-    return 0.0 if np.ptp(other) == 0 else abs(np.corrcoef(rankdata(real), rankdata(other))[0, 1])
+    return 0.0 if np.ptp(other) == 0 else abs(np.corrcoef(_ranks(real), _ranks(other))[0, 1])
+
+
+def _ranks(values: Floats) -> Floats:
+    """Ties share their mean rank. SciPy's `rankdata` would take a second to import."""
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values) + ordered.searchsorted(values, "right") + 1) / 2

@@ -28,7 +28,7 @@ from glassfold.formats.container import MAIN
 from glassfold.formats.endings import CSV, HTML, check_ending
 from glassfold.formats.model_file import Contents
 from glassfold.limits import TIMEOUT
-from glassfold.model.old_notes import upgrade_note
+from glassfold.model.old_notes import tell_of_repair, upgrade_note
 from glassfold.model.pickling import pickle_as_model
 from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
@@ -591,7 +591,7 @@ class Model:
             evaluation = evaluate_model(parts, data, [])
         done = Note(f"It was repaired on {name_of(data)}, and its test scores are from there.")
         new = replace(self, net=parts.net, evaluation=evaluation, _task=parts.task)
-        new = replace(new, _origin=parts.origin, _policy=parts.policy)
+        new = replace(new, _origin=replace(parts.origin, is_repaired=True), _policy=parts.policy)
         return new._with_notes([*(n for n in self._notes if n.text != done.text), done])
 
     def report(
@@ -1102,7 +1102,7 @@ def load_model_or_network(path: PathLike) -> Model | Network:
         evaluation = Evaluation._of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
-        origin = Origin.from_json(origin)
+        origin = Origin.from_json({"is_repaired": tell_of_repair(notes)} | origin)
         kinds = tuple(zip(notes, described.get("note_kinds", ()), strict=False))
         model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for, kinds)
         model = replace(model, _policy=Policy.from_json(described.get("policy"), contents.networks))

@@ -19,3 +19,7 @@ def upgrade_note(text: str) -> Note:
     if text.startswith("Left out column "):
         return Note(text, "left_out_column")
     return Note(text, "overlap" if text.endswith(_OVERLAP) else "data", _OUTLIER.sub("…", text))
+
+
+def tell_of_repair(notes: list[str]) -> bool:
+    return any(text.startswith("It was repaired") for text in notes)

@@ -74,6 +74,7 @@ class Origin:
     proxies: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
     row_sets: tuple[RowSet, ...] = ()  # by which its files are recognised, however they are saved
     sketch: Sketch | None = None  # of the training and validation rows
+    is_repaired: bool = False  # then it was tested on the repair's data, which may hold those rows
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Origin":

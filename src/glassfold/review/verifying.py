@@ -61,6 +61,7 @@ class VerifyOptions:
     output: object = None
     step: int | None = None
     claims: Entries | None = None
+    already_read: list[NamedClaim] | None = None  # what `claims` holds
     # Where the command will write a counterexample. A wrong ending is refused before the proof.
     out: PathLike | None = None
 
@@ -157,7 +158,7 @@ def _named_claims(
             "--claims goes with no other claim, and no --where, --within or --output. Put them in "
             "the claims file, or prove them in a separate command."
         )
-    return read_claims(options.claims, load)
+    return options.already_read or read_claims(options.claims, load)
 
 
 def _reference_at(step: int, other: Reference) -> Reference:

@@ -33,7 +33,8 @@ class ClaimChecks(NamedTuple):
         if source is None:
             requests = [VerifyOptions()] * bool(named or has_trained)
         else:
-            requests = [VerifyOptions(claims=source), *[VerifyOptions(**trained)] * has_trained]
+            requests = [VerifyOptions(claims=source, already_read=named)]
+            requests += [VerifyOptions(**trained)] * has_trained
         results: list[Any] = [verify_model(model, None, each, load) for each in requests]
         stated, recorded = [dict(claim.values) for claim in named], model.policy.effects
         kept = (claim["name"] for claim in model.policy.claims if claim in stated)

@@ -63,11 +63,6 @@ class TrainingRecord(NamedTuple):
     profile: Profile | None
     file_checksum: str
 
-    @property
-    def is_repaired(self) -> bool:
-        """If so, it was `tested` on the repair's data, which may hold its training rows."""
-        return any(note.text.startswith("It was repaired") for note in self.notes)
-
 
 class ReportOptions(NamedTuple):
     perturbation: Perturbation | None
@@ -226,7 +221,7 @@ def _run_checks(
     findings += decline_findings(record.tested, scores.metrics, its_draws, examples.ys)
     findings += standing.robustness_findings(proofs) if proofs and options.is_asked else []
     findings += audit.findings(name) + standing.explanation_findings(checks)
-    findings += reason_findings(task, net, examples, read, features)
+    findings += reason_findings(task, net, examples, answers[NETWORK], read, features)
     findings += stored_proxy_findings(origin.proxies, findings)
     return Dossier(
         worst_first(findings),
@@ -276,7 +271,7 @@ def _overlap_findings(
     here = overlap_findings(
         whole.seen, whole.rows, chance, "test rows" if is_test else f"rows of {source}", sequel
     )
-    if here or record.is_repaired:
+    if here or record.origin.is_repaired:
         return here
     return overlap_findings(tested.seen, tested.rows, chance, "test rows", SCORED_APART)
 

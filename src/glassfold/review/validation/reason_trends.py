@@ -6,15 +6,17 @@ do, since a steep turn among many small values can outweigh all the rest.
 """
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import silence
 from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.ndarrays import Floats, Ints
+from glassfold.review.evaluation import answers_of
 from glassfold.review.validation.evidence import (
     Finding,
     binomial_p_value,
@@ -39,7 +41,12 @@ _LEAST_RISE, _LEAST_SHARE = 0.1, 0.25  # of a trend: in log-odds, and of the fal
 
 
 def reason_findings(
-    task: Task, net: Network, examples: Examples, data: Data, features: list[FeatureValues]
+    task: Task,
+    net: Network,
+    examples: Examples,
+    answers: Any,
+    data: Data,
+    features: list[FeatureValues],
 ) -> list[Finding]:
     """Check the reasons that `predict` gives to refusals: the rows that do not get the favourable
     class, or, if none was named, that get the positive one."""
@@ -51,9 +58,7 @@ def reason_findings(
     is_against = target.favourable is not None
     if (label := target.favourable if is_against else target.positive_class) is None:
         return []
-    refused = np.flatnonzero(
-        (decisions(target, task.answers(net, examples)) == label) != is_against
-    )
+    refused = np.flatnonzero((decisions(target, answers) == label) != is_against)
     if len(refused := refused[sample_positions(len(refused), _ROWS)]) < _FEWEST:
         return []
     citing = _rows_citing(task, net, rows_of(examples.at(refused), data))
@@ -131,8 +136,8 @@ def _p_of_no_effect(
     def losses(donors: Ints) -> Floats:
         is_taken = (np.arange(columns) == place)[None]
         mixed = task.mix_columns(rows.xs, take_rows(rows.xs, donors), is_taken)
-        logits = task.answers(net, Examples(mixed, None, rows.keys))
-        return -log_softmax(logits, axis=1)[np.arange(count), rows.ys]
+        logits = answers_of(task, net, Examples(mixed, None, rows.keys))
+        return -scipy.special.log_softmax(logits, axis=1)[np.arange(count), rows.ys]
 
     shuffled = np.mean([losses(random.permutation(count)) for _ in range(_SHUFFLES)], axis=0)
     rises = shuffled - losses(np.arange(count))

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 import scipy
-from sklearn.linear_model import LogisticRegression
 
 from glassfold.core.term import Network
 from glassfold.drawing.markup import figure
@@ -26,6 +25,7 @@ from glassfold.review.validation.evidence import (
     normal_p_value,
     percent,
 )
+from glassfold.review.validation.logistic import fit_logistic
 from glassfold.review.validation.reliability import LARGE_GAP, LEAST_GAP
 from glassfold.review.validation.slices import Candidate, HighLoss, Search, Slice, find_slices
 from glassfold.tasks.capabilities import Tabular
@@ -104,10 +104,6 @@ def _log_odds(chances: Floats) -> Floats:
     return scipy.special.logit(chances.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE))
 
 
-def _regress(xs: Floats, events: Bools, weights: Floats) -> LogisticRegression:
-    return LogisticRegression(C=100, solver="newton-cholesky").fit(xs, events, weights)
-
-
 def _criteria(
     labels: list[str], chances: Floats, truths: Ints, weights: Floats
 ) -> list["_Understated"]:
@@ -116,8 +112,7 @@ def _criteria(
     def recalibrated(happened: Bools, stated: Floats) -> Floats:
         if happened.all() or not happened.any():
             return happened * 1.0
-        xs = _log_odds(stated)[:, None]
-        return _regress(xs, happened, weights).predict_proba(xs)[:, 1]
+        return fit_logistic(_log_odds(stated)[:, None], happened, weights).chances
 
     likeliest, criteria = chances.argmax(1), []
     is_wrong, stated = truths != likeliest, 1 - chances.max(1)
@@ -258,11 +253,13 @@ class _Noise:
         is_true = self.truths[rows] == label
         if is_true.all() or not is_true.any() or np.ptp(parts[:, 0]) < 1e-3:
             return np.array([0, np.inf])
-        fitted = _regress(parts, is_true, weights)
-        expected, xs = fitted.predict_proba(parts)[:, 1], np.c_[parts, np.ones(len(rows))]
+        (slopes, expected), xs = (
+            fit_logistic(parts, is_true, weights),
+            np.c_[parts, np.ones(len(rows))],
+        )
         information = xs.T @ (xs * (weights * expected * (1 - expected))[:, None])
         influences = xs @ np.linalg.pinv(information)[0] * weights * (is_true - expected)
-        return np.array([fitted.coef_[0, 0], np.linalg.norm(influences)])
+        return np.array([slopes[0], np.linalg.norm(influences)])
 
     def describe(self, one: Candidate) -> WeakSlice:
         inside, brier = one.holds(), self._brier

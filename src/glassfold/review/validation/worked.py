@@ -1,11 +1,13 @@
 """A report's worked examples: a few rows with their attributions, and for a table their proofs."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
+from glassfold.data.notes import note, silence
+from glassfold.data.readers.tables import read_table
 from glassfold.errors import GlassfoldError
 from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Ints
@@ -16,7 +18,9 @@ from glassfold.review.reasons import Reasons
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 
-_OF_A_KIND, _SECONDS = 3, DefaultTimeout(1.5)
+_OF_A_KIND = 3
+# More time would drop about one more column from a reason, and seldom find a nearer row.
+_FOR_A_REASON, _FOR_A_COUNTERFACTUAL = DefaultTimeout(0.5), DefaultTimeout(1.0)
 
 
 class WorkedExample(NamedTuple):
@@ -46,8 +50,10 @@ def work_examples(
         )
         if not isinstance(model.task, Tabular):
             return result
+        row = read_table(data).rows(np.array([position]))
         try:
-            reason, other = (case.of(model, data, position + 1, 0) for case in _cases(outcomes, i))
+            with silence():  # the report has already made the notes about these cells
+                reason, other = (case.of(model, row, 1, 0) for case in _cases(outcomes, i))
         except GlassfoldError as error:
             note(
                 "The report's example rows are shown without sufficient reasons or "
@@ -68,10 +74,10 @@ def _cases(outcomes: Outcomes, i: int) -> tuple[ProofOptions, ProofOptions]:
     For a numeric target, the reason must hold the prediction within the model's mean error, and the
     counterfactual must move it by that much towards the true value.
     """
+    reason = ProofOptions(sufficient=True, timeout=_FOR_A_REASON)
+    other = ProofOptions(counterfactual=True, timeout=_FOR_A_COUNTERFACTUAL)
     if outcomes.numbers is None:
-        return ProofOptions(sufficient=True, timeout=_SECONDS), ProofOptions(
-            counterfactual=True, timeout=_SECONDS
-        )
+        return reason, other
     guess, truth = (side[i] for side in outcomes.numbers)
     error = float(f"{outcomes.badness.mean() or 1:.2g}")
     digits = 1 - int(np.floor(np.log10(error)))
@@ -80,6 +86,4 @@ def _cases(outcomes: Outcomes, i: int) -> tuple[ProofOptions, ProofOptions]:
         if truth > guess
         else (None, round(guess - error, digits))
     )
-    return ProofOptions(sufficient=True, within=error, timeout=_SECONDS), ProofOptions(
-        counterfactual=True, to=to, timeout=_SECONDS
-    )
+    return replace(reason, within=error), replace(other, to=to)

@@ -294,7 +294,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         ids = self.roles.ids(table := read_table(data))
         space = table_space(models, table).at(positions_of(row, len(table)))
         return replace(
-            space, ids=lambda row: {name: values[row - 1] for name, values in ids.items()}
+            space,
+            ids=lambda row: {
+                name: values[table.index.get_loc(row)] for name, values in ids.items()
+            },
         )
 
     @property
