@@ -4,7 +4,7 @@
         [--rows 1000000] [--models additive lightgbm ensemble] [--turns 3] [--keep FOLDER]
 
 Each figure is that of a whole process. The commands of a part take turns with their peer, and the
-medians are given. `memory` runs `predict` and `drift` once, on the rows repeated ten times.
+medians are given. `memory` runs `predict`, `drift` and `evaluate` once, on the rows repeated ten times.
 """
 
 import argparse
@@ -120,7 +120,8 @@ def main(parts, rows, models, turns, folder, scratch):
             compare(peer | own, 1)
         elif part == "memory":
             long = repeated(data, 10, scratch / "long.csv")
-            for command, name in ((c, name) for c in ("predict", "drift") for name in models):
+            streamed = "predict", "drift", "evaluate"
+            for command, name in ((c, name) for c in streamed for name in models):
                 seconds, peak = run(*ours(command, name, long))
                 print(f"{f'{command}, {name}':24}{seconds:8.2f} s{peak:17.2f} GB", flush=True)
             long.unlink()

@@ -14,7 +14,7 @@ from sklearn import metrics as oracle
 import glassfold as gf
 from glassfold.data import spooling
 from glassfold.data.readers.tables import read_parts
-from glassfold.data.schema.targets import Classes
+from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.data.spooling import Spool
 from glassfold.review import labelled, scores, seen
 from glassfold.review.sampling import Sample
@@ -106,6 +106,22 @@ def test_the_scores_of_many_blocks_are_scikit_learns(model, saved, cut, monkeypa
     }
     assert (found.rows, found.seen, found.unseen.rows) == (2600, 480, 2120)
     assert {name: found.unseen.metrics[name] for name in expected} == pytest.approx(expected)
+
+
+def test_many_classes_and_a_number_score_in_blocks_as_in_scikit_learn(monkeypatch):
+    monkeypatch.setattr(spooling, "_NUMBERS_IN_A_BLOCK", 90)
+    random = np.random.default_rng(0)
+    ys, weights = np.sort(random.integers(3, size=500)), random.uniform(size=500)
+    logits, options = random.normal(size=(500, 3)) + np.eye(3)[ys], {"sample_weight": weights}
+    found = metrics.metrics(Classes("y", tuple("abc")), logits, ys, False, weights)
+    chances = scipy.special.softmax(logits, axis=1)
+    areas = [oracle.roc_auc_score(ys == c, chances[:, c], **options) for c in range(3)]
+    assert found["auc"] == pytest.approx(np.mean(areas), abs=1e-12)
+    assert found["log_loss"] == pytest.approx(oracle.log_loss(ys, chances, **options))
+    truths, guesses = 1e9 + ys, 1e9 + logits[:, 2]
+    found = metrics.metrics(Quantity("y", 0, 0, 1), guesses[:, None], truths, False, weights)
+    theirs = oracle.root_mean_squared_error, oracle.mean_absolute_error, oracle.r2_score
+    assert [*found.values()] == pytest.approx([f(truths, guesses, **options) for f in theirs])
 
 
 @pytest.mark.parametrize("share", [0.5, 0.001])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,9 @@ from policies import CLAIMS, loans, plain, repaired
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.formats import model_file
+from glassfold.review.policy import claims as claim_files
+from glassfold.review.validation.claim_checks import ClaimChecks
 from glassfold.tasks.table import learning
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
@@ -188,3 +192,18 @@ def test_a_repair_that_makes_no_sense_is_refused(options, message):
         claim["agrees_with"] = plain()
     with pytest.raises(gf.GlassfoldError, match=message):
         plain().repair(loans(), **options)
+
+
+def test_a_file_says_that_its_model_was_repaired_even_without_the_field(tmp_path):
+    for model, is_repaired in [(plain(), False), (plain().repair(loans(), threshold=0.3), True)]:
+        model.save(path := tmp_path / "model.gf")
+        contents = model_file.read(path, lambda contents: contents)
+        assert contents.model["origin"].pop("is_repaired") == is_repaired
+        model_file.write(path, contents)
+        assert gf.Model.load(path)._origin.is_repaired == is_repaired
+
+
+def test_a_report_reads_its_claims_once(monkeypatch):
+    monkeypatch.setattr(claim_files, "read_entries", reader := Mock(wraps=claim_files.read_entries))
+    checks = ClaimChecks.of(plain()._parts, [{"name": "Sound", "range": "0:1"}], None)
+    assert [each.verdict for each in checks.guarantees] == ["proved"] and reader.call_count == 1

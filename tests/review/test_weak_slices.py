@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import scipy
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from glassfold.data.schema.targets import Classes
+from glassfold.review.validation.logistic import fit_logistic
 from glassfold.review.validation.slices import find_slices
 from glassfold.review.validation.weak_slices import find_weak_slices
 from glassfold.tasks.features import FeatureValues
@@ -92,3 +94,14 @@ def test_weights_that_undo_a_biased_sample_give_no_slice():
 
     assert search(smooth, smooth, count=8000, weigh=weigh)[0] == []
     assert search(smooth, RISKIER, count=8000, weigh=weigh)[0][0].where == "town is 'c'"
+
+
+@pytest.mark.parametrize(("noise", "offset"), [(1, 0), (0, 0), (1, -7), (30, 2)])
+def test_the_logistic_regression_is_scikit_learns(noise, offset):
+    random = np.random.default_rng(0)
+    xs, weights = 3 * random.normal(size=(500, 2)), random.lognormal(size=500)
+    events = xs @ [1, -0.5] + offset + noise * random.logistic(size=500) > 0
+    theirs = LogisticRegression(C=100, solver="newton-cholesky", tol=1e-12).fit(xs, events, weights)
+    ours = fit_logistic(xs, events, weights)
+    assert ours.slopes == pytest.approx(theirs.coef_[0], rel=1e-4)
+    assert ours.chances == pytest.approx(theirs.predict_proba(xs)[:, 1], abs=1e-4)

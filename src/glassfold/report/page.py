@@ -82,6 +82,8 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
             evaluation=evaluation,
             scores=_scores(evaluation, dossier.intervals),
             tested=tested,
+            # The same scores may differ in their last bits, by how they were added up.
+            tested_otherwise=_as_printed(tested) != _as_printed(evaluation),
             tested_scores=_scores(tested, {}),
             confusion=_confusion(dossier.outcomes, target),
             command=_command(record.origin),
@@ -108,6 +110,10 @@ def _scores(
         )
         for name, scores in {NETWORK: evaluation.metrics, **evaluation.baselines}.items()
     ]
+
+
+def _as_printed(evaluation: Evaluation) -> tuple[int, dict[str, str]]:
+    return evaluation.rows, {name: spelt(name, score) for name, score in evaluation.metrics.items()}
 
 
 def _proxies(record: TrainingRecord, dossier: Dossier) -> dict[str, list[str]]:

@@ -35,8 +35,9 @@ def _category(column: CategoryColumn, cells: Cells) -> FeatureValues:
             labels.append(text if key else MISSING)
         return new[key]
 
-    places = column.as_matched(cells).each(place, float)
-    is_outside = column.outside_domain(cells)
+    codes = column.as_matched(cells).each(place, int)
+    is_allowed = column.allows(np.append(np.arange(known), np.full(len(new), -1)))
+    places, is_outside = codes.astype(float), ~is_allowed[codes]
     return FeatureValues(
         column.name, places, "category", tuple(labels), is_outside, known, tuple(new)
     )

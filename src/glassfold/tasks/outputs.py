@@ -1,6 +1,6 @@
 """Converts between a target and a network's output: its loss, its units and its predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -40,11 +40,26 @@ class Band(NamedTuple):
 
 @final
 @dataclass(frozen=True)
+class _Spelt(Sequence[str]):
+    """A text for each example, made when it is asked for, since a report shows only a few."""
+
+    rows: int
+    spell: Callable[[int], str]
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.spell(range(self.rows)[row])
+
+
+@final
+@dataclass(frozen=True)
 class Outcomes:
     """Each example's prediction beside its true value, formatted for a report."""
 
-    guesses: list[str]
-    truths: list[str]
+    guesses: Sequence[str]
+    truths: Sequence[str]
     badness: Floats  # greater means worse
     is_mistake: Bools
     classes: tuple[list[str], Floats, Ints, Ints] | None = None  # labels, chances, truths, picks
@@ -134,17 +149,20 @@ def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
         digits = int(
             np.clip(3 + np.log10(1 + abs(target.origin + target.mean) / target.scale), 4, 15)
         )
-        guesses, truths = ([figure(number, digits) for number in side] for side in numbers)
+        guesses = _Spelt(len(ys), lambda row: figure(numbers[0][row], digits))
+        truths = _Spelt(len(ys), lambda row: figure(numbers[1][row], digits))
         errors = np.abs(outputs[:, 0] - ys)
         return Outcomes(guesses, truths, errors, errors > 0, numbers=numbers)
     chances, labels = probabilities(outputs), [*target.labels, "a class not seen in training"]
     picks, rows = decisions(target, outputs), np.arange(len(ys))
+
+    def guess(row: int) -> str:
+        chance = float(chances[row, picks[row]])
+        return f"{labels[picks[row]]} ({min(chance, 0.99):.0%}{'+' * (chance > 0.995)})"
+
     return Outcomes(
-        [
-            f"{labels[i]} ({min(p, 0.99):.0%}{'+' * (p > 0.995)})"
-            for i, p in zip(picks, chances[rows, picks].tolist(), strict=True)
-        ],
-        [labels[y] for y in ys],
+        _Spelt(len(ys), guess),
+        _Spelt(len(ys), lambda row: labels[ys[row]]),
         np.where(ys == UNSEEN, 0, np.abs(outputs[rows, picks] - outputs[rows, ys])),
         picks != ys,
         classes=(labels[:-1], chances, ys, picks),

@@ -14,7 +14,7 @@ from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, labelled_ro
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
-from glassfold.review.evaluation import spelt, title_of
+from glassfold.review.evaluation import answers_of, spelt, title_of
 from glassfold.review.origin import Origin
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.seen import Seen, find_seen, note_chance_repeats
@@ -77,7 +77,7 @@ def compare(
         whose = both[each[0].weights is None].name
         note(f"The models weigh rows differently, so both were scored with the weights of {whose}.")
     scored = [
-        _Scored(one.task, replace(rows, weights=weights), one.task.answers(one.net, rows))
+        _Scored(one.task, replace(rows, weights=weights), answers_of(one.task, one.net, rows))
         for one, rows in zip(both, each, strict=True)
     ]
     seen = [
@@ -108,7 +108,7 @@ def compare_with_column(
     except GlassfoldError:
         raise GlassfoldError(f"No labelled row has a score in {cells.name!r}.") from None
     rows = whole.at(kept)
-    ours = task.answers(model.net, rows)
+    ours = answers_of(task, model.net, rows)
     scorer, theirs, assumed = read_scores(cells.at(kept), stated, target, rows.ys, ours)
     scored = [_Scored(ColumnScorer(target), rows, ours), _Scored(scorer, rows, theirs)]
     seen = find_seen(model.origin, task, whole, data, model.training_data).at(kept)
@@ -196,8 +196,10 @@ def _build_comparison(
     metrics = [task.score(answers, rows.ys, weights=rows.weights) for task, rows, answers in scored]
     # Both get the same resamples, which pairs them.
     draws = [
-        bootstrap_scores(task, {"": answers}, rows) if count >= FEWEST_ROWS else None
-        for task, rows, answers in scored
+        bootstrap_scores(task, {"": answers}, rows, known={"": whole})
+        if count >= FEWEST_ROWS
+        else None
+        for (task, rows, answers), whole in zip(scored, metrics, strict=True)
     ]
     differences = {
         metric: {
@@ -293,9 +295,9 @@ def _decoded_answers(
     if was.numbers is not None and becomes.numbers is not None:
         (old, right), (new, _) = was.numbers, becomes.numbers
         return old.tolist(), new.tolist(), right.tolist(), np.abs(new - old) > (within or 0)
-    before, after, truths = was.guesses, becomes.guesses, was.truths
     if was.classes is not None and becomes.classes is not None:
         labels = np.array([*target.values(), None], object)
         each = was.classes[3], _as_classes_of(target, becomes.classes), was.classes[2]
-        before, after, truths = (labels[classes].tolist() for classes in each)
+        return *(labels[classes] for classes in each), each[0] != each[1]
+    before, after, truths = was.guesses, becomes.guesses, was.truths
     return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

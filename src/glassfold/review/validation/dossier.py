@@ -47,6 +47,7 @@ from glassfold.tasks.variation import Perturbation
 from glassfold.verification.bounds import check_boundable
 
 RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS = 1000, 200, 15.0
+_SECONDS_FOR_SENSITIVITY = 4.0  # of a table, if nobody asked for a proof
 _STAGES = 6
 
 
@@ -171,10 +172,9 @@ def _run_checks(
         new = np.flatnonzero(~is_seen)
         examples, answers = examples.at(new), answers_at(answers, new)
         features, protected = ([one.at(new) for one in each] for each in (features, protected))
-    outcomes, draws = (
-        task.outcomes(answers[NETWORK], examples),
-        bootstrap_scores(task, answers, examples),
-    )
+    scores, outcomes = whole.unseen or whole, task.outcomes(answers[NETWORK], examples)
+    known = {NETWORK: scores.metrics, **scores.baselines}
+    draws = bootstrap_scores(task, answers, examples, known=known)
     if (is_tiny := len(examples.keys) < FEWEST_ROWS) and not options.shows_rows:
         raise GlassfoldError(
             f"A report with --no-rows needs at least {FEWEST_ROWS} rows, since statistics of fewer "
@@ -191,8 +191,8 @@ def _run_checks(
     model = ProofModel(task, net, origin.columns, origin.proxies)
     one_step, its_net = task.at_step(net, 1) if isinstance(task, Forecasts) else (task, net)
     explainer = Explainer(one_step.subject(its_net, read))
-    position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
-    positions = np.array([position[key] for key in examples.keys.tolist()])
+    position = dict(zip(explainer.subject.keys.tolist(), itertools.count()))
+    positions = np.array([*map(position.__getitem__, examples.keys.tolist())])
     ranked = explainer.sample(positions, explainer.affordable(RANKED_ROWS))
     overall, checks = (
         explainer.overall(ranked, options.shows_rows),
@@ -211,12 +211,14 @@ def _run_checks(
     begin("working through examples")
     cases = work_examples(model, read, explainer, positions, outcomes) if options.shows_rows else {}
     begin("proving")
-    proofs = _prove_sample(its_net, explainer, positions, options)
+    is_brief = isinstance(task, Tabular) and not options.is_asked
+    seconds = _SECONDS_FOR_SENSITIVITY if is_brief else PROOF_SECONDS
+    proofs = _prove_sample(its_net, explainer, positions, options, seconds)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
     findings = _overlap_findings(record, whole, is_test, source) + data_checks.findings(name, where)
     findings += options.claims.findings()
-    findings += standing.baseline_findings(scores := whole.unseen or whole, draws)
+    findings += standing.baseline_findings(scores, draws)
     its_draws = draws[NETWORK, next(iter(scores.metrics))]
     findings += decline_findings(record.tested, scores.metrics, its_draws, examples.ys)
     findings += standing.robustness_findings(proofs) if proofs and options.is_asked else []
@@ -285,7 +287,7 @@ def _check_explanations(explainer: Explainer, positions: Ints) -> Checks | None:
 
 
 def _prove_sample(
-    net: Network, explainer: Explainer, positions: Ints, options: ReportOptions
+    net: Network, explainer: Explainer, positions: Ints, options: ReportOptions, seconds: float
 ) -> Proofs | None:
     if options.perturbation is None:
         return None
@@ -299,4 +301,4 @@ def _prove_sample(
         return None
     subject = explainer.subject
     rows = explainer.sample(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))
-    return prove_rows(net, subject, rows, options.perturbation, options.within, PROOF_SECONDS, 0)
+    return prove_rows(net, subject, rows, options.perturbation, options.within, seconds, 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.data.schema.targets import Classes
+from glassfold.data.streaming import map_in_threads
 from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.explainer import Explainer
@@ -110,17 +111,16 @@ def partial_dependence(
         _Prober(task, net, examples, features, output),
         sample_positions(len(examples.keys), _ROWS),
     )
-    main = [i for i in map(places.__getitem__, ranked) if len(prober.grid(i, _POINTS)[1]) > 1][
-        :_COLUMNS
-    ]
-    plain, shapes = prober.run(rows, {}), []
-    for column in main:
-        axis, donors = prober.grid(column, _POINTS)
-        shapes.append(
-            ShapeFunction(
-                (axis,), prober.dependence(rows, {column: donors}) - plain.mean(), meaning
-            )
-        )
+    grids = ((i, *prober.grid(i, _POINTS)) for i in map(places.__getitem__, ranked))
+    varied = [*itertools.islice((grid for grid in grids if len(grid[2]) > 1), _COLUMNS)]
+    main, plain = [column for column, _, _ in varied], prober.run(rows, {})
+
+    def shape(grid: tuple[int, ShapeAxis, Ints]) -> ShapeFunction:
+        column, axis, donors = grid
+        effects = prober.dependence(rows, {column: donors}) - plain.mean()
+        return ShapeFunction((axis,), effects, meaning)
+
+    shapes = [*map_in_threads(shape, varied)]
     return Effects(
         shapes, _find_interactions(prober, main, rows, meaning) if np.ptp(plain) else [], len(rows)
     )
@@ -137,20 +137,24 @@ def _find_interactions(
     rows = np.tile(rows, 4)
     donors = np.random.default_rng(0).integers(len(prober.examples.keys), size=len(rows))
     plain, alone = prober.run(rows, {}), {i: prober.run(rows, {i: donors}) for i in main}
-    strengths = {}
-    for i, j in itertools.combinations(main, 2):
-        both = prober.run(rows, {i: donors, j: donors})
-        strengths[i, j] = float(
-            np.sqrt(np.mean((both - alone[i] - alone[j] + plain) ** 2)) / 2 / plain.std()
+
+    def strength(pair: tuple[int, int]) -> float:
+        both, (first, second) = (
+            prober.run(rows, dict.fromkeys(pair, donors)),
+            (alone[i] for i in pair),
         )
-    interactions = []
-    for pair in sorted(strengths, key=lambda pair: -strengths[pair])[:_PAIRS]:
-        if strengths[pair] >= _LEAST_SHARE:
-            axes, grids = zip(*(prober.grid(i, _POINTS_OF_A_PAIR) for i in pair), strict=True)
-            both = prober.dependence(rows[: _ROWS // 2], dict(zip(pair, grids, strict=True)))
-            rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
-            interactions.append(Interaction(ShapeFunction(axes, rest, meaning), strengths[pair]))
-    return interactions
+        return float(np.sqrt(np.mean((both - first - second + plain) ** 2)) / 2 / plain.std())
+
+    def interaction(pair: tuple[int, int]) -> Interaction:
+        axes, grids = zip(*(prober.grid(i, _POINTS_OF_A_PAIR) for i in pair), strict=True)
+        both = prober.dependence(rows[: _ROWS // 2], dict(zip(pair, grids, strict=True)))
+        rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
+        return Interaction(ShapeFunction(axes, rest, meaning), strengths[pair])
+
+    pairs = [*itertools.combinations(main, 2)]
+    strengths = dict(zip(pairs, map_in_threads(strength, pairs), strict=True))
+    strongest = sorted(pairs, key=lambda pair: -strengths[pair])[:_PAIRS]
+    return [*map_in_threads(interaction, (p for p in strongest if strengths[p] >= _LEAST_SHARE))]
 
 
 def strongest_in_trees(explainer: Explainer, positions: Ints, names: list[str]) -> list[TreePair]:

@@ -18,9 +18,7 @@ from glassfold.review.reasons import Reasons
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 
-_OF_A_KIND = 3
-# More time would drop about one more column from a reason, and seldom find a nearer row.
-_FOR_A_REASON, _FOR_A_COUNTERFACTUAL = DefaultTimeout(0.5), DefaultTimeout(1.0)
+_OF_A_KIND, _SECONDS = 3, DefaultTimeout(1.0)
 
 
 class WorkedExample(NamedTuple):
@@ -38,7 +36,7 @@ def work_examples(
     """Explain a few rows drawn at random, and the worst mistakes."""
     order = np.argsort(-outcomes.badness, kind="stable")
     worst = order[outcomes.is_mistake[order]][:_OF_A_KIND]
-    usual = explainer.sample(np.setdiff1d(order, worst), _OF_A_KIND)
+    usual = explainer.sample(np.delete(np.arange(len(order)), worst), _OF_A_KIND)
 
     def example(i: int) -> WorkedExample:
         key, position = explainer.subject.keys[positions[i]], int(positions[i])
@@ -74,8 +72,8 @@ def _cases(outcomes: Outcomes, i: int) -> tuple[ProofOptions, ProofOptions]:
     For a numeric target, the reason must hold the prediction within the model's mean error, and the
     counterfactual must move it by that much towards the true value.
     """
-    reason = ProofOptions(sufficient=True, timeout=_FOR_A_REASON)
-    other = ProofOptions(counterfactual=True, timeout=_FOR_A_COUNTERFACTUAL)
+    reason = ProofOptions(sufficient=True, timeout=_SECONDS)
+    other = ProofOptions(counterfactual=True, timeout=_SECONDS)
     if outcomes.numbers is None:
         return reason, other
     guess, truth = (side[i] for side in outcomes.numbers)
