@@ -4,7 +4,8 @@
         [--rows 1000000] [--models additive lightgbm ensemble] [--turns 3] [--keep FOLDER]
 
 Each figure is that of a whole process. The commands of a part take turns with their peer, and the
-medians are given. `memory` runs `predict`, `drift` and `evaluate` once, on the rows repeated ten times.
+medians are given. `memory` runs `predict`, `drift` and `evaluate` once, on the rows repeated ten
+times.
 """
 
 import argparse

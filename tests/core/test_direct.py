@@ -134,6 +134,8 @@ def files(tmp_path_factory):
         ("predict", "attribution verification"),
         ("explain --row 1", "verification.verify"),
         ("verify --row 1 --radius 1", "attribution"),
+        ("drift", "verification"),
+        ("evaluate", "verification"),
     ],
 )
 def test_a_command_on_a_table_imports_only_what_it_needs(command, spared, files):
@@ -143,4 +145,4 @@ def test_a_command_on_a_table_imports_only_what_it_needs(command, spared, files)
     loaded = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     unwanted = {f"glassfold.{own}" for own in f"{spared} training tasks.forecast".split()}
     assert done.returncode < 2 and "glassfold.model.model" in loaded
-    assert loaded & (unwanted | {"optax", "sklearn", "matplotlib"}) == set()
+    assert loaded & (unwanted | {"optax", "scipy.stats", "sklearn", "matplotlib"}) == set()

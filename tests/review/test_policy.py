@@ -203,7 +203,9 @@ def test_a_file_says_that_its_model_was_repaired_even_without_the_field(tmp_path
         assert gf.Model.load(path)._origin.is_repaired == is_repaired
 
 
-def test_a_report_reads_its_claims_once(monkeypatch):
-    monkeypatch.setattr(claim_files, "read_entries", reader := Mock(wraps=claim_files.read_entries))
+def test_a_report_proves_its_claims_from_one_reading(monkeypatch):
+    monkeypatch.setattr(
+        claim_files, "claim_entries", reader := Mock(wraps=claim_files.claim_entries)
+    )
     checks = ClaimChecks.of(plain()._parts, [{"name": "Sound", "range": "0:1"}], None)
     assert [each.verdict for each in checks.guarantees] == ["proved"] and reader.call_count == 1
