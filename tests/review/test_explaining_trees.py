@@ -207,3 +207,16 @@ def test_what_is_kept_for_reasons_does_not_keep_the_network(models, data):
     del model
     gc.collect()
     assert net() is None
+
+
+@pytest.mark.filterwarnings("ignore::glassfold.errors.GlassfoldWarning")
+def test_a_part_of_a_file_is_freed_without_waiting_for_the_collector(models, in_parts):
+    model = models["blend"]
+    gc.disable()
+    try:
+        parts = model._task.subjects(model.net, in_parts[1])
+        first = weakref.ref(next(parts).usual.against.args[2])  # which holds its encoded rows
+        next(parts)
+        assert first() is None
+    finally:
+        gc.enable()

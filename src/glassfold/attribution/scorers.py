@@ -78,7 +78,8 @@ def _with_own_inputs(first: FlatGraph, second: FlatGraph) -> tuple[FlatGraph, Fl
     picked: list[Any] = [node.evaluate([whole]) for node in readers]  # type: ignore[list-item]
     read = np.concatenate(picked or [whole])
     early, late = GraphBuilder(first.inputs, first.dtype), GraphBuilder(len(read), second.dtype)
-    ids, own = [late.inputs], iter(np.split(late.inputs, np.cumsum([*map(len, picked)], dtype=int)))
+    ids: list[Ints] = [late.inputs]
+    own = iter(np.split(late.inputs, np.cumsum([*map(len, picked)], dtype=int)))
     for node in second.nodes[1:]:
         operands = [ids[source] for source in node.sources]
         ids.append(next(own) if 0 in node.sources else late.copy_node(node, operands))
@@ -98,9 +99,9 @@ class TreeScorer:
         self.games = [ForestGame(paths, node.forest, xs) for paths, node, xs in each]
         self.before = stages.link.values(stages.mean_output(features))
         self.baseline_output = self.before[-1][0]
-        self.slopes = (
-            None if stages.is_rescaled else stages.weights(self.before, self.before, readouts)
-        )
+        self.slopes = None  # the weights of each forest's outputs, if every row has the same
+        if not stages.is_rescaled:
+            self.slopes = stages.weights(self.before, self.before, readouts)
         pairs = [(t, player) for t, team in enumerate(stages.teams) for player in team.tolist()]
         self.teams, self.members = np.array(pairs, np.intp).reshape(-1, 2).T
         self.team_sizes = np.bincount(self.teams)[self.teams, None]

@@ -45,7 +45,7 @@ class _Row(NamedTuple):
     output_index: int
     sums: dict[str, Any]  # output, baseline_output, absorbed and residual
     deciding: int = -1  # the place in `scores` of the rule that decides the row, if one does
-    count: int = 1  # if it stands for several rows, with their summed absolute scores and outputs
+    rows: int = 1  # if it stands for several rows, with their summed absolute scores and outputs
 
 
 @final
@@ -154,7 +154,7 @@ class Explainer:
         counts, rows_holding = Counter[str](), Counter[str]()
         totals: Any = defaultdict(float) if picture is None else 0.0
         for row in rows:
-            count += row.count
+            count += row.rows
             indices.add(row.output_index)
             for key, value in row.sums.items():
                 sums[key] += [] if value is None else [value]
@@ -344,7 +344,7 @@ class Explainer:
         with progress_bar(self.progress) as show:
             done = 0
             for row in rows:
-                if (done := done + row.count) % BATCH_SIZE < row.count or done == count:
+                if (done := done + row.rows) % BATCH_SIZE < row.rows or done == count:
                     show(done, count, f"{done:,} of {count:,} rows" if count else f"{done:,} rows")
                 yield row
 

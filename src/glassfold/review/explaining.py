@@ -44,7 +44,9 @@ def score_features(
         )
     check_baseline(method, method_for(method, **method_options), baseline)
     model = model.at_first_step(step, data, row)
-    is_usual = method == "deeplift" and baseline is sample is similar_to is None and not check
+    is_usual = method == "deeplift" and all(
+        o is None for o in (baseline, sample, similar_to, check)
+    )
     if isinstance(model.task, GivesReasons) and row is None and is_usual:
         with adding_up():
             parts = model.task.subjects(model.net, data)

@@ -112,7 +112,7 @@ class ShapleyWalk:
         """Add the leaves' values to `sums`, by row and by each byte of a set of players."""
         leaves, width = self.paths.trees.leaf_numbers.take(visits.nodes), self.values.shape[1]
         firsts = visits.rows * weights.shape[1] + self.outputs.take(leaves)
-        worth = sum(self.values[leaves, i] * weights.take(firsts + i) for i in range(width))
+        worth: Any = sum(self.values[leaves, i] * weights.take(firsts + i) for i in range(width))
         is_counting = np.unpackbits(_bytes(visits.counting), bitorder="little").view(bool)
         which, others = np.divmod(np.flatnonzero(is_counting), 8 * visits.counting.itemsize)
         theirs = self.failed.take(leaves.take(which) * self.count + others)

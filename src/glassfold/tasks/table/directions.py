@@ -68,9 +68,8 @@ class Prober:
         is_high = np.where(lead == 0, own > self.centres[places], lead > 0)
         if not len(at := np.flatnonzero((typical[:, 0] < own) & (own < typical[:, -1]))):
             return is_high
-        rows, places, outputs, scores, sides = (
-            v[at] for v in (rows, places, outputs, scores, sides)
-        )
+        rows, places, outputs = rows[at], places[at], outputs[at]
+        scores, sides = scores[at], sides[at]
         curves, signs = self._curves(places)[places, outputs], np.sign(scores)[:, None]
         weakening = signs * (_interpolate(own[at], typical[at], curves)[:, None] - curves)
         found = _lower_side_wins(weakening, sides, is_high[at])

@@ -32,7 +32,7 @@ class _Candidates(NamedTuple):
     """What a model may give as reasons: its columns, and then its rules."""
 
     names: list[str]
-    directions: Ints  # of each, where its cell is not missing. A number's is `_LOW` for now
+    directions: Ints  # where the cell is not missing. A number's is low, until found high
     scores: TableScores
     prober: Prober
 
@@ -86,22 +86,13 @@ class ReasonCodes:
         signed = alone[:, : len(names)] * (-1.0 if is_against else 1.0)
         places, scores, is_used = self._strongest(signed, deciding, decided, is_withheld)
 
-        directions, values = self.candidates.directions[places], np.full(places.shape, "", object)
-        rows, ranks = np.nonzero(is_used & (directions != _RULE))
-        cited = places[rows, ranks]
-        for place in np.flatnonzero(np.bincount(cited)).tolist():
-            citing = rows[at := np.flatnonzero(cited == place)]
-            values[citing, ranks[at]] = texts(place, citing)
-        if (is_blank := is_missing[rows, cited]).any():
-            blanks = rows[is_blank], ranks[is_blank]
-            directions[blanks] = _BLANK
-            values[blanks] = np.where(values[blanks] == "", MISSING, values[blanks])
-        rows, ranks = np.nonzero(is_used & (directions == _LOW))
+        directions = self.candidates.directions[places]
+        values = _cite_cells(places, is_used & (directions != _RULE), directions, texts, is_missing)
+        rows, ranks = (is_used & (directions == _LOW)).nonzero()
         if len(cited := places[rows, ranks]):
             cells = rows, cited, explained[rows], alone[rows, cited]
-            directions[rows, ranks] = np.where(
-                self.candidates.prober.are_high(points, *cells), _HIGH, _LOW
-            )
+            is_high = self.candidates.prober.are_high(points, *cells)
+            directions[rows[is_high], ranks[is_high]] = _HIGH
 
         fields: dict[str, np.ndarray | Coded] = {
             "feature": Coded(places, names),
@@ -129,16 +120,34 @@ class ReasonCodes:
             weakness[~self._is_worded(self.wording, decided)] = 0
         weakness[is_deciding] = -np.inf
         slots = min(self.most, count - sum(len(group) - 1 for group in groups))
-        places, rows = (
-            weakness.argsort(1, "stable")[:, :slots].copy(),
-            np.arange(len(scores))[:, None],
-        )
+        places = weakness.argsort(1, "stable")[:, :slots].copy()
+        rows = np.arange(len(scores))[:, None]
         return places, scores[rows, places], (weakness[rows, places] < 0) & ~is_withheld[:, None]
 
     def _is_worded(self, wording: Wording, decided: Ints) -> Bools:
         """Tell which rows have a decision that the wording gives reasons for."""
         count, classes = len(self.task.layout.columns), range(self.task.target.outputs)
         return np.array([wording.words_columns_for(c, count) for c in classes])[decided]
+
+
+def _cite_cells(
+    places: Ints,
+    is_cell: Bools,
+    directions: Ints,
+    texts: Callable[[int, Ints], np.ndarray],
+    is_missing: Bools,
+) -> np.ndarray:
+    """Return the text of each reason's cell, and mark those that are missing in `directions`."""
+    values, (rows, ranks) = np.full(places.shape, "", object), is_cell.nonzero()
+    cited = places[rows, ranks]
+    for place in np.bincount(cited).nonzero()[0].tolist():
+        citing = rows[at := (cited == place).nonzero()[0]]
+        values[citing, ranks[at]] = texts(place, citing)
+    if (is_blank := is_missing[rows, cited]).any():
+        blanks = rows[is_blank], ranks[is_blank]
+        directions[blanks] = _BLANK
+        values[blanks] = np.where(values[blanks] == "", MISSING, values[blanks])
+    return values
 
 
 def _merged(scores: Floats, is_deciding: Bools) -> Floats:

@@ -45,6 +45,14 @@ class TableScores:
             for each in zip(parts, others, [average, None], strict=False)
         ]
         self.trees = next((s.stages for s in self.scorers if isinstance(s, TreeScorer)), None)
+        self.baseline_output = as_explained(np.sum([s.baseline_output for s in self.scorers], 0))
+        # What the explained outputs have, and the network's leave out.
+        shift = (
+            threshold_offsets(task.target)
+            if isinstance(task.target, Classes)
+            else [task.target.origin]
+        )
+        self.shift = as_explained(np.array(shift, float))
         self.steps = step_scores(task, net) if task.steps else None
         self.run, self.run_base = (direct_runner(each).graph.predict for each in (net, base))
 
@@ -65,21 +73,17 @@ class TableScores:
 
     def explain(self, points: Floats, output: int | None, first_row: int) -> Explained:
         """Score one output, or else each row's decision, and give what the scores add up to."""
-        target, ys = self.target, check_finite(given := self.run(points), first_row)
-        outputs, origin = np.full(len(ys), output or 0), 0.0
-        if not isinstance(target, Classes):
-            origin = target.origin
-        elif output is None:
-            outputs = decisions(target, given)
-        shift = origin + (threshold_offsets(target) if isinstance(target, Classes) else 0)
+        ys, outputs = self.run(points), np.full(len(points), output or 0)
+        ends = check_finite(ys, first_row)
+        if output is None and isinstance(self.target, Classes):
+            outputs = decisions(self.target, ys)
         scores, change, deciding = self(points, outputs, len(points) >= ROWS_FOR_TABLES)
-        ends = as_explained(check_finite(self.run_base(points), first_row) if self.steps else ys)
-        end = ends[np.arange(len(ys)), outputs] + change
-        start = as_explained(sum(scorer.baseline_output for scorer in self.scorers))[outputs]
-        shifts = as_explained(np.zeros(target.outputs) + shift)[outputs]
-        return Explained(
-            scores, outputs, end + shifts, start + shifts, end - start - scores.sum(1), deciding
-        )
+        if self.steps:
+            ends = check_finite(self.run_base(points), first_row)
+        end = as_explained(ends)[np.arange(len(ys)), outputs] + change
+        start, shift = self.baseline_output[outputs], self.shift[outputs]
+        residual = end - start - scores.sum(1)
+        return Explained(scores, outputs, end + shift, start + shift, residual, deciding)
 
     def _scorer(
         self, layout: Layout, net: Network, background: Floats, average: Floats | None

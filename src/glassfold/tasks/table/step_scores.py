@@ -58,10 +58,8 @@ class StepScores:
     def adjust(self, points: Floats, outputs: Ints, scores: Floats) -> Adjusted:
         """Turn the base's scores of these rows and outputs into the whole network's."""
         step = max(1, _ENTRIES_AT_ONCE // (points.shape[1] * max(1, len(self.typical))))
-        each = (
-            self._adjust(*(given[at : at + step] for given in (points, outputs, scores)))
-            for at in range(0, len(points), step)
-        )
+        parts = (slice(at, at + step) for at in range(0, len(points), step))
+        each = (self._adjust(points[at], outputs[at], scores[at]) for at in parts)
         return Adjusted(*map(np.concatenate, zip(*each, strict=True)))
 
     def _adjust(self, points: Floats, outputs: Ints, of_base: Floats) -> Adjusted:

@@ -1,8 +1,7 @@
 """Prepares a table model's rows for explanation, with a score for each of the user's columns."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,15 +33,14 @@ def subjects_of_parts(
 ) -> Iterator[Subject]:
     """Yield a subject for each part of a file. Given a `row`, yield only its part, and stop."""
     done, wanted = 0, None if row is None else whole_number("The row", row)
-    with contextlib.closing(read_parts(data)) as parts:
-        for table in parts:
-            if wanted is None or wanted <= done + len(table):
-                yield replace(table_subject(task, net, table), rows_before=done)
-                if wanted is not None:
-                    return
-            else:
-                _settle_formats(task.layout, table)
-            done += len(table)
+    for table in read_parts(data):
+        if wanted is None or wanted <= done + len(table):
+            yield replace(table_subject(task, net, table), rows_before=done)
+            if wanted is not None:
+                return
+        else:
+            _settle_formats(task.layout, table)
+        done += len(table)
     if wanted is not None:
         positions_of(wanted, done)  # which says that there is no such row
 
@@ -80,18 +78,6 @@ def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
         with silence():  # encoding has already made the notes about these cells
             return space().written(space().rows[row])
 
-    def usual(backgrounds: Sequence[Value] = ()) -> UsualScores:
-        others = [*map(layout.flat, backgrounds)]
-        scores = functools.cache(
-            lambda: TableScores(task, net, others) if others else table_scores(task, net)
-        )
-        return UsualScores(
-            lambda rows, output: scores().explain(points(rows), output, table.index[rows[0]]),
-            lambda: scores().trees,
-            usual,
-            max([2 * ROWS_FOR_TABLES, *map(len, others)]),  # each batch goes through a background
-        )
-
     subject = Subject(
         outputs.explained(task.target, net),
         table.index.to_numpy(),
@@ -103,7 +89,7 @@ def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
         substitutes=substitutes,
         ids=lambda row: {k: v[0] for k, v in task.roles.ids(table.rows(np.array([row]))).items()},
         written=written,
-        usual=usual(),
+        usual=_usual_scores(task, net, points, table.index[0], ()),
     )
     if not task.steps:
         return _with_parts(subject, task, net, xs)
@@ -116,6 +102,25 @@ def table_subject(task: Explainable, net: Network, table: Table) -> Subject:
         return step_scores(task, net).adjust(points(rows), explained, scores)
 
     return replace(subject, stepped=Stepped(plain, step_names(task.steps), adjust))
+
+
+def _usual_scores(
+    task: Explainable,
+    net: Network,
+    points: Callable[[Ints], Floats],
+    first_row: int,
+    backgrounds: Sequence[Value],
+) -> UsualScores:
+    others = [*map(task.layout.flat, backgrounds)]
+    scores = functools.cache(
+        lambda: TableScores(task, net, others) if others else table_scores(task, net)
+    )
+    return UsualScores(
+        lambda rows, output: scores().explain(points(rows), output, first_row + rows[0]),
+        lambda: scores().trees,
+        functools.partial(_usual_scores, task, net, points, first_row),
+        max([2 * ROWS_FOR_TABLES, *map(len, others)]),  # each batch goes through a background
+    )
 
 
 def _with_parts(subject: Subject, task: Explainable, net: Network, xs: Value) -> Subject:
