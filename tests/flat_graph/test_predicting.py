@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from forests import CUTS, random_trees, run_trees
-from glassfold.formats.graph_file import open_graph
 from hypothesis import given, settings
 from samples import notes
 from terms import seeds
@@ -133,7 +132,7 @@ def test_a_prediction_is_within_both_allowances_for_rounding(seed):
 
 @pytest.mark.parametrize("path", TABLES, ids=lambda path: path.stem)
 def test_a_saved_model_gives_a_row_the_same_bits_in_any_batch(path):
-    graph, random = open_graph(path), np.random.default_rng(0)
+    graph, random = direct_runner(gf.load(path)).graph, np.random.default_rng(0)
     rows = np.where(graph.is_token, 0, 30 * random.normal(size=(300, graph.inputs)))
     rows[:, graph.is_token] = random.integers(2, size=(300, graph.is_token.sum()))
     assert_same_in_any_batch(graph, rows.astype(graph.dtype), random)
