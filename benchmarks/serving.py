@@ -155,18 +155,23 @@ def measure(name, served, requests, probability_of, expected, seconds):
 def speed(inputs, booster, imported, scratch, seconds):
     import mlflow.lightgbm
 
-    # MLflow gets the input that is quickest for it: an array, with the categories coded already.
-    coded = inputs.copy()
+    coded = inputs.copy()  # a served LightGBM model takes its categories only as codes
     for name, levels in zip(CATEGORIES, booster.pandas_categorical, strict=True):
-        coded[name] = pd.Categorical(inputs[name], levels).codes
-    expected, rows = booster.predict(coded.to_numpy()), inputs.to_dict("records")
-    mlflow.lightgbm.save_model(booster, scratch / "peer", pip_requirements=["lightgbm"])
-    peer = "mlflow", "models", "serve", "-m", scratch / "peer", "--env-manager", "local"
-    with running(*peer, health="/ping") as served:
-        requests = [post("/invocations", {"inputs": [row]}) for row in coded.to_numpy().tolist()]
-        theirs = measure(
-            "mlflow", served, requests, lambda a: a["predictions"][0], expected, seconds
-        )
+        coded[name] = pd.Categorical(inputs[name], levels).codes.astype(int)
+    expected, rows, theirs = booster.predict(coded.to_numpy()), inputs.to_dict("records"), {}
+    booster.pandas_categorical = None
+    for form, signature, bodies in [
+        ("records", mlflow.models.infer_signature(coded), coded.to_dict("records")),
+        ("arrays", False, coded.to_numpy().tolist()),  # its quickest, with no names to check
+    ]:
+        saving = {"signature": signature, "pip_requirements": ["lightgbm"]}
+        mlflow.lightgbm.save_model(booster, scratch / form, **saving)
+        peer = "mlflow", "models", "serve", "-m", scratch / form, "--env-manager", "local"
+        with running(*peer, health="/ping") as served:
+            key = "dataframe_records" if signature else "inputs"
+            requests = [post("/invocations", {key: [body]}) for body in bodies]
+            given = requests, lambda a: a["predictions"][0], expected, seconds
+            theirs[form] = measure(f"MLflow on {form}", served, *given)
     for name, flags, keys in [
         ("glassfold", [], {}),
         ("with reasons and a log", ["--log", scratch / "speed.jsonl"], {"reasons": 4}),
@@ -174,8 +179,10 @@ def speed(inputs, booster, imported, scratch, seconds):
         with running("glassfold", "serve", imported, *flags, health="/health") as served:
             requests = [post("/predict", {"rows": [row], **keys}) for row in rows]
             given = requests, lambda a: a["probabilities"][0][1], expected, seconds
-            one, eight = measure(name, served, *given) / theirs
-        print(f"{name}: {one:.1f} times MLflow's rate with one client, and {eight:.1f} with eight")
+            ours = measure(name, served, *given)
+        for form, rates in theirs.items():
+            one, eight = ours / rates
+            print(f"  over MLflow on {form}: {one:.1f} with one client, and {eight:.1f} with eight")
 
 
 class Soak:

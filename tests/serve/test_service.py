@@ -124,6 +124,14 @@ def test_an_oversized_body_is_refused_whether_it_is_declared_sent_or_chunked(url
         assert status == 413 and "16,777,216 bytes" in answer["error"]
 
 
+def test_endless_headers_are_refused_and_an_offer_of_http_2_is_passed_over(url):
+    with raw(url) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"a" * limits.HEADER_BYTES)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    as_java_does = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    assert call(url, "/predict", ONE, JSON | as_java_does)[0] == 200
+
+
 def test_a_slow_client_is_cut_off_and_holds_up_no_other(url, monkeypatch):
     monkeypatch.setattr(limits, "PAUSE_SECONDS", 0.3)
     monkeypatch.setattr(limits, "HEADER_SECONDS", 1)

@@ -256,7 +256,7 @@ class Model:
             >>> model.replay("pets.jsonl").same
             True
         """
-        for package in "uvicorn", "starlette", "pydantic":
+        for package in "uvicorn", "starlette", "pydantic", "httptools":
             require_extra(package, "serve")
         from glassfold.serve.service import Service, settings_of
 

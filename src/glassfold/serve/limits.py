@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from glassfold.errors import GlassfoldError
 
-BODY_BYTES = 2**24
+HEADER_BYTES, BODY_BYTES = 2**16, 2**24
 BYTES_IN_HAND = 2**28  # of all the bodies that are arriving, waiting or being answered
 ROWS, CELLS = 100_000, 2_000_000
 PIXELS = 50_000_000  # of all the pictures in a request

@@ -17,41 +17,19 @@ from pathlib import Path
 from typing import Any, Self, final
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from glassfold.data.notes import warn
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, check_writable
 from glassfold.formats.endings import check_ending
 from glassfold.serve import limits
+from glassfold.serve.connections import Connection
 from glassfold.serve.guard import Guard
 from glassfold.serve.log import DecisionLog
 from glassfold.serve.messages import Settings, framed
 from glassfold.serve.pools import Pool
 from glassfold.serve.routes import Routes
 from glassfold.tasks.capabilities import GivesReasons, HasDomain
-
-
-class _Connection(H11Protocol):
-    """HTTP as h11 reads it, which limits the headers' size. This also limits their time."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._watch(None)
-
-    def _watch(self, last_answered: object) -> None:
-        def look() -> None:
-            is_idle = self.cycle is None or self.cycle.response_complete
-            if is_idle and self.cycle is last_answered:
-                self.transport.close()
-            else:
-                self._watch(self.cycle if is_idle else None)
-
-        self._timer = self.loop.call_later(limits.HEADER_SECONDS, look)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -159,7 +137,7 @@ class Service:
             longest = limits.BODY_SECONDS + limits.WAIT_SECONDS + 2 * self._settings.timeout
             config = uvicorn.Config(
                 Guard(app, self._hosts),
-                http=_Connection,
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 interface="asgi3",
