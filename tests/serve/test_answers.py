@@ -321,6 +321,17 @@ def test_a_log_is_replayed_to_the_same_answers(log):
     assert "Every answer is the same" in str(result)
 
 
+def test_a_line_in_the_logs_first_version_is_still_replayed(tmp_path):
+    (log := tmp_path / "first.jsonl").write_text(
+        '{"log_version":1,"time":"2027-01-02T07:00:00.000000+00:00","route":"/predict",'
+        '"request":{"rows":[{"spend":103.77,"colour":"blue","age":55}],"strict":true},'
+        '"answer":{"predictions":["left"],"classes":["left","stayed"],'
+        '"probabilities":[[0.53873795,0.46126202]],"flags":[[]],"checksum":"abc"}}\n'
+    )
+    result = served().model.replay(log, within=1e-5)
+    assert (result.same, result.logged_checksums) == (True, {"abc": 1})
+
+
 def test_a_replay_lists_the_decisions_that_another_model_changes(log, capsys):
     other, rows = served("table-agreement"), rows_of("table-limits")
     both = zip(served().model.predict(rows), other.model.predict(rows), strict=True)

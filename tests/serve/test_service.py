@@ -115,9 +115,10 @@ def test_another_site_may_link_to_the_service_but_not_read_or_frame_it(url):
 
 
 def test_an_oversized_body_is_refused_whether_it_is_declared_sent_or_chunked(url):
-    with raw(url) as connection:
-        connection.sendall(head(10**12))
-        assert connection.recv(12) == b"HTTP/1.1 413"
+    for length in 10**12, f"{10**12:05000}":
+        with raw(url) as connection:
+            connection.sendall(head(length))
+            assert connection.recv(12) == b"HTTP/1.1 413"
     body = b" " * (limits.BODY_BYTES + 1)
     for given in body, iter([body]):
         status, answer = call(url, "/predict", given, JSON | {"Connection": "close"})

@@ -25,7 +25,7 @@ _FORECAST: dict[str, Any] = {"predictions": [0.0], "dates": [""], "lower": [0.0]
 _FORECAST |= {"coverage": 0.9, "flags": [[]]}
 
 
-def _reworded(message: str) -> str:
+def reworded(message: str) -> str:
     """Call the data by the name that a client knows, and cut short any long value."""
     message = _SOURCE.sub(r"\1 request", message)
     return message if len(message) < 2000 else f"{message[:1000]} … {message[-500:]}"
@@ -78,7 +78,7 @@ class Answers:
                 raise GlassfoldError(f"The model cannot take this request ({cause}).") from None
         except GlassfoldError as error:
             status = error.status if isinstance(error, Refusal) else HTTPStatus.UNPROCESSABLE_ENTITY
-            return error_reply(status, _reworded(str(error)))
+            return error_reply(status, reworded(str(error)))
         except Exception:
             traceback.print_exc()
             message = "This is a fault in glassfold. The service has printed its traceback."
@@ -103,7 +103,7 @@ class Answers:
         answer["checksum"] = self.settings.checksum
         if "id" in request:
             answer["id"] = request["id"]
-        if texts := [_reworded(note.text) for note in notes if note.kind != "choice"]:
+        if texts := [reworded(note.text) for note in notes if note.kind != "choice"]:
             answer["notes"] = list(dict.fromkeys(texts))
         return answer
 

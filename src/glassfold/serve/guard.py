@@ -114,7 +114,9 @@ class Guard:
 
 
 def _check_content(method: str, headers: dict[str, str]) -> None:
-    limits.check_size(int(headers.get("content-length", 0)), limits.BODY_BYTES, "bytes")
+    limits.check_size(
+        int(headers.get("content-length", "").lstrip("0") or 0), limits.BODY_BYTES, "bytes"
+    )
     if method != "POST":
         return
     # A form on another site can send other types, even from a browser that names no origin.

@@ -11,7 +11,7 @@ PIXELS = 50_000_000  # of all the pictures in a request
 BEST, COUNT = 32, 10  # translations of a sentence, and counterfactuals of a row
 HEADER_SECONDS, PAUSE_SECONDS, BODY_SECONDS = 10.0, 5.0, 60.0
 # How many requests of each kind may wait for a worker.
-WAITING = {"small": 2048, "large": 64, "question": 8}
+WAITING = {"small": 2048, "large": 512, "question": 8}
 WAIT_SECONDS = 30.0  # for a worker, unless the time limit of a request is longer
 GRACE_SECONDS = 5.0  # after a search's own time limit, before its worker is killed
 

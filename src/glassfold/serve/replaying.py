@@ -8,7 +8,7 @@ from typing import Any, final
 from glassfold.errors import GlassfoldError, aligned, counted, in_prose
 from glassfold.files import PathLike, source_name
 from glassfold.serve import documents, log
-from glassfold.serve.answers import Answers
+from glassfold.serve.answers import Answers, reworded
 from glassfold.serve.messages import Settings
 from glassfold.tasks.variation import amount
 
@@ -114,7 +114,7 @@ def replay(model: Any, checksum: str, path: PathLike, within: float) -> Replay:
         try:
             answer = documents.parse(documents.written(answers.decide(answers.checked(request))))
         except GlassfoldError as error:
-            result.refused.append(place | {"error": str(error)})
+            result.refused.append(place | {"error": reworded(str(error))})
             continue
         for difference in _differences(logged, answer, within):
             counts[key := difference["key"]] += 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from glassfold.data.schema.targets import Classes
 from glassfold.ndarrays import Floats
+from glassfold.tasks.features import OTHER
 from glassfold.tasks.spaces.conditions import conditions_of
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space
@@ -25,12 +26,13 @@ def _step(field: Field) -> float:
 
 
 def _typical(field: Field, values: Floats) -> float:
-    """Return the commonest category, or a round number near the median."""
-    present = values[field.present.holds(values)]
-    if not len(present):
-        return float(field.variable.starts[0])
+    """Return the commonest category that has a name, or a round number near the median."""
     if field.labels:
-        return float(np.bincount(present.astype(int)).argmax())
+        counts = np.bincount(values.astype(int), minlength=len(field.labels))
+        is_named = [label.rstrip("*") not in ("", OTHER) for label in field.labels]
+        return float(max(field.variable.starts.astype(int), key=lambda i: (is_named[i], counts[i])))
+    if not len(present := values[field.present.holds(values)]):
+        return float(field.variable.starts[0])
     rounded = round(float(np.median(present)), -round(np.log10(_step(field))))
     return float(np.clip(rounded, *field.present.ends))
 

@@ -5,7 +5,8 @@ const SEARCH_SECONDS = 3;
 const NUMBER = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
 
 const part = (id) => document.getElementById(id);
-const figure = (x) => x.toLocaleString("en", { maximumSignificantDigits: Math.abs(x) < 1e3 ? 4 : 7 });
+const digits = (x) => (Math.abs(x) < 1e3 ? 4 : Math.min(17, Math.max(6, Math.ceil(Math.log10(Math.abs(x))))));
+const figure = (x) => x.toLocaleString("en", { maximumSignificantDigits: digits(x) });
 const percent = (p) => (p > 0.9995 ? "over 99.9%" : p < 0.0005 ? "under 0.1%" : `${(100 * p).toFixed(1)}%`);
 const shown = (cell) => (cell === null || cell === "" ? "(blank)" : String(cell));
 const predicted = (y) => (model.classes ? String(y) : figure(y));
@@ -133,7 +134,7 @@ function showVerdict(answer) {
 }
 
 function showReasons({ predictions: [prediction], reasons: [reasons] }) {
-  let about = `What moves ${model.target} most, from a typical row's, in its own units.`;
+  let about = `What moves the prediction most, in the units of ${model.target}.`;
   if (model.classes) {
     const side = model.favourable === null ? `for ${prediction}` : `against ${model.classes[model.favourable]}`;
     about = reasons.length ? `What speaks most ${side}, in log-odds.` : `No column speaks ${side}.`;
@@ -195,8 +196,8 @@ let hasOwnRange = false;
 function suggestRange({ predictions: [prediction], upper }) {
   if (model.classes || hasOwnRange || prediction === null) return;
   const rise = Math.abs(upper ? (upper[0] - prediction) / 2 : prediction / 10) || 1;
-  const digits = Math.min(15, 2 + Math.max(0, Math.floor(Math.log10(Math.abs(prediction) / rise))));
-  part("low").value = Number((prediction + rise).toPrecision(digits));
+  const kept = Math.min(15, 2 + Math.max(0, Math.floor(Math.log10(Math.abs(prediction) / rise))));
+  part("low").value = Number((prediction + rise).toPrecision(kept));
   search();
 }
 
