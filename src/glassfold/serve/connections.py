@@ -39,7 +39,8 @@ class Connection(HttpToolsProtocol):
             head, gap, rest = data.partition(b"\r\n\r\n")
             self._head_bytes += len(head)
             if self._head_bytes > limits.HEADER_BYTES:
-                return self.send_400_response(f"The headers have over {limits.HEADER_BYTES} bytes.")
+                self.send_400_response(f"The headers have over {limits.HEADER_BYTES:,} bytes.")
+                return
             # Java's client offers HTTP/2 by default, and the parser would then drop the body.
             data = _UPGRADE.sub(b"", head) + gap + rest
         super().data_received(data)

@@ -17,6 +17,7 @@ Datatype = Literal[
 ]  # fmt: skip
 # Clients send these to say how they would like tensors to be carried. Here it is always as JSON.
 _OF_CARRIAGE = "content_type", "headers", "binary_data_output"
+_KINDS: dict[str, list[type]] = {"BO": [bool], "BY": [str], "FP": [int, float]}  # by datatype
 _NO_TENSORS = "id", "checksum", "notes"
 _Size: Any = Annotated[int, Field(ge=1, le=limits.BODY_BYTES)]
 _Shape: Any = expecting(
@@ -54,8 +55,7 @@ def _values(tensor: dict[str, Any]) -> np.ndarray:
     for _ in shape[1:]:
         if all(isinstance(part, list) for part in flat):
             flat = [value for part in flat for value in part]
-    kinds = {"BO": {bool}, "BY": {str}, "FP": {int, float}}.get(datatype[:2], {int})
-    if not set(map(type, flat)) <= {*kinds, type(None)}:
+    if not set(map(type, flat)) <= {*_KINDS.get(datatype[:2], [int]), type(None)}:
         raise GlassfoldError(f"The input {name!r} has a value that is not {datatype}.")
     if len(flat) != math.prod(shape):
         raise GlassfoldError(
@@ -101,8 +101,8 @@ def _tensor(name: str, rows: list[Any]) -> dict[str, Any]:
         shape += widths
         flat = [value for row in rows for value in row or [None] * shape[1]]
     kinds = set(map(type, flat)) - {type(None)}
-    for datatype, allowed in [("FP64", {float}), ("INT64", {int}), ("BOOL", {bool})]:
-        if kinds <= allowed:
+    for datatype, kind in [("FP64", float), ("INT64", int), ("BOOL", bool)]:
+        if kinds <= {kind}:
             return {"name": name, "datatype": datatype, "shape": shape, "data": flat}
     texts = [x if x is None or isinstance(x, str) else documents.written(x).decode() for x in flat]
     return {"name": name, "datatype": "BYTES", "shape": shape, "data": texts}
