@@ -318,7 +318,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=10, help="of the soak; 0 for none")
     parser.add_argument("--files", type=Path)
     options = parser.parse_args()
-    warnings.simplefilter("ignore", gf.GlassfoldWarning)
+    warnings.simplefilter("ignore", UserWarning)  # notes on odd cells, and MLflow's hints
     with tempfile.TemporaryDirectory() as folder:
         inputs, booster, imported = prepare(options.files or Path(folder))
         if options.seconds:

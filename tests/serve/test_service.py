@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -41,10 +42,20 @@ def url(log):
 
 
 def workers():
-    """This process's workers, in the order of their start: small, large and question."""
+    """This process's workers, in the order of their start: two for predictions, and then one
+    for questions."""
     children = [child for child in psutil.Process().children() if child.status() != "zombie"]
     found = [child for child in children if "glassfold.serve.worker" in child.cmdline()]
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+
+def has_input(worker):
+    """Whether a request is in a worker's pipe."""
+    pipe = os.open(f"/proc/{worker.pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return bool(select.select([pipe], [], [], 0)[0])
+    finally:
+        os.close(pipe)
 
 
 @contextlib.contextmanager
@@ -182,25 +193,27 @@ def test_a_line_that_does_not_fit_on_the_disk_leaves_no_part_of_itself(tmp_path)
     assert kept.path.read_text() == "first\nthird\n"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 def test_work_that_never_ends_is_stopped_and_blocks_no_prediction(url, monkeypatch):
     monkeypatch.setattr(limits, "GRACE_SECONDS", 0)
     monkeypatch.setitem(limits.WAITING, "question", 1)
-    _, *stuck = workers()
-    for worker in stuck:
+    first, second, searching = workers()
+    for worker in first, second, searching:
         worker.suspend()
-    with ThreadPoolExecutor(4) as threads:
-        batch = threads.submit(call, url, "/predict", MANY)
+    with ThreadPoolExecutor(8) as threads:
         asked = ONE | {"timeout": 0.1}
         questions = [threads.submit(call, url, "/counterfactual", asked) for _ in range(3)]
-        while not any(question.done() for question in questions):
+        batches = [threads.submit(call, url, "/predict", MANY) for _ in range(2)]
+        while not (stuck := [worker for worker in (first, second) if has_input(worker)]):
             time.sleep(0.01)
+        (second if stuck == [first] else first).resume()
         assert (call(url, "/predict", ONE)[0], call(url, "/health")[0]) == (200, 200)
-        assert not batch.done()
-        assert "over 3 seconds" in batch.result()[1]["error"]
+        assert not any(batch.done() for batch in batches)  # the second left that worker free
+        answered, overrun = sorted(batch.result() for batch in batches)
+        assert answered[0] == 200 and "over 3 seconds" in overrun[1]["error"]
         # One overran, one had no room to wait, and a new worker answered the one that waited.
         assert sorted(question.result()[0] for question in questions) == [200, 422, 429]
-    assert call(url, "/predict", MANY)[0] == 200
-    assert not any(worker.is_running() for worker in stuck)
+    assert not any(worker.is_running() for worker in [*stuck, searching])
 
 
 def test_a_worker_that_dies_is_replaced_and_no_request_is_lost(url):
@@ -208,7 +221,9 @@ def test_a_worker_that_dies_is_replaced_and_no_request_is_lost(url):
     while worker.is_running():
         time.sleep(0.05)
     time.sleep(0.1)
-    assert call(url, "/predict", ONE)[0] == 200
+    assert [call(url, "/predict", ONE)[0] for _ in range(3)] == [200] * 3
+    while len(workers()) < 3:
+        time.sleep(0.05)
 
 
 def test_bad_options_are_refused_before_anything_starts(url, tmp_path):

@@ -1,4 +1,4 @@
-"""Pools of worker processes, each with a queue.
+"""Pools of worker processes, for which requests wait in turn.
 
 A thread could not be stopped at a time limit, and would slow the others by holding Python's lock.
 """
@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
@@ -38,15 +39,20 @@ async def _kill(worker: Process) -> None:
 
 
 class Pool:
-    """The workers for one kind of request. One that overruns or ends is replaced."""
+    """The workers for predictions, or for questions. One that overruns or ends is replaced.
 
-    def __init__(self, kind: str, model: bytes, settings: Settings) -> None:
-        """`model` is framed already, since all the pools share it."""
-        self._kind, self._model, self._settings = kind, model, settings
+    A request is "small", "large" or a "question". Only `share` workers at a time take those that
+    are not small, so any others are always there for the small ones.
+    """
+
+    def __init__(self, purpose: str, share: int, model: bytes, settings: Settings) -> None:
+        """`model` is framed already, since both pools have it."""
+        self._purpose, self._model, self._settings = purpose, model, settings
+        self._share = asyncio.Semaphore(share)
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
         self._workers: set[Process] = set()
         self._replacing: set[asyncio.Task[None]] = set()
-        self._waiting = 0
+        self._waiting = Counter[str]()
         self.is_broken = False  # whether the last try to replace a worker failed
 
     async def add_worker(self) -> Description | None:
@@ -62,7 +68,7 @@ class Pool:
         )
         self._workers.add(worker)
         try:
-            said = await _exchange(worker, self._model + framed((self._settings, self._kind)))
+            said = await _exchange(worker, self._model + framed((self._settings, self._purpose)))
         except _ENDED:
             said = GlassfoldError("A worker process ended before it had loaded the model.")
         if isinstance(said, GlassfoldError):
@@ -75,7 +81,7 @@ class Pool:
         await _kill(worker)
         self._workers.discard(worker)
 
-    def _replace(self, worker: Process) -> None:
+    def _replace(self, worker: Process) -> asyncio.Task[None]:
         async def replace() -> None:
             await self._remove(worker)
             while True:
@@ -91,34 +97,50 @@ class Pool:
 
         self._replacing.add(task := asyncio.create_task(replace()))
         task.add_done_callback(self._replacing.discard)
+        return task
 
-    async def _take(self) -> Process:
+    async def _take(self, kind: str, held: contextlib.ExitStack) -> Process:
         """Wait for a worker, but not behind too many others, or for too long."""
-        if self._waiting < limits.WAITING[self._kind]:
-            self._waiting += 1
+        if self._waiting[kind] < limits.WAITING[kind]:
+            self._waiting[kind] += 1
             try:
                 async with asyncio.timeout(max(self._settings.timeout, limits.WAIT_SECONDS)):
+                    if kind != "small":
+                        await self._share.acquire()
+                        held.callback(self._share.release)
                     while (worker := await self._idle.get()).returncode is not None:
                         self._replace(worker)
                     return worker
             except TimeoutError:
                 pass
             finally:
-                self._waiting -= 1
+                self._waiting[kind] -= 1
         message = "The service is busy with other requests of this kind. Try again soon."
         raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
 
-    async def ask(self, route: str, body: bytes, has_left: Callable[[], Awaitable[bool]]) -> Reply:
+    async def ask(
+        self, kind: str, route: str, body: bytes, has_left: Callable[[], Awaitable[bool]]
+    ) -> Reply:
         """Return a worker's reply. `has_left` tells whether the client has stopped waiting."""
-        worker, seconds = await self._take(), self._settings.timeout
-        if self._kind != "small" and await has_left():
+        with contextlib.ExitStack() as held:
+            worker = await self._take(kind, held)
+            if kind != "small" and await has_left():
+                self._idle.put_nowait(worker)
+                raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The client has left.")
+            try:
+                reply = await self._answer(worker, kind, route, body)
+            except BaseException:
+                share = held.pop_all()  # it stays taken until there is a worker to go with it
+                self._replace(worker).add_done_callback(lambda _: share.close())
+                raise
             self._idle.put_nowait(worker)
-            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The client has left.")
-        reply = None
-        try:
-            async with asyncio.timeout(seconds + limits.GRACE_SECONDS * (self._kind == "question")):
-                reply = await _exchange(worker, framed((route, body)))
             return reply
+
+    async def _answer(self, worker: Process, kind: str, route: str, body: bytes) -> Reply:
+        seconds = self._settings.timeout
+        try:
+            async with asyncio.timeout(seconds + limits.GRACE_SECONDS * (kind == "question")):
+                return await _exchange(worker, framed((route, body)))
         except TimeoutError:
             message = f"This request took over {seconds:g} seconds, which is the limit. Ask less."
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, message) from None
@@ -126,11 +148,6 @@ class Pool:
             _logger.error("A worker ended while it answered %s, and is replaced.", route)
             message = "The process that had this request ended, perhaps for lack of memory."
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, message) from None
-        finally:
-            if reply is None:
-                self._replace(worker)
-            else:
-                self._idle.put_nowait(worker)
 
     async def close(self) -> None:
         for task in self._replacing:

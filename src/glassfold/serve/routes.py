@@ -100,9 +100,10 @@ class Routes:
     def _asking(self, route: str) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body = request.scope["body"]
-            size = "small" if len(body) <= self._about.small_bytes else "large"
-            pool = self._pools["question" if route == "/counterfactual" else size]
-            reply = await pool.ask(route, body, request.is_disconnected)
+            pool, kind = "predictions", "small" if len(body) <= self._about.small_bytes else "large"
+            if route == "/counterfactual":
+                pool, kind = "questions", "question"
+            reply = await self._pools[pool].ask(kind, route, body, request.is_disconnected)
             if reply.log_line:
                 self._keep(reply.log_line)
             return json_response(reply.body, reply.status)

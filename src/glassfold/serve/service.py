@@ -94,7 +94,8 @@ class Service:
         if settings.strict:
             GivesReasons.require(model._task, "The option strict")
         self._settings, self._workers = settings, whole_number("workers", workers)
-        self._kinds = ["small", "large", *["question"] * isinstance(model._task, HasDomain)]
+        self._sizes = {"predictions": 2 * workers}
+        self._sizes |= {"questions": workers} if isinstance(model._task, HasDomain) else {}
         self._hosts, self._model = [*allowed_hosts, address[0]], framed(model)
         self._ready: Future[None] = Future()
         self._is_stopping, self._has_stopped = threading.Event(), threading.Event()
@@ -127,9 +128,11 @@ class Service:
             self._has_stopped.set()
 
     async def _serve(self) -> None:
-        pools = {kind: Pool(kind, self._model, self._settings) for kind in self._kinds}
+        pools = {
+            name: Pool(name, self._workers, self._model, self._settings) for name in self._sizes
+        }
         try:
-            starts = (pool.add_worker() for pool in pools.values() for _ in range(self._workers))
+            starts = (pools[name].add_worker() for name, n in self._sizes.items() for _ in range(n))
             said: list[Any] = await asyncio.gather(*starts, return_exceptions=True)
             for error in (each for each in said if isinstance(each, BaseException)):
                 raise error

@@ -29,14 +29,16 @@ def _work(requests: BinaryIO, replies: BinaryIO) -> None:
         replies.write(framed(message))
         replies.flush()
 
-    model, (settings, kind) = _receive(requests), _receive(requests)
+    model, (settings, purpose) = _receive(requests), _receive(requests)
     try:
         answers = Answers(model, settings)
     except GlassfoldError as error:
         return send(GlassfoldError(str(error)))
-    if kind == "question":
+    description = None
+    if purpose == "questions":
         answers.warm_up_search()
-    description = None if kind == "question" else describe(answers)  # which warms the model up
+    else:
+        description = describe(answers)  # which also warms the model up
     gc.freeze()
     send(description)
     while True:
