@@ -5,6 +5,7 @@ network's outputs, and it is told for each row which of those sums to explain. I
 flattened inputs, and gives rows × players, in float64.
 """
 
+from dataclasses import replace
 from typing import Any, final
 
 import numpy as np
@@ -14,7 +15,7 @@ from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.forests.game import ForestGame
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.flat_graph.operations import GatherOp
+from glassfold.flat_graph.operations import GatherOp, InputOp
 from glassfold.flat_graph.products import TALLEST
 from glassfold.ndarrays import Floats, Ints
 
@@ -36,13 +37,15 @@ class DeepLiftScorer:
         readouts: Floats,
         embeds: FlatGraph | None = None,
     ) -> None:
-        self.players, self.readouts = int(owners.max()) + 1, readouts.astype(graph.dtype)
+        self.players = int(owners.max()) + 1
         if embeds is not None:
             embeds, graph, read = _with_own_inputs(embeds, graph)
             baselines, owners = baselines[:, read], owners[read]
-        self.embeds, self.graph = embeds, graph.scheduled
+        self.embeds, (self.graph, end) = embeds, _without_affine_end(graph.scheduled)
         self.before = self.graph.run(baselines.astype(graph.dtype, "C"))
-        self.baseline_output = self.before[-1].mean(0, dtype=float)
+        self.baseline_output = end.run(self.before[-1])[-1].mean(0, dtype=float)
+        anywhere = end.run(self.before[-1][:1])
+        self.readouts = end.multipliers(anywhere, anywhere, readouts.astype(graph.dtype))
         pairs = _ENTRIES_AT_ONCE // self.graph.entries
         self.step = max(1, (pairs // TALLEST * TALLEST or pairs) // len(baselines))
         rows = np.arange(self.step).repeat(len(baselines))
@@ -67,6 +70,17 @@ class DeepLiftScorer:
             after = [values.repeat(count, 0) for values in after]
         seeds = self.readouts[explained.repeat(count)]
         return self.graph.multipliers(before, after, seeds) * (after[0] - before[0])
+
+
+def _without_affine_end(graph: FlatGraph) -> tuple[FlatGraph, FlatGraph]:
+    """Cut off a graph's last run of affine steps, whose multipliers need be found only once."""
+    nodes, last = graph.nodes, len(graph.nodes) - 1
+    while nodes[last].is_affine and nodes[last].sources == (last - 1,):
+        last -= 1
+    end = (replace(node, sources=(i,)) for i, node in enumerate(nodes[last + 1 :]))
+    return replace(graph, nodes=nodes[: last + 1]), replace(
+        graph, nodes=(InputOp((), nodes[last].size), *end)
+    )
 
 
 def _with_own_inputs(first: FlatGraph, second: FlatGraph) -> tuple[FlatGraph, FlatGraph, Ints]:

@@ -8,7 +8,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import ClassVar, NamedTuple, final
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Step(abc.ABC):
 
     sources: tuple[int, ...]
     size: int
+    is_affine: ClassVar[bool] = False  # then its multipliers are the same at every point
 
     @abc.abstractmethod
     def run(self, xs: Sequence[Floats]) -> Floats:
@@ -132,6 +133,7 @@ class GatherOp(Operation):
     """A node that selects, reorders and concatenates entries of other nodes."""
 
     parts: tuple[GatherPart, ...]
+    is_affine = True
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         y = np.empty((*xs[0].shape[:-1], self.size), xs[0].dtype)
@@ -204,6 +206,7 @@ class AffineOp(Operation):
     terms: int
     share: float  # an output's rounding error, relative to the magnitude of its terms
     divisor: int = 1  # the sum is so much larger before it is divided
+    is_affine = True
 
     @property
     def work(self) -> int:

@@ -88,6 +88,7 @@ class Schedule:
 class _Affine(Step):
     map: LinearMap
     bias: Floats
+    is_affine = True
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self.map.run(sum(xs[1:], xs[0]), self.bias)
@@ -104,6 +105,7 @@ class _Scale(Step):
 
     gain: Floats | None
     bias: Floats | None
+    is_affine = True
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         y = xs[0] if self.gain is None else xs[0] * self.gain
@@ -119,6 +121,7 @@ class _Sums(Step):
     """Adds up each run of its operand's entries."""
 
     total: Total
+    is_affine = True
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self.total.of_runs(xs[0])
@@ -130,6 +133,8 @@ class _Sums(Step):
 @final
 class _AddInTurn(Step):
     """Adds up the chunks of its operand, from the first to the last."""
+
+    is_affine = True
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return np.add.accumulate(xs[0].reshape(len(xs[0]), -1, self.size), 1)[:, -1]
