@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from glassfold.data.coded import BLANK, Chained, Coded, Marked, Results, as_arrow, widened
+from glassfold.data.coded import BLANK, Chained, Coded, Marked, Results, as_arrow, as_list, widened
 
 # Apostrophes before a formula are escaped too, so that reading can take exactly one away.
 _FORMULA = re.compile(r"[\s']*[=+\-@\uff1d\uff0b\uff0d\uff20\t\r\n]")
@@ -85,8 +85,8 @@ def _cells_of(column: Results) -> pa.Array:
     return _changed(texts, pc.not_equal(texts, ""), _made_safe)
 
 
-def _texts_of(column: Iterable[object]) -> pa.Array:
-    cells = column if isinstance(column, np.ndarray) else np.fromiter(column, object)
+def _texts_of(column: Results) -> pa.Array:
+    cells = column if isinstance(column, np.ndarray) else np.fromiter(as_list(column), object)
     if pd.api.types.infer_dtype(cells, skipna=False) != "string":
         return as_arrow([*map(str, np.where(pd.isna(cells), "", cells.astype(object)))])
     return as_arrow(cells)

@@ -91,13 +91,14 @@ class _Predictor(NamedTuple):
 
     def _answer(self, inputs: Inputs) -> Predictions:
         task, asked, points = self.task, self.asked, inputs.points
-        is_withheld = inputs.is_flagged.any(1) if asked.strict else np.zeros(len(points), bool)
+        is_withheld = inputs.is_flagged.sum(1) > 0 if asked.strict else np.zeros(len(points), bool)
         if undecided := asked.strict and int(is_withheld.sum()):
             points[is_withheld] = task.layout.flat(task.background())[0]
         ys = direct_runner(self.net).graph.predict(points)
         predictions = outputs.predictions(task.target, ys, first_row=inputs.first_row)
         if task.intervals is not None:
-            entries = Entries(*np.hsplit(points, [len(task.layout.numeric)]))
+            count = len(task.layout.numeric)
+            entries = Entries(points[:, :count], points[:, count:].astype(np.int32))
             predictions = with_intervals(
                 predictions, task.intervals, entries, ys, task.target.origin, asked.coverage
             )

@@ -52,7 +52,7 @@ class RecordReader:
 
     def __init__(self, layout: Layout, roles: Roles, dtype: Float) -> None:
         self._layout, self._roles, self._dtype = layout, roles, dtype
-        self._known: list[dict[Hashable, Reading]] = [{} for _ in layout.columns]
+        self._known: list[dict[object, Reading]] = [{} for _ in layout.columns]
         self._readers = [*map(_cell_reader, layout.columns, self._known)]
         self._slots = _Slots.of(layout)
         self._locate = functools.lru_cache(64)(self._find_columns)
@@ -71,7 +71,7 @@ class RecordReader:
                 readings[at] = np.zeros(len(slots.of_column[place])).tobytes()
         matrix = np.frombuffer(bytearray().join(readings)).reshape(len(cells[0]), -1)
         if odd:
-            is_withheld = matrix[:, slots.flags].any(1) if strict else None
+            is_withheld = matrix[:, slots.flags].sum(1) > 0 if strict else None
             self._read_by_rules(records, sorted(odd), matrix, is_withheld)
 
         def texts(place: int, rows: Ints) -> np.ndarray:
@@ -141,7 +141,7 @@ class _Slots(NamedTuple):
         return _Slots(np.split(every, flags[1:]), flags, flags + 1, np.append(numbers, tokens))
 
 
-def _cell_reader(column: Column, known: dict[Hashable, Reading]) -> Callable[[Any], Reading | None]:
+def _cell_reader(column: Column, known: dict[object, Reading]) -> Callable[[Any], Reading | None]:
     """Return a function that reads one cell, or gives None if it needs the column's rules."""
 
     def recall(value: Any) -> Reading | None:
@@ -182,7 +182,7 @@ def _is_ambiguous(value: Any) -> bool:
     return abs(point - comma) > 0
 
 
-def _key(value: Any) -> Hashable | None:
+def _key(value: Any) -> object:
     """Return what a cell is remembered by, or None if it is of no kind to be remembered."""
     kind = type(value)
     if kind is str:
