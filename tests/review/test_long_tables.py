@@ -13,12 +13,12 @@ from sklearn import metrics as oracle
 
 import glassfold as gf
 from glassfold.data import spooling
-from glassfold.data.readers.tables import read_parts
+from glassfold.data.readers.tables import read_parts, read_table
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.data.spooling import Spool
 from glassfold.review import labelled, scores, seen
 from glassfold.review.sampling import Sample
-from glassfold.review.validation import drift, evidence
+from glassfold.review.validation import census, drift, evidence
 from glassfold.tasks import metrics
 
 
@@ -205,7 +205,7 @@ def test_a_sample_holds_the_least_lots():
 
 
 @pytest.mark.parametrize("command", ["evaluate", "drift"])
-def test_memory_does_not_grow_with_the_file(model, saved, cut, command, monkeypatch):
+def test_memory_does_not_grow_with_the_file(model, command, monkeypatch):
     for module, name, limit in [
         (spooling, "_BYTES_IN_MEMORY", 1000),
         (spooling, "_NUMBERS_IN_A_BLOCK", 4000),
@@ -216,16 +216,22 @@ def test_memory_does_not_grow_with_the_file(model, saved, cut, command, monkeypa
         (drift, "_MOST_PREDICTED", 500),
     ]:
         monkeypatch.setattr(module, name, limit)
-    cut(2000)
+
+    def map_parts(table, function):  # without the reader's buffers and threads, which vary
+        for start in range(0, len(table), 2000):
+            yield function(table.rows(np.arange(start, start + 2000)))
+
+    for module in (labelled, census):
+        monkeypatch.setattr(module, "map_parts", map_parts)
     peaks = []
-    for count in (1000, 12_000, 42_000):  # the first run loads what is needed
-        file = saved(loans(count, 1))
+    for count in (2000, 20_000, 120_000):  # the first run loads what is needed
+        table = read_table(loans(count, 1))
         tracemalloc.start()
         with notes():
-            getattr(model, command)(file)
+            getattr(model, command)(table)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 30_000 * 16  # which two numbers for each further row would take
+    assert peaks[2] - peaks[1] < 100_000 * 4  # half of a number for each further row
 
 
 def test_the_exact_tests_are_scipys():

@@ -45,11 +45,11 @@ def bootstrap_scores(
     draws = (starts + np.arange(block)[None, None]).reshape(resamples, -1)[:, :size] % count
     drawn, draws = np.unique(draws, return_inverse=True)  # a spool is read only once
     ours = take_rows((ys, weights), drawn)
-    truths = [(rows, *take_rows(ours, rows)) for rows in draws.reshape(resamples, size)]
+    truths = [(rows, take_rows(ours, rows)) for rows in draws.reshape(resamples, size)]
     results = {}
     for name, answer in answers.items():
         its = answer.take(drawn, axis=0)
-        scores = [task.score(its.take(rows, axis=0), y, main_only, w) for rows, y, w in truths]
+        scores = [task.score(its.take(rows, axis=0), y, main_only, w) for rows, (y, w) in truths]
         wholes = known[name] if known else task.score(answer, ys, main_only, weights)
         for metric, whole in wholes.items():
             each = np.array([score.get(metric, np.nan) for score in scores])

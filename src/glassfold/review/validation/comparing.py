@@ -298,6 +298,6 @@ def _decoded_answers(
     if was.classes is not None and becomes.classes is not None:
         labels = np.array([*target.values(), None], object)
         each = was.classes[3], _as_classes_of(target, becomes.classes), was.classes[2]
-        return *(labels[classes] for classes in each), each[0] != each[1]
+        return labels[each[0]], labels[each[1]], labels[each[2]], each[0] != each[1]
     before, after, truths = was.guesses, becomes.guesses, was.truths
     return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

@@ -224,7 +224,8 @@ def measure_drift(model: ModelParts, profile: Profile, tested: Evaluation, data:
     ]
     outside = None if census.outside is None else census.outside / census.rows
     result, findings = Drift(census.rows, columns, outside_domain=outside), list[Finding]()
-    sample, answers = census.predicted(), None
+    sample = census.predicted()
+    answers: Any = None
     if profile.predictions is not None or isinstance(task.target, Classes):
         answers = answers_of(task, net, sample)
         result = replace(result, predicted_rows=len(sample.keys))

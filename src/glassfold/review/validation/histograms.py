@@ -94,8 +94,9 @@ class Histogram:
     def count(self, feature: FeatureValues) -> Ints:
         """Return the rows in each bin: those inside the model's domain, and those outside it."""
         counts, is_outside = self._count(feature), feature.is_outside
-        has_any = is_outside is not None and is_outside.any()
-        outside = self._count(feature.at(is_outside)) if has_any else np.zeros_like(counts)
+        outside = np.zeros_like(counts)
+        if is_outside is not None and is_outside.any():
+            outside = self._count(feature.at(is_outside))
         return np.array([counts - outside, outside])
 
     def _count(self, feature: FeatureValues) -> Ints:
