@@ -183,6 +183,7 @@ def test_a_strict_service_cannot_be_talked_out_of_it():
         ({"rows": [ROW], "coverage": 0.5}, 422, "predicts classes"),
         ({"rows": [{}] * (limits.ROWS + 1)}, 413, "100,000 rows"),
         ({"rows": [{str(n): 1} for n in range(2000)]}, 413, "cells"),
+        ({"rows": [ROW | {"a" * 500_000: 1}]}, 413, "column names"),
     ],
     ids=lambda value: str(value)[:30],
 )

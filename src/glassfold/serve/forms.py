@@ -62,6 +62,7 @@ class Form(NamedTuple):
 def _records(rows: list[Any]) -> Data:
     names = set[str]().union(*rows)
     limits.check_size(len(rows) * len(names), limits.CELLS, "cells")
+    limits.check_size(sum(map(len, names)), limits.NAME_CHARACTERS, "characters of column names")
     return rows
 
 

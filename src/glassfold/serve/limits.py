@@ -7,6 +7,7 @@ from glassfold.errors import GlassfoldError
 HEADER_BYTES, BODY_BYTES = 2**16, 2**24
 BYTES_IN_HAND = 2**28  # of all the bodies that are arriving, waiting or being answered
 ROWS, CELLS = 100_000, 2_000_000
+NAME_CHARACTERS = 500_000  # of all its columns, which a model remembers for the next request
 PIXELS = 50_000_000  # of all the pictures in a request
 BEST, COUNT = 32, 10  # translations of a sentence, and counterfactuals of a row
 HEADER_SECONDS, PAUSE_SECONDS, BODY_SECONDS = 10.0, 5.0, 60.0

@@ -56,7 +56,9 @@ class Replay:
         if self.counts:
             lines.append(f"Changed: {counted(self.counts.get('predictions', 0), 'prediction')}.")
         if rest := [f"{k} ({n:,})" for k, n in self.counts.items() if k != "predictions"]:
-            lines.append(f"Also different: {in_prose(rest)}.")
+            lines.append(f"Other differences, which --json lists: {in_prose(rest)}.")
+            if not others:
+                lines.append("To allow for the last digits of numbers, add --within 1e-5.")
         if changed := [d for d in self.differences if d["key"] == "predictions"][:_MOST_SHOWN]:
             keys = ["line", *["id"] * any(d["id"] for d in changed), "row", "was", "now"]
             table = [["" if d[k] is None else str(d[k])[:60] for k in keys] for d in changed]
