@@ -252,7 +252,7 @@ def _redraw_weights(
     net: Network, places: list[Path], problem: Problem, random: np.random.Generator
 ) -> Network:
     def draw(weights: jax.Array) -> jax.Array:
-        size = np.sqrt(np.mean(np.square(np.asarray(weights))))
+        size = np.sqrt(np.mean(np.square(np.asarray(weights, float))))
         return as_weights(random.normal(0, size, weights.shape), problem.dtype)
 
     return rewrite(net, lambda path, node: jax.tree.map(draw, node) if path in places else node)
