@@ -81,7 +81,7 @@ def test_a_picture_is_given_in_base_64_and_never_as_a_path():
     (name,) = loaded.metadata.get_input_schema().input_names()
     answers = loaded.predict({name: [base64.b64encode(picture.read_bytes()).decode()]})
     assert_same(answers, model.predict([picture]).to_frame()[list(answers)])
-    with pytest.raises(gf.GlassfoldError, match="opens no path"):
+    with pytest.raises(mlflow.MlflowException, match="opens no path"):
         loaded.predict({name: [str(picture)]})
 
 

@@ -186,13 +186,28 @@ def test_a_cell_that_sql_cannot_read_leaves_only_its_row_unanswered(engine):
     assert all(name in flags for name, flags in zip(names, answers["flags"][3:], strict=True))
 
 
+def with_column(model, name, **fields):
+    columns = (replace(c, **fields) if c.name == name else c for c in model._task.columns)
+    return replace(model, _task=replace(model._task, columns=tuple(columns)))
+
+
+def test_decimal_commas_and_time_zones_of_training_are_not_guessed_at(engine):
+    model = with_column(model_of("forest"), "income", decimal=",", delimiter=",")
+    model = with_column(model, "seen", zone="Europe/Dublin")
+    changes = {"income": ["1.234"], "seen": ["2021-06-01 23:30:00+00"]}
+    engine.load(varied(applicants(1, 1).assign(income=3).astype(str), changes, 1))
+    assert engine.answers(sql_of(model, engine.dialect)).prediction.isna().tolist() == [0, 1, 1]
+
+
+def test_categories_that_are_matched_by_their_number(engine):
+    model, rows = with_column(model_of("forest"), "shop", matching="number"), applicants(20, 1)
+    shops = ["4.0", "04", "4e0", "4.5", "four", "", None]
+    assert_predicts(engine, model, varied(rows.astype({"shop": str}), {"shop": shops}))
+
+
 def test_a_nul_is_part_of_a_category(engine):
-    model = model_of("forest")
-    columns = [
-        replace(c, levels=("o\0wn", *c.levels[1:]), spellings=()) if c.name == HOME else c
-        for c in model._task.columns
-    ]
-    model = replace(model, _task=replace(model._task, columns=tuple(columns)))
+    (levels,) = (c.levels for c in model_of("forest")._task.columns if c.name == HOME)
+    model = with_column(model_of("forest"), HOME, levels=("o\0wn", *levels[1:]), spellings=())
     assert "\0" not in sql_of(model, engine.dialect)
     homes = ["o"] + ["o\0wn"] * (engine.dialect != "postgres")
     assert_predicts(engine, model, varied(applicants(20, 1), {HOME: homes}))

@@ -1,7 +1,7 @@
 """A model of any task as a function from one DataFrame to another, which is what MLflow serves."""
 
 from collections.abc import Mapping
-from typing import Any, final
+from typing import Any
 
 import pandas as pd
 
@@ -11,7 +11,6 @@ from glassfold.tasks.capabilities import GivesReasons
 _REASONS = 4
 
 
-@final
 class FrameModel:
     """`model` is a `Model`, whose package imports this one."""
 

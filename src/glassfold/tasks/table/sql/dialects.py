@@ -93,7 +93,7 @@ class Dialect(abc.ABC):
 class Postgres(Dialect):
     title, most_columns = "PostgreSQL", 1664
     # This limits nothing, but the planner guesses that it keeps a tenth of the rows. Otherwise it
-    # would expect so much work that it compiles the query to machine code, which takes minutes.
+    # would expect so much work that it first compiles the query to machine code, which is slow.
     fence = " LIMIT (SELECT NULL::bigint)"
     _NUMERIC = "'{int2,int4,int8,float4,float8,numeric}'::regtype[]"
 
