@@ -15,6 +15,7 @@ from samples import notes, trained
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import KBinsDiscretizer, PolynomialFeatures, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
@@ -326,6 +327,13 @@ def test_sqlite_gives_no_answer_from_a_missing_column_or_in_utf16():
     with pytest.raises(sqlite3.OperationalError, match="no such column"):
         database.execute(sql_of(model, "sqlite"))
     database.close()
+
+
+def test_hidden_layers_on_one_column_are_refused_too(tmp_path):
+    data = pd.DataFrame({"x": np.arange(40.0), "y": np.arange(40.0) ** 2})
+    model = pipelines.imported(MLPRegressor((32, 32), max_iter=1), "y", data, ["x"])
+    with pytest.raises(gf.GlassfoldError, match="hidden layers"):
+        model.export(tmp_path / "model.sql")
 
 
 def test_no_rare_category_is_named_and_no_driver_sees_a_parameter():

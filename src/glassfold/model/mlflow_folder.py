@@ -80,7 +80,7 @@ def _outputs(answering: FrameModel) -> Iterator[tuple[Any, ...]]:
     with silence():
         sample = answering.predict(rows)
     yield from ((None, each.name, False) for each in form.inputs if not each.is_required)
-    for name in sample:
+    for name in map(str, sample):
         yield _TYPES.get(sample[name].dtype.kind, "string"), name, not name.startswith("reason ")
 
 

@@ -97,8 +97,8 @@ def _literal(query: Query, label: Any) -> str:
 def _interval(
     query: Query, intervals: ConformalIntervals, entries: list[str], y: str
 ) -> list[tuple[str, str]]:
-    unsized, nothing = replace(intervals, log_size=None), np.zeros((1, 0))
-    _, (usual,) = unsized.around(Entries(nothing, nothing), np.zeros(1), intervals.usual_coverage)
+    unsized, nothing = replace(intervals, log_size=None), Entries.of((np.zeros((1, 0)),))
+    _, (usual,) = unsized.around(nothing, np.zeros(1), intervals.usual_coverage)
     margin = query.number(usual)
     if (forest := intervals.log_size) is not None:
         graph = lower_fixed_size(forest, precision_of(forest))

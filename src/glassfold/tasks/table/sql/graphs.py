@@ -33,7 +33,7 @@ from glassfold.tasks.table.sql.query import Query, case, joined
 from glassfold.tasks.table.sql.terms import Computed, Embedded, Pair, Ramp, Sum, Terms
 from glassfold.tasks.table.sql.trees import SqlForest
 
-_ENTRIES_AT_ONCE = 2**20
+_ENTRIES_AT_ONCE, _MOST_IN_A_CURVE = 2**20, 16
 # PostgreSQL raises an error for a result that underflows or overflows.
 _LEAST_EXPONENT, _MOST_EXPONENT, _LEAST_FACTOR = -200, 200, 2.0**-300
 _ADVICE = "Train one with --net additive or --net forest, or export this one with --mlflow."
@@ -136,7 +136,7 @@ class _Writer:
                 table, tokens = node.vectors(np.arange(node.count)), map(self.named, xs)
                 return [self._embedded(token, values) for token in tokens for values in table.T]
             case ActivationOp():
-                if node.size > self.graph.outputs and any(map(self._mixes_columns, xs)):
+                if self._is_hidden_layer(xs):
                     raise GlassfoldError(
                         "Only an additive model or a forest can be written as SQL, and this model "
                         f"has a neural network's hidden layers. {_ADVICE}"
@@ -157,8 +157,12 @@ class _Writer:
                 return [y for run in runs for y in self._forest(node, run)]
         raise GlassfoldError(f"This model has a layer that cannot be written as SQL. {_ADVICE}")
 
-    def _mixes_columns(self, x: Sum) -> bool:
-        return len(x.terms) > 1 and len(self.terms.columns_of(x)) > 1
+    def _is_hidden_layer(self, xs: list[Sum]) -> bool:
+        """Tell whether an activation is neither on the outputs nor in one column's curve."""
+        sums = [x for x in xs if len(x.terms) > 1]
+        return len(xs) > self.graph.outputs and (
+            len(sums) > _MOST_IN_A_CURVE or any(len(self.terms.columns_of(x)) > 1 for x in sums)
+        )
 
     def _embedded(self, token: str, values: Floats) -> Sum:
         return self.terms.add(Embedded(token, values)) if np.ptp(values) else _constant(values[0])
@@ -190,7 +194,8 @@ class _Writer:
 
     def _forest(self, node: ForestOp, xs: list[Sum]) -> list[Sum]:
         query, forest = self.query, node.forest
-        check_limit("As SQL, the forest", np.count_nonzero(forest.values), SQL_LEAVES, "leaves")
+        leaves = int(np.count_nonzero(forest.values))
+        check_limit("For SQL, the forest", leaves, SQL_LEAVES, "leaf values")
         trees = SqlForest(query, forest, lambda feature: self.named(xs[feature]))
         ys = map(trees.output, range(len(forest.bias)))
         if node.size <= self.graph.outputs:
