@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -90,10 +92,11 @@ def test_a_truncated_cache_entry_is_compiled_and_stored_again(folder):
         "repair net.gf in.csv --out new.gf --changes policy/old",
         "train in.csv --target b --out policy/old",
         "verify net.gf in.csv --out policy/old",
-        "report net.gf in.csv --out policy/old",
+        "report table.gf in.csv --out policy/old",
     ],
 )
 def test_a_model_that_a_claim_agrees_with_is_not_written_over(line, folder, capsys):
+    shutil.copy(Path(__file__).parents[1] / "released/format-1/table.gf", folder)
     (folder / "policy").mkdir()
     (folder / "policy/old").write_text("the signed model")
     (folder / "policy/claims.toml").write_text('[[claim]]\nname = "Same"\nagrees_with = "old"')

@@ -331,7 +331,9 @@ def test_sqlite_gives_no_answer_from_a_missing_column_or_in_utf16():
 
 def test_hidden_layers_on_one_column_are_refused_too(tmp_path):
     data = pd.DataFrame({"x": np.arange(40.0), "y": np.arange(40.0) ** 2})
-    model = pipelines.imported(MLPRegressor((32, 32), max_iter=1), "y", data, ["x"])
+    model = pipelines.imported(
+        MLPRegressor(hidden_layer_sizes=(32, 32), max_iter=1, random_state=0), "y", data, ["x"]
+    )
     with pytest.raises(gf.GlassfoldError, match="hidden layers"):
         model.export(tmp_path / "model.sql")
 
