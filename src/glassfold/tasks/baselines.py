@@ -108,6 +108,11 @@ def bag_of_words(
     return Embedding(Token(words), False, target.outputs, table), transition[:, -1]
 
 
+def tries_penalties(numbers: int, target: Target) -> bool:
+    """Tell whether a design matrix of so many numbers is quick enough to fit for each penalty."""
+    return numbers * math.sqrt(target.outputs) < _QUICK
+
+
 def fit_linear_map(
     target: Target,
     train: Design,
@@ -123,7 +128,7 @@ def fit_linear_map(
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    is_quick = is_thorough or train.x.size * math.sqrt(target.outputs) < _QUICK
+    is_quick = is_thorough or tries_penalties(train.x.size, target)
     classifier = LogisticRegression(max_iter=500 if is_quick else 100, warm_start=True)
     has_alpha = "alpha" in classifier.get_params()  # it replaces C from scikit-learn 1.10 on
 

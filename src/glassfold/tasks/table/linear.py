@@ -43,6 +43,8 @@ def linear(
         x = x if x.shape[1] > 3 * each else x.toarray()
         return baselines.Design(x, examples.ys, examples.weights)
 
+    if not baselines.tries_penalties(len(train.ys) * len(layout.flat_owners), target):
+        train = final  # no penalty is chosen, so a second large matrix would only take memory
     more = None if final is train else lambda: design(final)
     transition = baselines.fit_linear_map(target, design(train), design(validation), more)
     width = transition.shape[1] - firsts[-1] - 1

@@ -38,6 +38,8 @@ _SHORT_RUN = 1500  # steps
 _ENOUGH_TO_CHOOSE = 2000  # rows that the pilot runs are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
 _LEAST_GAIN = 0.001
+_MANY_ROWS, _LONG_RUN = 50_000, 1000  # of a member: its rows, and its steps
+_WORTH_DOUBLING = 0.005  # the least share of the loss that doubling a long run must save
 _MOST_SCORED = 20_000  # rows of a fold
 
 
@@ -92,6 +94,10 @@ class Bagging:
         return min(self.rows, int(np.clip(usual, 64, 512 if self.rows > 100_000 else 256)))
 
     @property
+    def batches(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+    @property
     def detail(self) -> float:
         """A factor, larger for more rows, on the learning rate of numeric columns' embeddings.
 
@@ -139,16 +145,30 @@ class Bagging:
         pilots, ladder = min(pilots, 4), self._candidate_epochs(learner)
         best, least, members = ladder[0], math.inf, []
         for epochs in ladder:
-            tried = self._train_members(learner, epochs, range(pilots))
+            tried, before = self._train_members(learner, epochs, range(pilots)), best
             gain = 1 - (loss := self.loss(tried)) / max(least, 1e-30)
             if gain > 0:
                 best, least, members = epochs, loss, tried
-            if gain < _LEAST_GAIN if learner.is_convex else gain < -0.05 or epochs > 3 * best:
+            if learner.is_convex:
+                is_done = gain < _LEAST_GAIN
+            elif self._is_costly(epochs):
+                is_done = gain < _WORTH_DOUBLING * math.log2(epochs / before)
+            else:
+                is_done = gain < -0.05 or epochs > 3 * best
+            if is_done:
                 break
         return members + self._train_members(learner, best, range(len(members), MEMBERS))
 
+    def _is_costly(self, epochs: int) -> bool:
+        """Tell whether a run is so long that the next is tried only after a clear gain.
+
+        With many rows the held-out loss is smooth in the length, so a small gain is not bad luck.
+        """
+        is_long = self.rows > _MANY_ROWS and epochs * self.batches >= _LONG_RUN
+        return is_long and self.options.epochs is None
+
     def _candidate_epochs(self, learner: MemberSpec) -> list[int]:
-        batches = math.ceil(self.rows / self.batch_size)
+        batches = self.batches
         cost = (
             sum(rates.size for rates in learner.hyperparameters.rates) * self.batch_size + _OVERHEAD
         )
@@ -174,7 +194,7 @@ class Bagging:
     def _train_member(self, learner: MemberSpec, epochs: int, member: int, number: int) -> Member:
         fold, options, size = self.folds[member], self.options, self.batch_size
         random = np.random.default_rng([options.seed, member])
-        batches, devices = math.ceil(self.rows / size), Devices.for_member(member)
+        batches, devices = self.batches, Devices.for_member(member)
         objective, is_short = self.likelihood.objective, epochs * batches <= _SHORT_RUN
         method = steps.StepSettings(objective, OPTIMISER, None, SINGLE, devices, is_short=is_short)
 
