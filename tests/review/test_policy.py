@@ -14,6 +14,7 @@ from glassfold.cli import main
 from glassfold.formats import model_file
 from glassfold.review.policy import claims as claim_files
 from glassfold.review.validation.claim_checks import ClaimChecks
+from glassfold.data.readers import tables
 from glassfold.tasks.table import learning
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
@@ -106,6 +107,18 @@ def test_a_rule_changes_only_the_decisions_that_break_it():
 def test_a_claim_that_a_model_keeps_changes_nothing(claim):
     model = gf.train(loans(), "y", net="forest", epochs=3, positive="bad", increasing="late")
     assert model.repair(loans(), claims=[claim]).net == model.net
+
+
+def test_a_repair_parses_its_file_once_and_knows_it_for_the_training_file(
+    tmp_path, capsys, monkeypatch
+):
+    loans().to_csv(data := tmp_path / "loans.csv", index=False)
+    gf.train(data, "y", net="forest", epochs=1).save(model := tmp_path / "model.gf")
+    parsed, parse = [], tables._from_file
+    monkeypatch.setattr(tables, "_from_file", lambda *given: parsed.append(1) or parse(*given))
+    run(capsys, "repair", model, data, "--threshold", 0.8, "--out", out := tmp_path / "new.gf")
+    new = gf.Model.load(out)
+    assert len(parsed) == 1 and new.evaluation.seen == 320 and "on loans.csv" in new.notes[-1]
 
 
 def test_the_columns_of_a_claim_vary_together():

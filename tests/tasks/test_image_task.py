@@ -66,6 +66,9 @@ def test_a_folder_of_pictures_for_each_class(tmp_path):
     (tmp_path / "set" / "down" / "7.png").write_bytes(b"broken")
     with notes(), pytest.raises(gf.GlassfoldError, match=r"7\.png"):
         model.evaluate(tmp_path / "set")
+    with notes():  # one row needs no other picture
+        alone = model.explain(tmp_path / "set" / "across" / "0.png", row=1)
+        assert model.explain(tmp_path / "set", row=1).scores == alone.scores
 
 
 def test_deep_transparent_and_turned_pictures_read_as_they_look(tmp_path):

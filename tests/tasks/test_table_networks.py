@@ -11,8 +11,9 @@ import pytest
 from samples import notes, told, trained
 
 import glassfold as gf
+from glassfold.tasks.options import Options
 from glassfold.tasks.table.layout import Entries
-from glassfold.tasks.table.networks.bagging import Bagging
+from glassfold.tasks.table.networks.bagging import Bagging, Fold, MemberSpec
 from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights, choose_knots
 from glassfold.training.trainer import Trainer
 
@@ -227,6 +228,35 @@ def test_each_row_is_held_out_by_one_member_and_trains_the_others(monkeypatch):
     (bagging,) = seen
     assert sorted(np.concatenate([fold.held for fold in bagging.folds])) == [*range(80)]
     assert all(sorted([*fold.learnt, *fold.held]) == [*range(80)] for fold in bagging.folds)
+
+
+@pytest.mark.parametrize(
+    ("rows", "epochs", "gains", "tried", "chosen"),
+    [
+        (600_000, None, [0.004, 0.002, 0.001], [1, 2], 2),
+        (600_000, None, [0.03, -0.001, 0.001], [1, 2, 4], 2),
+        (600_000, None, [0.03, 0.02, 0.01], [1, 2, 4, 8], 8),
+        (600_000, 8, [0.004, 0.002, 0.001], [1, 2, 4, 8], 8),
+        (48_000, None, [0.001] * 3, [1, 2, 4, 8], 8),
+    ],
+)
+def test_many_rows_get_a_longer_run_only_after_a_clear_gain(
+    monkeypatch, rows, epochs, gains, tried, chosen
+):
+    losses = dict(zip([1, 2, 4, 8], np.cumprod(1 - np.array([0, *gains])), strict=True))
+    runs = []
+
+    def train_members(_, __, length, which):
+        runs.append(length)
+        return [length] * len(which)
+
+    monkeypatch.setattr(Bagging, "_train_members", train_members)
+    monkeypatch.setattr(Bagging, "_candidate_epochs", lambda *_: [*losses])
+    monkeypatch.setattr(Bagging, "loss", lambda _, members: losses[members[0]])
+    folds = [Fold(np.arange(rows), np.arange(rows // 5))] * 6
+    bagging = Bagging(None, folds, Options(None, epochs=epochs), None)
+    assert bagging.train(MemberSpec(None, None, (), [], 0)) == [chosen] * 6
+    assert runs == [*tried, chosen]
 
 
 def test_an_interrupted_run_goes_on_to_the_same_weights(tmp_path, monkeypatch):

@@ -76,6 +76,10 @@ def test_an_edge_is_no_training_value_and_is_not_tiny(column):
     assert np.unique(edges[is_inside].searchsorted(column), return_counts=True)[1].min() >= 3
 
 
+def test_a_long_periodic_column_has_an_edge_between_any_two_of_its_values():
+    assert len(choose_edges(np.arange(780_000, dtype=np.float32) % 24)) == 23
+
+
 def test_three_training_rows_reach_each_leaf():
     model = forest()
     for net in (model.net, model._baselines["boosting"]):

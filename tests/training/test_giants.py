@@ -21,6 +21,13 @@ def test_padding_follows_the_total_of_words_when_running():
     assert_close(NET.batch(TEXTS)[6:9], np.stack([NET(text) for text in TEXTS[6:9]]), 1e-3)
 
 
+@pytest.mark.parametrize(("short", "lengths"), [(256, {64}), (2048, {8, 64})])
+def test_a_shorter_length_is_compiled_only_if_it_saves_much_padding(short, lengths):
+    texts = [RANDOM.integers(5, size=size) for size in [5] * short + [60] * 256]
+    batches = chunks(pack(NET.dom, texts, np.dtype("float32")), len(texts), 256)
+    assert {x.values.shape[1] for _, _, x in batches} == lengths
+
+
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_padding_follows_the_total_of_words_in_training(monkeypatch, shuffle):
     taken, advance = [], steps.advance

@@ -37,10 +37,11 @@ def repair(
         check_ending(changes, CSV)
         check_writable(changes, inputs)
     original = load_model(model)
-    repaired = original.repair(data, **options)
+    table = original._read_once(data)
+    repaired = original.repair(table, **options)
     repaired.save(out)
     print_status(f"Saved the repaired model to {out}.")
-    comparison = original._compare(repaired, data, None, None, ["before", "after"], (None, None))
+    comparison = original._compare(repaired, table, None, None, ["before", "after"], (None, None))
     frame = comparison.to_frame()
     if changes is not None:
         write_atomically(changes, as_csv(frame).encode())

@@ -42,6 +42,7 @@ from glassfold.tasks.capabilities import (
     GivesReasons,
     HasShapes,
     RanksTranslations,
+    Tabular,
 )
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.policy import NO_POLICY, Policy, Reference
@@ -586,6 +587,7 @@ class Model:
         """
         from glassfold.model.keeping_claims import repair
 
+        data = self._read_once(data)
         with self._reading():
             parts = repair(self._parts, data, claims, threshold, costs, load_reference)
             evaluation = evaluate_model(parts, data, [])
@@ -807,6 +809,11 @@ class Model:
         with other._reading():  # each names the columns of a file with no header in its own way
             again = read if getattr(read, "has_header", False) else other._task.read(data)
             return comparing.compare(both, data, [read, again], within)
+
+    def _read_once(self, data: Data) -> Data:
+        """Read a table model's data, for several calls to share."""
+        with self._reading():
+            return self._task.read(data) if isinstance(self._task, Tabular) else data
 
     def _read_from(self, path: PathLike) -> Model:
         """Remember the file that a model was just read from, and return the model."""

@@ -117,6 +117,7 @@ def _train(options: Options) -> Model:
             ]
             provenance = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
+        setup = replace(setup, baselines=dict(setup.baselines))  # a table's are fitted only now
         _prepare_checkpoint(options)
         (fitted, trained, history), measure_claims = learn()
         answers = all_answers(fitted, trained, setup.baselines, setup.test)

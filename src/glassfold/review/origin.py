@@ -14,7 +14,7 @@ from glassfold.core.pytrees import leaves_of
 from glassfold.core.types import atoms
 from glassfold.data.kinds import Data
 from glassfold.data.readers.sources import is_path
-from glassfold.data.readers.tables import as_pandas
+from glassfold.data.readers.tables import as_given, as_pandas
 from glassfold.files import STANDARD_INPUT, opened, source_name
 from glassfold.ndarrays import Bools
 from glassfold.review.sketch import Checksums, Sketch, pack_bits, unpack_bits
@@ -116,13 +116,13 @@ def _contents(parts: list[Any]) -> Iterator[bytes]:
 
 
 def name_of(data: Data) -> str:
-    if not is_path(data):
+    if not is_path(data := as_given(data)):
         return "a list" if isinstance(data, list | tuple) else "a DataFrame"
     return source_name(data) if str(data) == STANDARD_INPUT else Path(data).resolve().name
 
 
 def fingerprint(data: Data) -> str:
-    if isinstance(data := as_pandas(data), pd.DataFrame):
+    if isinstance(data := as_pandas(as_given(data)), pd.DataFrame):
         content = pd.util.hash_pandas_object(data.astype(str), index=False).to_numpy().tobytes()
     elif isinstance(data, list | tuple):
         content = repr(data).encode(errors="replace")

@@ -38,6 +38,7 @@ class Table:
     has_header: bool
     writing: CellStore
     typed: pd.DataFrame | None  # the same cells, if they came with dtypes
+    read_from: Data | None = None  # if these are all its rows, so that they can stand for it
 
     def __len__(self) -> int:
         return len(self.index)
@@ -51,7 +52,7 @@ class Table:
         return list(self.writing.columns)
 
     def rows(self, positions: np.ndarray) -> "Table":
-        return replace(self, index=self.index[positions])
+        return replace(self, index=self.index[positions], read_from=None)
 
     def merged(self, other: "Table") -> "Table":
         """Return these rows together with `other` rows of the same table, in the table's order."""
@@ -81,7 +82,12 @@ class Table:
 def read_table(data: Data) -> Table:
     with reading_progress():
         (table,) = read_parts(data, is_whole=True)
-    return table
+    return table if table is data else replace(table, read_from=data)
+
+
+def as_given(data: Data) -> Data:
+    """Return the file or the frame that a whole table was read from. Leave anything else."""
+    return data.read_from if isinstance(data, Table) and data.read_from is not None else data
 
 
 def as_pandas(data: Data) -> Any:

@@ -149,5 +149,5 @@ def with_schema(
     net = finish(raw, target, whole.xs)
     task = task.with_intervals(task.answers(net, whole), whole)
     return LoadedSource(
-        net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals)
+        net, None, task, Setup(task, train, validation, test, {}, RECIPE, dict(rivals))
     ), raw

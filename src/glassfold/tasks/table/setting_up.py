@@ -1,5 +1,9 @@
 """The baselines and the untrained network that training on a table starts with."""
 
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import final
+
 from glassfold.core.term import Architecture, Network
 from glassfold.data.schema.targets import Target
 from glassfold.progress import long_work
@@ -14,7 +18,7 @@ from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.trees.boosting import HistogramBooster
 from glassfold.tasks.table.trees.forests import TableTrees
 
-__all__ = ["RECIPE", "choose_head", "fit_baselines", "preprocessing_layer"]
+__all__ = ["RECIPE", "DeferredBaselines", "choose_head", "fit_baselines", "preprocessing_layer"]
 
 _MANY_CELLS = 2**21  # with more cells than this, the baselines take seconds
 
@@ -30,6 +34,27 @@ def preprocessing_layer(target: Target, layout: Layout, train: Examples) -> Netw
     return build_preprocessing(numbers, edges, layout.known_sizes, layout.outlier_columns()).init(
         layout.dom
     )
+
+
+@final
+class DeferredBaselines(Mapping[str, Network]):
+    """Baselines that are fitted when first asked for, by which time the table's cells are freed."""
+
+    def __init__(self, fit: Callable[[], dict[str, Network]]) -> None:
+        self._fits = [fit]
+
+    @cached_property
+    def _fitted(self) -> dict[str, Network]:
+        return self._fits.pop()()  # which frees the rows that it holds
+
+    def __getitem__(self, name: str) -> Network:
+        return self._fitted[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fitted)
+
+    def __len__(self) -> int:
+        return len(self._fitted)
 
 
 def fit_baselines(

@@ -143,7 +143,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         train: Examples,
         seed: int,
         trees: TableTrees | None = None,
-    ) -> tuple[TableTask, dict[str, Network]]:
+    ) -> tuple[TableTask, Mapping[str, Network]]:
         """Return the task with synthetic rows that stand in for `train`, and the baselines.
 
         Without `trees`, boosting stops by `chosen_by`, and then learns from those rows too.
@@ -153,7 +153,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         if trees is None:
             trees = learning.table_trees(self.target, layout, fitted, chosen_by, None, seed)
             trees = replace(trees, may_learn_held=True)
-        rivals = setting_up.fit_baselines(self.target, layout, fitted, chosen_by, train, trees)
+        given = self.target, layout, fitted, chosen_by, train, trees
+        rivals = setting_up.DeferredBaselines(functools.partial(setting_up.fit_baselines, *given))
         return replace(self, stand_ins=layout.stand_ins(train.xs)), rivals
 
     def _train_bagged(
