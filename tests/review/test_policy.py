@@ -11,10 +11,10 @@ from policies import CLAIMS, loans, plain, repaired
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.data.readers import tables
 from glassfold.formats import model_file
 from glassfold.review.policy import claims as claim_files
 from glassfold.review.validation.claim_checks import ClaimChecks
-from glassfold.data.readers import tables
 from glassfold.tasks.table import learning
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")

@@ -17,7 +17,7 @@ from glassfold.core.values import Value
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
-from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.readers.tables import Table, read_table, release_freed_cells
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.checkpoint_folder import CheckpointFolder
@@ -117,6 +117,7 @@ def _train(options: Options) -> Model:
             ]
             provenance = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
+        release_freed_cells()
         setup = replace(setup, baselines=dict(setup.baselines))  # a table's are fitted only now
         _prepare_checkpoint(options)
         (fitted, trained, history), measure_claims = learn()

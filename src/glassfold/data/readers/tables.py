@@ -85,6 +85,11 @@ def read_table(data: Data) -> Table:
     return table if table is data else replace(table, read_from=data)
 
 
+def release_freed_cells() -> None:
+    """Give the memory of freed tables back to the system. Arrow would keep it for itself."""
+    pa.default_memory_pool().release_unused()
+
+
 def as_given(data: Data) -> Data:
     """Return the file or the frame that a whole table was read from. Leave anything else."""
     return data.read_from if isinstance(data, Table) and data.read_from is not None else data
