@@ -6,6 +6,7 @@
 Each command starts a process, which then makes the same call from Python, now that it is warm. A
 task starts with an empty cache, which its commands share, in the order of `COMMANDS`. Every model
 is trained for one epoch, and the answers are those of the model that the large input trains.
+The slowest commands, `train` and `report`, get only the large input, unless `--sizes` is given.
 """
 
 import argparse
@@ -193,13 +194,16 @@ def in_new_process(folder, cache, function, *arguments):
         [sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True
     )
     if done.returncode:
-        sys.exit(f"{function}{arguments} failed in {folder}:\n{done.stderr.decode()}")
+        print(f"{function}{arguments} failed in {folder}:\n{done.stderr.decode()}", flush=True)
+    return not done.returncode
 
 
 def timed(folder, cache, name, call, longest):
     """The command's and the warm call's seconds, each by the clock and of CPU, and the rest."""
     start = time.time()
-    in_new_process(folder, cache, "measure", name.removesuffix("-row"), *call, start + longest)
+    given = name.removesuffix("-row"), *call, start + longest
+    if not in_new_process(folder, cache, "measure", *given):
+        return {"GB": 0, "first step": 0}
     took = json.loads((folder / "took.json").read_text())
     return took | {"command": (took["end"][0] - start, took["end"][1])}
 
@@ -219,12 +223,12 @@ def run_task(task, asked, scratch):
     folder.mkdir(parents=True, exist_ok=True)
     if missing := [size for size in SIZES if not (folder / size / "written").exists()]:
         in_new_process(folder, shared, "write_inputs", task, str(asked.data.resolve()), missing)
-    will_train = "train" in asked.commands and "large" in asked.sizes
+    will_train = "train" in asked.commands and "large" in (asked.sizes or SIZES)
     if not will_train and not (folder / "large" / "model.gf").exists():
         timed(folder / "large", new_cache(), "train", calls_of(task, "large")["train"], 0)
     for name in sorted(asked.commands, key=COMMANDS.index):
         took = {}
-        for size in asked.sizes:
+        for size in asked.sizes or (["large"] if name in ("train", "report") else SIZES):
             if call := calls_of(task, size).get(name):
                 cache = new_cache() if asked.empty_cache else shared
                 took[size] = timed(folder / size, cache, name, call, asked.longest)
@@ -243,8 +247,9 @@ def run_task(task, asked, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
-    for flag, choices in {"--tasks": TASKS, "--commands": COMMANDS, "--sizes": SIZES}.items():
+    for flag, choices in {"--tasks": TASKS, "--commands": COMMANDS}.items():
         parser.add_argument(flag, nargs="+", choices=[*choices], default=[*choices])
+    parser.add_argument("--sizes", nargs="+", choices=[*SIZES])
     parser.add_argument("--keep", type=Path, help="a folder, to make inputs and models only once")
     parser.add_argument("--empty-cache", action="store_true", help="for every command")
     parser.add_argument(
