@@ -212,10 +212,10 @@ def test_every_tiling_multiplies(tiling):
 
 @pytest.mark.parametrize(("odd_row", "tallest"), [(191, 16), (9, 8), (1, 1)])
 def test_a_tiling_is_refused_if_one_place_rounds_differently(odd_row, tallest, monkeypatch):
-    def matmul(x, weights, out):
-        terms = x[..., None] * weights[:, None]
-        terms[:, :, odd_row : odd_row + 1] = terms[:, :, odd_row : odd_row + 1, ::-1].copy()
-        out[:] = terms.cumsum(3)[:, :, :, -1]
+    def matmul(x, weights, out=None):
+        terms, odd = x[..., None] * weights[:, None], slice(odd_row, odd_row + 1)
+        terms[..., odd, :, :] = terms[..., odd, ::-1, :].copy()
+        return np.positive(terms.cumsum(-2)[..., -1, :], out=out)
 
     monkeypatch.setattr(np, "matmul", matmul)
     assert products.choose_tiling.__wrapped__(1, 9, 2, DTYPES[0]).heights == (tallest,)

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import Float
 from glassfold.ndarrays import Floats, Ints
 
-_FEW_COMPARISONS = 2**15
+_FEW_NUMBERS = 512
 _CELLS, _FAR = 1024, 1e30
 
 
@@ -33,7 +33,7 @@ class _Scale(NamedTuple):
 
 @final
 class Binning:
-    """Counts the edges that lie below each number, as `searchsorted` does, but without branching.
+    """Counts the edges that lie below each number, as `searchsorted` does, but sooner.
 
     `edges` has each column's, in order. NaN lies above them all.
     """
@@ -47,8 +47,9 @@ class Binning:
 
     def __call__(self, xs: Floats) -> Ints:
         """Take rows × columns of numbers to their bins."""
-        if len(xs) * self._edges.size <= _FEW_COMPARISONS:
-            return ((xs[..., None] <= self._edges) | self._is_past_end).argmax(2)
+        if xs.size <= _FEW_NUMBERS:  # two searches serve all the columns
+            distinct, keys, first_keys, firsts = self._ranks
+            return keys.searchsorted(distinct.searchsorted(xs) + first_keys) - firsts
         # The edges in earlier cells are below a number, so only its own cell's are bisected.
         scale, firsts, steps = self._index
         edges, at = self._edges.ravel(), firsts.take(scale.cells(xs))
@@ -60,6 +61,15 @@ class Binning:
         np.minimum(at, lasts, out=at)
         at -= lasts - self._counts
         return at
+
+    @cached_property
+    def _ranks(self) -> tuple[Floats, Ints, Ints, Ints]:
+        """All the distinct edges; a key for each edge, by its column and then its rank among those;
+        and each column's least key and first edge."""
+        distinct, ranks = np.unique(self._edges[~self._is_past_end], return_inverse=True)
+        first_keys = (len(distinct) + 1) * np.arange(len(self._counts))
+        firsts = self._counts.cumsum() - self._counts
+        return distinct, ranks + first_keys.repeat(self._counts), first_keys[None], firsts[None]
 
     @cached_property
     def _index(self) -> tuple[_Scale, Ints, list[int]]:

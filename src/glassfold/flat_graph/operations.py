@@ -127,6 +127,10 @@ class GatherPart(NamedTuple):
     runs: Ints | None  # where each of those starts in `take`, if any is taken twice
 
 
+def _columns(x: Floats, at: Index) -> Floats:
+    return x[:, at] if type(at) is slice else x.take(at, 1)
+
+
 @final
 @dataclass(frozen=True, eq=False)
 class GatherOp(Operation):
@@ -143,11 +147,10 @@ class GatherOp(Operation):
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         takes, order = self._copies
-        parts = [
-            x[:, take] if isinstance(take, slice) else x.take(take, 1)
-            for x, take in zip(xs, takes, strict=True)
-        ]
-        y = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        if len(takes) == 1:
+            y = _columns(xs[0], takes[0])
+        else:
+            y = np.concatenate([*map(_columns, xs, takes)], 1)
         return y if order is None else y.take(order, 1)
 
     @cached_property

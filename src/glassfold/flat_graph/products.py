@@ -64,6 +64,9 @@ class TiledProduct:
                 y += columns[:, :, i] * self._weights[:, i]
             return y
         height = least = self._tiling.heights[0]
+        if rows == 1:  # one tile of copies, in the fewest calls
+            copies = x.reshape(groups, 1, inputs).repeat(least, 1)
+            return np.matmul(copies, self._weights)[None, :, 0]
         for taller in self._tiling.heights[1:]:
             height = taller if 3 * rows > taller else height
         if rows % height:

@@ -8,8 +8,9 @@ same operands by the same operation, so the graph's bounds hold for a schedule's
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -51,6 +52,11 @@ def _keep_freed_memory() -> None:
     np.empty(2**24, np.uint8)
 
 
+def _picker(places: tuple[int, ...]) -> Callable[[list[Floats]], Sequence[Floats]]:
+    """Return a function that picks these items of a list, with no loop in Python."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+
+
 @final
 class Schedule:
     """Runs some steps on a block of rows at a time. The first step is the input."""
@@ -61,7 +67,7 @@ class Schedule:
         self._block = max(1, min(tiles * TALLEST, _IN_MEMORY // widest))
         last = {source: i for i, step in enumerate(steps) for source in step.sources}
         self._calls = [
-            (step.run, step.sources, {s for s in step.sources if last[s] == i})
+            (step.run, _picker(step.sources), {s for s in step.sources if last[s] == i})
             for i, step in enumerate(steps[1:], 1)
         ]
 
@@ -76,8 +82,8 @@ class Schedule:
 
     def _run(self, points: Floats) -> Any:
         values: list[Any] = [np.ascontiguousarray(points, self.dtype)]
-        for run, sources, finished in self._calls:
-            values.append(run([values[source] for source in sources]))
+        for run, pick, finished in self._calls:
+            values.append(run(pick(values)))
             for source in finished:  # fresh memory would cost more than the arithmetic
                 values[source] = None
         return values[-1]
@@ -353,4 +359,4 @@ class _Scheduler(NodeList[Step]):
             )
         table = np.concatenate(heights, dtype=self._dtype)
         order = None if np.array_equal(variables, np.arange(len(rows))) else variables
-        return ReadTables(tuple(sources), len(entries), order, np.array(firsts), table, rises)
+        return ReadTables(tuple(sources), len(entries), order, np.array([firsts]), table, rises)

@@ -126,7 +126,7 @@ class ReadTables(Step):
     """
 
     variables: Ints | None  # by run, unless the runs take the variables in turn
-    firsts: Ints  # by run, the first row of its table
+    firsts: Ints  # 1 × runs: the first row of its table
     heights: Floats
     slopes: Floats | None
 
@@ -143,7 +143,7 @@ class ReadTables(Step):
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         """Credit all of a variable's effect to its row, or if that is the same, to its share."""
-        rises = (a * (point.y - baseline.y)).reshape(len(a), len(self.firsts), -1).sum(2)
+        rises = (a * (point.y - baseline.y)).reshape(len(a), self.firsts.size, -1).sum(2)
         if self.variables is not None:
             rises, of_runs = np.zeros_like(point.xs[0]), rises
             np.add.at(rises.T, self.variables, of_runs.T)
@@ -156,4 +156,4 @@ class ReadTables(Step):
 
 
 def _firsts(tables: Sequence[Floats]) -> Ints:
-    return np.cumsum([0, *map(len, tables[:-1])])
+    return np.cumsum([0, *map(len, tables[:-1])])[None]

@@ -42,10 +42,12 @@ class ForestSum:
 
     def total(self, of_trees: Floats) -> Floats:
         """Add up numbers of the shape rows × trees × outputs of a tree, into rows × outputs."""
+        # Along the last axis, NumPy adds in the same order whatever the number of rows.
+        if len(self.bias) == 1:
+            return np.add.reduce(np.ascontiguousarray(of_trees[:, :, 0], float), 1, keepdims=True)
         sums = np.zeros((len(of_trees), len(self.bias)))
         for outputs, trees in self._by_output:
             some = of_trees if len(trees) == len(self.trees) else of_trees[:, trees]
-            # Along the last axis, NumPy adds in the same order whatever the number of rows.
             sums[:, outputs] += np.add.reduce(np.ascontiguousarray(some.swapaxes(1, 2)), 2)
         return sums
 

@@ -304,7 +304,7 @@ class Trees:
             trees, firsts = np.unique(self.tree_of_nodes[splits], return_index=True)
             tables.append(np.tile(below[self.roots], (len(bins), 1)))
             tables[-1][:, trees] ^= np.bitwise_or.reduceat(lost, firsts, axis=1)
-        return np.concatenate(tables), np.cumsum([0, *map(len, tables[:-1])])
+        return np.concatenate(tables), np.cumsum([0, *map(len, tables[:-1])])[None]
 
     def _look_up(self, bins: Ints) -> Ints:
         assert self._masks is not None
