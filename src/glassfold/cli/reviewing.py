@@ -7,7 +7,7 @@ from click.exceptions import Exit
 
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
-from glassfold.cli.loading import load_any_model, load_model
+from glassfold.cli.loading import files_of_claims, load_any_model, load_model
 from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_result, print_status
 from glassfold.cli.verifying import run_verify
@@ -206,7 +206,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, fairness, explanations and proofs."""
-    check_writable(out, [model, data, training_data, claims])  # `report` adds the claims' models
+    check_writable(out, [model, data, training_data, *files_of_claims(claims)])
     options: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
     summary = load_model(model).report(
         data,
