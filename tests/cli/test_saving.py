@@ -76,11 +76,12 @@ def test_a_counterexample_is_written_as_its_name_says(folder, capsys):
 
 def test_a_truncated_cache_entry_is_compiled_and_stored_again(folder):
     cached = {"env": os.environ | {"GLASSFOLD_CACHE": str(folder / "cache")}}
-    first = command("predict net.gf in.csv", **cached)
+    line = "explain net.gf in.csv --row 1 --method lrp"  # `predict` would compile nothing
+    first = command(line, **cached)
     entries = list(folder.glob("cache/*/*-cache"))
     for entry in entries:
         os.truncate(entry, 20)
-    again = command("predict net.gf in.csv", **cached)
+    again = command(line, **cached)
     assert (again.returncode, again.stdout, again.stderr) == (0, first.stdout, "")
     assert entries and all(entry.stat().st_size > 20 for entry in entries)
 
