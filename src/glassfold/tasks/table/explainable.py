@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from glassfold.tasks.spaces.space import Space
 
 R = TypeVar("R")
+ROWS_FOR_TABLES = 2048  # fewer do not repay tabulating a forest's Shapley values
 
 
 class Explainable(Protocol):

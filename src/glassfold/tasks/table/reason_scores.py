@@ -18,12 +18,15 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.outputs import as_explained, check_finite, decisions, threshold_offsets
 from glassfold.tasks.subject import Adjusted, Explained
-from glassfold.tasks.table.explainable import Explainable, cache_per_model, parts_of_blend
+from glassfold.tasks.table.explainable import (
+    ROWS_FOR_TABLES,
+    Explainable,
+    cache_per_model,
+    parts_of_blend,
+)
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.step_scores import step_scores
 from glassfold.tasks.table.steps import base_of
-
-ROWS_FOR_TABLES = 2048
 
 
 @final

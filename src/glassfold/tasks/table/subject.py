@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +21,13 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.features import MISSING
 from glassfold.tasks.subject import Adjusted, Stepped, Subject, UsualScores, positions_of, take_rows
-from glassfold.tasks.table.explainable import Explainable, parts_of_blend
+from glassfold.tasks.table.explainable import ROWS_FOR_TABLES, Explainable, parts_of_blend
 from glassfold.tasks.table.layout import STAND_INS, Layout
-from glassfold.tasks.table.reason_scores import ROWS_FOR_TABLES, TableScores, table_scores
 from glassfold.tasks.table.step_scores import step_names, step_scores
 from glassfold.tasks.table.steps import base_of
+
+if TYPE_CHECKING:
+    from glassfold.tasks.table.reason_scores import TableScores
 
 
 def subjects_of_parts(
@@ -112,9 +114,15 @@ def _usual_scores(
     backgrounds: Sequence[Value],
 ) -> UsualScores:
     others = [*map(task.layout.flat, backgrounds)]
-    scores = functools.cache(
-        lambda: TableScores(task, net, others) if others else table_scores(task, net)
-    )
+
+    @functools.cache
+    def scores() -> "TableScores":
+        from glassfold.tasks.table import reason_scores  # a proof should not wait for it
+
+        if others:
+            return reason_scores.TableScores(task, net, others)
+        return reason_scores.table_scores(task, net)
+
     return UsualScores(
         lambda rows, output: scores().explain(points(rows), output, first_row + rows[0]),
         lambda: scores().trees,
