@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 from samples import customers, notes, told, trained
 
@@ -28,6 +29,17 @@ def test_a_column_that_is_no_input_changes_no_weight_and_no_prediction(model):
     chances = [model.predict(rows).to_dict()["probabilities"] for rows in (data, leaky, without)]
     assert chances[0] == chances[1] == chances[2]
     assert "member       protected" in model.show()
+
+
+@pytest.mark.parametrize("count", [3, 1001])
+@pytest.mark.parametrize("form", ["dicts", "pandas", "polars", "parquet"])
+def test_a_long_id_keeps_its_digits_beside_a_blank_one(model, form, count, tmp_path):
+    ids = [None, *range(2**62 + 1, 2**62 + count)]
+    rows = customers().iloc[[0] * count].assign(code=pd.array(ids, "Int64"))
+    polars.from_pandas(rows).write_parquet(file := tmp_path / "rows.parquet")
+    other = polars.read_parquet(file)
+    given = {"dicts": other.to_dicts(), "pandas": rows, "polars": other, "parquet": file}[form]
+    assert model.predict(given).to_frame()["code"].tolist() == ["", *map(str, ids[1:])]
 
 
 def test_ids_go_with_predictions_reasons_and_counterexamples_as_they_were_written(model, tmp_path):

@@ -2,6 +2,8 @@
 
 import contextlib
 import decimal
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,21 @@ from glassfold.data.coded import widened
 from glassfold.data.readers.cells import CellValues, NumberText
 from glassfold.data.readers.texts import Texts, stripped
 
+_EXACT_BELOW = 2**53  # where floats stop holding every integer
 _WORTH_ARROW = 64  # rows; fewer are converted sooner one at a time
+
+
+def keeping_digits(frame: pd.DataFrame, values_of: Callable[[Any], list[Any]]) -> pd.DataFrame:
+    """Restore the long integers, such as ids, that pandas rounded to floats because of a blank.
+
+    `values_of` gives a column's values as they were before the frame was made.
+    """
+    for name, column in frame.select_dtypes(float).items():
+        if column.hasnans and (column.abs() >= _EXACT_BELOW).any():
+            values = pd.Series(values_of(name), frame.index, object)
+            if pd.api.types.infer_dtype(values) == "integer":
+                frame[name] = values
+    return frame
 
 
 def cell_values(column: pd.Series) -> CellValues:

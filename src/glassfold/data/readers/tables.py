@@ -16,7 +16,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
 from glassfold.data.readers.cells import Cells, CellStore, CellValues, name_key
 from glassfold.data.readers.delimited import read_records
-from glassfold.data.readers.frames import cell_values
+from glassfold.data.readers.frames import cell_values, keeping_digits
 from glassfold.data.readers.headers import Rows, split_header
 from glassfold.data.readers.sources import first_block, is_path, reading_progress
 from glassfold.data.readers.texts import Texts
@@ -100,13 +100,15 @@ def as_pandas(data: Data) -> Any:
     if isinstance(data, pd.DataFrame | Table) or is_path(data):
         return data
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
-        return pd.DataFrame([dict(row) for row in data]) if data else data
+        frame = pd.DataFrame([dict(row) for row in data])
+        return keeping_digits(frame, lambda key: [row.get(key) for row in data]) if data else data
     import narwhals.stable.v2 as nw
 
-    frame = nw.from_native(data, pass_through=True)
-    if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
+    other = nw.from_native(data, pass_through=True)
+    if not isinstance(other, nw.DataFrame | nw.LazyFrame):
         return data
-    return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
+    whole = other.collect() if isinstance(other, nw.LazyFrame) else other
+    return keeping_digits(whole.to_pandas(), lambda name: whole[name].to_list())
 
 
 def as_column(data: Data, name: str) -> Data:

@@ -1,6 +1,7 @@
 """Reads tables from binary files: an Excel sheet as rows of text, and Parquet as data frames."""
 
 import datetime
+import functools
 import io
 import re
 import warnings
@@ -16,6 +17,7 @@ from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import NumberText, plain_number
 from glassfold.data.readers.delimited import Record
+from glassfold.data.readers.frames import keeping_digits
 from glassfold.errors import GlassfoldError, counted, listed, raise_if_ours, require_extra, unknown
 from glassfold.files import PathLike, opened, read_unzipped, source_name
 
@@ -135,12 +137,17 @@ def parquet_frames(path: PathLike, most: int | None) -> Iterator[pd.DataFrame]:
             stored, done = content.schema_arrow.pandas_metadata or {}, 0
             for part in parts:
                 part.validate(full=True)  # its text stays in Arrow, so nothing else checks it
-                yield _restore_pandas_metadata(part.to_pandas(), stored, done)
+                frame = keeping_digits(part.to_pandas(), functools.partial(_values_in, part))
+                yield _restore_pandas_metadata(frame, stored, done)
                 done += part.num_rows
     except (pyarrow.ArrowException, ValueError, LookupError) as error:
         raise GlassfoldError(
             f"{source_name(path)} is a damaged Parquet file. Write it again, or use another copy."
         ) from error
+
+
+def _values_in(part: Any, name: str) -> list[Any]:
+    return part[str(name)].to_pylist()
 
 
 def _restore_pandas_metadata(

@@ -126,8 +126,9 @@ class Roles:
         for name in filter(table.matches, self.id):
             cells = table.column(name)
             whole = None if cells.frame is None else cells.frame[cells.name]
-            if whole is not None and whole.dtype.kind in "iu" and not whole.hasnans:
-                ids[name] = whole.loc[cells.index].tolist()
+            if whole is not None and whole.dtype.kind in "iu":
+                whole = whole.loc[cells.index]
+                ids[name] = (whole.astype("string").fillna("") if whole.hasnans else whole).tolist()
             elif isinstance(cells.held, Texts):
                 ids[name] = cells.arrow()
             else:
