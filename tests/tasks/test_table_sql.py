@@ -55,7 +55,9 @@ def applicants(rows, seed=0):
     table = {"Prediction": [f"00{n}" for n in range(rows)], "income": income, DEBT: debt}
     table |= {HOME: home, METER: 1e9 + random.integers(500, size=rows) / 4, "select": flag}
     table |= {"age": np.where(has_age, random.integers(18, 80, rows), np.nan), "shop": shop}
-    table["seen"] = np.where(random.random(rows) < 0.9, when.astype("M8[s]"), np.datetime64("NaT", "s"))
+    table["seen"] = np.where(
+        random.random(rows) < 0.9, when.astype("M8[s]"), np.datetime64("NaT", "s")
+    )
     return pd.DataFrame(table | {"score": score + random.normal(0, 0.1 + debt**2 / 50)})
 
 

@@ -194,7 +194,10 @@ class Cells:
             return held.distinct()
         codes, values = np.arange(len(held)), held
         if len(held) >= _MIN_CELLS_TO_FACTORISE:
-            codes, values = pd.factorize(held, use_na_sentinel=False)
+            found, distinct = pd.factorize(held, use_na_sentinel=False)
+            # Before version 3.1, pandas takes texts that agree up to a NUL for the same.
+            if held.dtype != object or np.array_equal(distinct[found], held):
+                codes, values = found, distinct
         if values.dtype != object:
             values = np.array([*map(plain_number, values)], object)
         return codes, values
