@@ -9,10 +9,10 @@ from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Mask, Tokens, Zeros
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.routing import Positions
-from glassfold.core.pytrees import Pytree
+from glassfold.core.pytrees import Pytree, is_traced
 from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
 from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Bools
 

@@ -15,12 +15,13 @@ from glassfold.core.batches.packing import Ragged, Store, pack, size
 from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.primitives.forest import Forest
+from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import batch_limits
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed_size
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
 from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats, Ints

@@ -8,8 +8,8 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.core.precision import Float, computing_in, to_caller, widest
-from glassfold.core.pytrees import Pytree
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
+from glassfold.core.pytrees import Pytree, is_traced
+from glassfold.core.values import Numeric, Padded, TreeValue, Value
 from glassfold.deferred import jax, jit, jnp
 from glassfold.errors import GlassfoldError
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from glassfold.core.forking import is_forked, refuse_if_forked
-from glassfold.core.pytrees import leaves_of, map_leaves
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.pytrees import is_traced, leaves_of, map_leaves
+from glassfold.core.values import Numeric, Value
 from glassfold.deferred import is_jax_imported, jax, jnp
 from glassfold.errors import GlassfoldError
 

@@ -6,8 +6,7 @@ from typing import Any, TypeAlias, cast, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from glassfold.core.pytrees import Leafless, Pytree
-from glassfold.core.pytrees import is_traced as is_traced
+from glassfold.core.pytrees import Leafless, Pytree, is_traced
 from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 

@@ -10,9 +10,10 @@ from glassfold.core.combinators import chain
 from glassfold.core.precision import DOUBLE, SINGLE, as_weights
 from glassfold.core.primitives.affine import Dropout
 from glassfold.core.primitives.weighted import BatchNorm, Dense, Embedding, token_count, vector_size
+from glassfold.core.pytrees import is_traced
 from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term
 from glassfold.core.types import Array, Mismatch, Type, expect_array
-from glassfold.core.values import Fixed, is_traced
+from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.layers import activations

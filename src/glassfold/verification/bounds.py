@@ -9,11 +9,12 @@ from glassfold.core.batches.padding import example
 from glassfold.core.paths import spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, computing_in, to_caller, x64_is_on
 from glassfold.core.primitives.nonlinear import Custom
+from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError, choose
 from glassfold.flat_graph.boxes import Box, Rounding, namespace, round_toward
 from glassfold.verification.bounding.alpha_crown import Effort, output_box

@@ -10,9 +10,9 @@ from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import example, round_capacities, take
 from glassfold.core.precision import DOUBLE, Float
-from glassfold.core.pytrees import leaves_of, map_leaves
+from glassfold.core.pytrees import is_traced, leaves_of, map_leaves
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
 from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.flat_graph.boxes import Box

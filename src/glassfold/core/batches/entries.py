@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.core.pytrees import leaves_of
+from glassfold.core.pytrees import is_traced, leaves_of
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.core.values import Numeric, Value
 from glassfold.deferred import jnp
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from glassfold.core.precision import Float
-from glassfold.core.pytrees import Pytree, leaves_of, map_leaves, static
+from glassfold.core.pytrees import Pytree, is_traced, leaves_of, map_leaves, static
 from glassfold.core.types import Array, Numbers, Seq, Token, Tree, Type
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
+from glassfold.core.values import Numeric, Padded, TreeValue, Value
 from glassfold.deferred import jnp
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints

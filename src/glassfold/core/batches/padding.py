@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core.batches.packing import Ragged, Store, size
-from glassfold.core.pytrees import leaves_of, map_leaves
+from glassfold.core.pytrees import is_traced, leaves_of, map_leaves
 from glassfold.core.types import atoms, map_atoms
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, select
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, select
 from glassfold.deferred import jnp
 from glassfold.ndarrays import Ints
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast, final
 
 import numpy as np
 
-from glassfold.core.pytrees import Leafless, Pytree, static
+from glassfold.core.pytrees import Leafless, Pytree, is_traced, static
 from glassfold.core.semantics.xla_options import Options
-from glassfold.core.values import Fixed, Value, is_traced
+from glassfold.core.values import Fixed, Value
 from glassfold.deferred import jax, jnp
 
 K = TypeVar("K")

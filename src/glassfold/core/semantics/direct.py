@@ -17,12 +17,12 @@ from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense, Embedding, precision_of
-from glassfold.core.pytrees import leaves_of
+from glassfold.core.pytrees import is_traced, leaves_of
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type, atoms, map_atoms
-from glassfold.core.values import Fixed, Value, is_traced
+from glassfold.core.values import Fixed, Value
 from glassfold.flat_graph.graph import FlatGraph
 
 MOST_WORK = 2**32  # multiplications, which take about as long as compiling does

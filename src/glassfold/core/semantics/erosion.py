@@ -19,11 +19,12 @@ from glassfold.core.losses import (
     without_integers,
 )
 from glassfold.core.precision import Float, computing_in
+from glassfold.core.pytrees import is_traced
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import dtype_for, forward, from_row, to_row
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, lengths_of
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, lengths_of
 from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError
 

@@ -10,6 +10,7 @@ from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, Float, computing_in, to_caller, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import Conv, precision_of
+from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics import direct
 from glassfold.core.semantics.compiling import Flat, program, sealed
@@ -19,7 +20,7 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Value
 from glassfold.deferred import jax
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from glassfold.core.batches.entries import arrays, over
 from glassfold.core.primitives.families import Rows
+from glassfold.core.pytrees import is_traced
 from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Value
 from glassfold.flat_graph.boxes import Box, Rounding
 from glassfold.verification.inputs import value_of
 from glassfold.verification.traced.alpha_crown import Budget, output_box, tighten_bounds
