@@ -42,7 +42,7 @@ from glassfold.flat_graph.tabulating import Curves, FindPieces, ReadTables, find
 from glassfold.ndarrays import Floats, Ints
 
 _FEW_ENTRIES = 4  # up to which one call for all the terms of a sum is quicker than one for each
-_IN_CACHE, _IN_MEMORY = 2**19, 2**22  # entries of the widest step, for all the rows of a block
+_IN_CACHE, _IN_MEMORY = 2**18, 2**22  # entries of the widest step, for all the rows of a block
 
 
 @functools.cache

@@ -25,6 +25,8 @@ from glassfold.flat_graph.operations import (
 )
 from glassfold.ndarrays import Floats, Ints
 
+_LONG_AXIS = 32  # NumPy is slow to broadcast along a shorter one
+
 
 class Curve(NamedTuple):
     """A piecewise-linear embedding of one number. Piece `i` is
@@ -136,8 +138,8 @@ class ReadTables(Step):
         y = self.heights.take(rows, 0)
         if self.slopes is not None:
             rises, shares, width = self.slopes.take(rows, 0), xs[1][..., None], y.shape[2]
-            # NumPy is slow to broadcast along a short axis.
-            rises *= self._by_run(shares.repeat(width, 2) if width > 1 else shares)
+            is_short = 1 < width < _LONG_AXIS
+            rises *= self._by_run(shares.repeat(width, 2) if is_short else shares)
             y += rises
         return y.reshape(len(y), self.size)
 

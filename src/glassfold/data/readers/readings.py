@@ -125,14 +125,17 @@ def _cast(texts: pa.Array, is_plain: Bools) -> Readings:
     buffers = np.packbits(is_plain, bitorder="little"), offsets, texts.buffers()[2]
     plain = pa.Array.from_buffers(texts.type, len(texts), [*map(pa.py_buffer, buffers)])
     numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-    places = pc.find_substring(texts, POINT).to_numpy()
     if not (is_number := np.isfinite(numbers)).all():
         numbers[~is_number] = np.nan
-    has_point, (has_comma, either) = is_number & (places >= 0), np.zeros((2, len(texts)), bool)
+    has_point, (has_comma, either) = is_number.copy(), np.zeros((2, len(texts)), bool)
+    if len(whole := np.flatnonzero(numbers == np.floor(numbers))):  # any other number has one
+        some = texts if len(whole) == len(texts) else texts.take(whole)
+        has_point[whole] = pc.find_substring(some, POINT).to_numpy() >= 0
     # The point may part thousands if three digits follow it, and 1 to 999 precedes it.
-    rows = np.flatnonzero(has_point & (np.diff(offsets) - places == 4))
-    sizes, digits = np.abs(numbers[rows]), places[rows] - (numbers[rows] < 0)
-    rows = rows[(digits >= 1) & (digits <= 3) & (sizes >= 10.0 ** (np.minimum(digits, 4) - 1))]
+    digits = np.diff(offsets) - (numbers < 0) - len(".000")
+    rows = np.flatnonzero(has_point & (digits >= 1) & (digits <= 3))
+    is_third = np.frombuffer(texts.buffers()[2], np.uint8)[offsets[rows + 1] - 4] == ord(POINT)
+    rows = rows[is_third & (np.abs(numbers[rows]) >= 10.0 ** (digits[rows] - 1))]
     either[rows], has_point[rows], as_thousands = True, False, numbers
     if len(rows):
         as_thousands = numbers.copy()
