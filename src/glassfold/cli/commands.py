@@ -1,5 +1,6 @@
 """The program and its list of commands. Each command calls `gf.train` or a Model."""
 
+from collections.abc import Callable
 from typing import final
 
 import click
@@ -16,6 +17,7 @@ from glassfold.cli.using import export, predict, show
 
 _REVIEWING = evaluate, explain, verify, report, drift, compare
 _USING = show, export, serve, replay, clean
+_COMMANDS: list[Callable[..., None]] = [demo, train, import_, repair, predict, *_REVIEWING, *_USING]
 
 
 @final
@@ -26,7 +28,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[*map(as_command, (demo, train, import_, repair, predict, *_REVIEWING, *_USING))],
+    commands=[*map(as_command, _COMMANDS)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(

@@ -197,7 +197,7 @@ def squeeze_shape(shape: tuple[int, ...]) -> list[int]:
 
 
 @jit
-def _half_square(output: jax.Array, target: jax.Array, rate: float) -> jax.Array:
+def _half_square(output: Numeric, target: Numeric, rate: float) -> jax.Array:
     return rate * jnp.square(output - target.reshape(output.shape)).sum() / 2
 
 
@@ -257,7 +257,7 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
 
 
 @jit
-def softmax_cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
+def softmax_cross_entropy(logits: jax.Array, label: Numeric) -> jax.Array:
     """Return the cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:
         label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)

@@ -132,7 +132,7 @@ def map_leaves(change: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsL
         return change(tree, *others)
     children, _, rebuild = opened
     beside = ((_open(other) or [[other]])[0] for other in others)
-    together = zip(children, *beside, strict=True)  # type: ignore[arg-type]
+    together = zip(children, *beside, strict=True)
     return rebuild([map_leaves(change, *each, is_leaf=is_leaf) for each in together])
 
 

@@ -224,7 +224,7 @@ class Model:
         timeout: float = 30,
         workers: int = 1,
         name: str | None = None,
-        allow_host: Names = None,
+        allow_host: Names | None = None,
         wait: bool = True,
     ) -> Service:
         """Answer requests over HTTP, until Ctrl-C or SIGTERM. This needs the extra `serve`.

@@ -363,7 +363,7 @@ class Explainer:
             "absorbed": None,
             "residual": float(found.residual[abs(found.residual).argmax()]),
         }
-        index, deciding = int(found.index[0]), int(found.deciding[0])
+        index, deciding = int(found.chosen[0]), int(found.deciding[0])
         return _Row(int(positions[0]), scores, None, index, sums, deciding, len(positions))
 
     def _plain(self, positions: Ints, outputs: list[int] | None) -> Iterator[_Row]:

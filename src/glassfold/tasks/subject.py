@@ -50,7 +50,7 @@ class Explained(NamedTuple):
     """Rows' scores, with the outputs that they explain."""
 
     scores: Floats  # as in `Adjusted`
-    index: Ints  # of each row's explained output
+    chosen: Ints  # the index of each row's explained output
     output: Floats
     baseline_output: Floats
     residual: Floats

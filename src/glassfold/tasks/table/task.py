@@ -297,7 +297,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(
             space,
             ids=lambda row: {
-                name: values[table.index.get_loc(row)] for name, values in ids.items()
+                name: values[table.index.searchsorted(row)] for name, values in ids.items()
             },
         )
 

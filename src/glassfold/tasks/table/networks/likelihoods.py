@@ -163,7 +163,7 @@ def choose_likelihood(
     mean, scale, up = float(np.average(ys, weights=weights)), float(ys.std()) or 1.0, np.ones(1)
     is_skewed = np.mean((ys - ys.mean()) ** 3) > _SKEWED * scale**3
     if may_bend and is_skewed and ys.min() >= 0 and not target.origin:
-        return _Poisson(_POISSON, ys / mean, weights, np.log([np.e - 1]), up, mean)
+        return _Poisson(_POISSON, ys / mean, weights, np.log(np.expm1([1.0])), up, mean)
     return _Normal(_SQUARED, (ys - mean) / scale, weights, np.zeros(1), up, mean, scale)
 
 
