@@ -90,8 +90,9 @@ def _read_odd(texts: pa.Array, rule: Rule) -> Readings:
     commas = np.flatnonzero(by_comma & ~by_point)
     rest = np.flatnonzero(~(by_point | by_comma | is_other))
     exchanged = pc.replace_substring(texts.take(commas), COMMA, POINT)
-    readings = _cast(texts, by_point)
-    readings = readings.filled(commas, _cast(exchanged, np.ones(len(commas), bool)).mirrored())
+    readings = _cast(texts, by_point, has_exponents=True)
+    as_points = _cast(exchanged, np.ones(len(commas), bool), has_exponents=True)
+    readings = readings.filled(commas, as_points.mirrored())
     return readings.filled(rest, Readings.of_texts(texts.take(rest).to_pylist(), rule))
 
 
@@ -117,7 +118,7 @@ def _has_plain_characters(texts: pa.Array) -> Bools:
     return is_plain
 
 
-def _cast(texts: pa.Array, is_plain: Bools) -> Readings:
+def _cast(texts: pa.Array, is_plain: Bools, has_exponents: bool = False) -> Readings:
     """Read the plain numbers, whose only mark is a point, and leave NaN for the other texts."""
     if not is_plain.any():
         return Readings.of_floats(np.full(len(texts), np.nan))
@@ -128,9 +129,10 @@ def _cast(texts: pa.Array, is_plain: Bools) -> Readings:
     if not (is_number := np.isfinite(numbers)).all():
         numbers[~is_number] = np.nan
     has_point, (has_comma, either) = is_number.copy(), np.zeros((2, len(texts)), bool)
-    if len(whole := np.flatnonzero(numbers == np.floor(numbers))):  # any other number has one
-        some = texts if len(whole) == len(texts) else texts.take(whole)
-        has_point[whole] = pc.find_substring(some, POINT).to_numpy() >= 0
+    # A fraction must have a point, unless it has an exponent, so only the others are searched.
+    if len(unsure := np.flatnonzero(is_number if has_exponents else numbers == np.floor(numbers))):
+        some = texts if len(unsure) == len(texts) else texts.take(unsure)
+        has_point[unsure] = pc.find_substring(some, POINT).to_numpy() >= 0
     # The point may part thousands if three digits follow it, and 1 to 999 precedes it.
     digits = np.diff(offsets) - (numbers < 0) - len(".000")
     rows = np.flatnonzero(has_point & (digits >= 1) & (digits <= 3))
