@@ -1,6 +1,7 @@
 """What a worker answers, with no server: for every task, in each protocol, and to bad requests."""
 
 import base64
+import contextlib
 import functools
 import gzip
 import io
@@ -373,3 +374,24 @@ def test_other_files_are_neither_added_to_nor_replayed(log):
         with pytest.raises(gf.GlassfoldError, match="not a log"):
             use(log)
     assert log.read_text() == '{"my": "data"}\n'
+
+
+def test_the_command_has_the_options_that_its_errors_advise(monkeypatch):
+    started = []
+    monkeypatch.setattr("glassfold.serve.service.Service.__init__", lambda *a: started.append(a[2]))
+    monkeypatch.setattr("glassfold.serve.service.Service.wait", lambda _: None)
+    options = ["--dates", "day-first", "--decimal", "comma"]
+    with contextlib.suppress(SystemExit):
+        main(["serve", str(STORED / "table-parts.gf"), *options])
+    row, unsettled = rows_of("table-parts")[0], served("table-parts")
+    request = {"rows": [row | {"joined": "01/02/2021", "spend": "1.200"}]}
+    assert "--dates" in ask(unsettled, request)[1]["error"]
+    expected = predicted(unsettled, [row | {"joined": "2021-02-01", "spend": 1200}])
+    _, answer = ask(Answers(unsettled.model, *started), request)
+    assert answer["probabilities"] == expected["probabilities"]
+
+
+def test_an_empty_log_does_not_pass_for_one_whose_answers_are_the_same(tmp_path):
+    (log := tmp_path / "empty.jsonl").touch()
+    with pytest.raises(gf.GlassfoldError, match="no decision to replay"):
+        served().model.replay(log)

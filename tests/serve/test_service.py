@@ -266,3 +266,18 @@ def test_the_command_finishes_its_requests_when_it_is_told_to_stop(name, sent):
             assert children and not any(child.is_running() for child in children)
         finally:
             process.kill()
+
+
+def test_the_workers_and_a_replay_read_dates_as_was_declared(tmp_path):
+    model, rows = gf.Model.load(STORED / "table-columns.gf"), rows_of("table-columns")[1:2]
+    with notes():
+        as_trained = model.predict(rows).to_dict()["predictions"]
+    log = tmp_path / "log.jsonl"
+    with notes(), gf.reading(dates="month-first"):
+        expected = model.predict(rows).to_dict()["predictions"]
+        with model.serve(port=0, log=log, wait=False) as service:
+            _, answer = call(service.url, "/predict", {"rows": rows})
+    assert answer["predictions"] == expected != as_trained
+    assert model.replay(log).same
+    with gf.reading(dates="day-first"):
+        assert model.replay(log).same

@@ -9,6 +9,7 @@ from glassfold.cli.flags import AnyModel, Json, option
 from glassfold.cli.loading import load_any_model
 from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_result
+from glassfold.data.conventions import reading
 
 
 def serve(
@@ -29,11 +30,18 @@ def serve(
     allow_host: Annotated[
         list[str] | None, option("NAME", "A name by which clients may call the service.")
     ] = None,
+    decimal: Annotated[
+        str | None, option("point|comma", "The decimal mark of numbers that are sent as text.")
+    ] = None,
+    dates: Annotated[
+        str | None, option("day-first|month-first", "The order in dates such as 03/04/2020.")
+    ] = None,
 ) -> None:
     """Answer requests over HTTP, with a what-if page for a table model."""
     options: dict[str, Any] = {"strict": strict, "log": log, "timeout": timeout, "name": name}
     options |= {"workers": workers, "allow_host": allow_host}
-    load_any_model(model).serve(host=host, port=port, **options)
+    with reading(decimal=decimal, dates=dates):
+        load_any_model(model).serve(host=host, port=port, **options)
 
 
 def replay(

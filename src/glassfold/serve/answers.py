@@ -8,6 +8,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
+from glassfold.data.conventions import reading
 from glassfold.data.notes import Note, holding_notes
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.limits import DefaultTimeout
@@ -36,6 +37,8 @@ class Answers:
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model, self.task, self.settings = model, model._task, settings
+        declared = {"decimal": settings.decimal, "dates": settings.dates}
+        self._reading: dict[str, Any] = {key: value for key, value in declared.items() if value}
         self.form = form_of(self.task)
         self.keys = keys_by_route(self.task, self.form)
         self.routes: dict[str, Callable[[dict[str, Any]], Reply]] = {"/predict": self._predict}
@@ -71,7 +74,8 @@ class Answers:
     def reply(self, route: str, body: bytes) -> Reply:
         try:
             try:
-                return self.routes[route](documents.parse(body))
+                with reading(**self._reading):
+                    return self.routes[route](documents.parse(body))
             except MALFORMED as error:
                 raise_if_ours(error)
                 cause = f"{type(error).__name__}: {error}"
@@ -110,7 +114,8 @@ class Answers:
     def _logged(
         self, route: str, request: dict[str, Any], answer: dict[str, Any], response: object
     ) -> Reply:
-        line = log.line_of(route, request, answer) if self.settings.is_logged else b""
+        is_logged = self.settings.is_logged
+        line = log.line_of(route, request, answer, self._reading) if is_logged else b""
         return Reply(HTTPStatus.OK, documents.written(response), line)
 
     def _predict(self, document: dict[str, Any]) -> Reply:

@@ -18,9 +18,11 @@ _START = b'{"log_version":'
 _FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
-def line_of(route: str, request: dict[str, Any], answer: dict[str, Any]) -> bytes:
+def line_of(
+    route: str, request: dict[str, Any], answer: dict[str, Any], reading: dict[str, str]
+) -> bytes:
     time = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
-    entry = {"log_version": VERSION, "time": time, "route": route}
+    entry = {"log_version": VERSION, "time": time, "route": route, **reading}
     return documents.written(entry | {"request": request, "answer": answer}) + b"\n"
 
 

@@ -15,6 +15,8 @@ class Settings(NamedTuple):
     strict: bool = False
     timeout: float = 30.0
     is_logged: bool = False
+    decimal: str | None = None  # these two are as `gf.reading` takes them
+    dates: str | None = None
 
 
 class Description(NamedTuple):

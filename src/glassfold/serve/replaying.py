@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, final
 
+from glassfold.data.conventions import assuming, reading
 from glassfold.errors import GlassfoldError, aligned, counted, in_prose
 from glassfold.files import PathLike, source_name
 from glassfold.serve import documents, log
@@ -114,7 +115,12 @@ def replay(model: Any, checksum: str, path: PathLike, within: float) -> Replay:
         checksums[str(logged.get("checksum"))] += 1
         result.predictions += len(logged["predictions"])
         try:
-            answer = documents.parse(documents.written(answers.decide(answers.checked(request))))
+            with (  # as the service read it, whatever the caller has declared
+                assuming(decimal=None, day_first=None),
+                reading(decimal=entry.get("decimal"), dates=entry.get("dates")),
+            ):
+                decided = answers.decide(answers.checked(request))
+            answer = documents.parse(documents.written(decided))
         except GlassfoldError as error:
             result.refused.append(place | {"error": reworded(str(error))})
             continue
@@ -124,6 +130,8 @@ def replay(model: Any, checksum: str, path: PathLike, within: float) -> Replay:
                 result.differences.append(place | difference)
     if result.damaged and not checksums:
         raise GlassfoldError(f"{source_name(path)} is not a log from glassfold serve --log.")
+    if not checksums:
+        raise GlassfoldError(f"{source_name(path)} has no decision to replay. Name another log.")
     result.requests, result.logged_checksums = checksums.total(), dict(checksums)
     result.counts = dict(counts)
     return result

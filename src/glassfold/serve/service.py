@@ -18,6 +18,7 @@ from typing import Any, Self, final
 
 import uvicorn
 
+from glassfold.data.conventions import conventions
 from glassfold.data.notes import warn
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, check_writable
@@ -75,7 +76,11 @@ def settings_of(
     if log is not None:
         check_ending(log, [".jsonl"])
         check_writable(log, [file])
-    return Settings(str(name), checksum, bool(strict), float(timeout), log is not None)
+    declared = conventions()  # which a worker process would not inherit
+    decimal = {None: None, ".": "point", ",": "comma"}[declared.decimal]
+    dates = {None: None, True: "day-first", False: "month-first"}[declared.day_first]
+    is_logged = log is not None
+    return Settings(str(name), checksum, bool(strict), float(timeout), is_logged, decimal, dates)
 
 
 @final
