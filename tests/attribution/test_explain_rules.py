@@ -11,6 +11,7 @@ from terms import assert_close, numbers
 import glassfold as gf
 from glassfold.attribution import deeplift
 from glassfold.core.primitives.nonlinear import Product
+from glassfold.core.semantics import direct
 
 METHODS = "deeplift lrp integrated_gradients shapley occlusion gradient gradient_x_input".split()  # noqa: SIM905
 RANDOM = np.random.default_rng(0)
@@ -174,6 +175,7 @@ def test_a_large_residual_warns_and_stays_out_of_the_scores(monkeypatch):
         e = gf.explain(steep, [1.0], "integrated_gradients", steps=2)
     assert e.residual == pytest.approx(2 - e.scores.item()) and abs(e.residual) > 0.1
     broken = jax.tree_util.Partial(lambda back: (back, back))
+    monkeypatch.setattr(direct, "MOST_WORK", 0)  # or it would run in NumPy, without these rules
     monkeypatch.setitem(deeplift.RULES, Product, lambda *_: broken)
     with pytest.warns(gf.GlassfoldWarning, match="miss their sum"):
         gf.explain(double(gf.graph(lambda x: x[:1] * x[2:]), gf.Array(3)), [3, 0, 5])

@@ -127,8 +127,8 @@ class Roles:
             cells = table.column(name)
             whole = None if cells.frame is None else cells.frame[cells.name]
             if whole is not None and whole.dtype.kind in "iu":
-                whole = whole.loc[cells.index]
-                ids[name] = (whole.astype("string").fillna("") if whole.hasnans else whole).tolist()
+                own = whole.loc[cells.index]
+                ids[name] = (own.astype("string").fillna("") if whole.hasnans else own).tolist()
             elif isinstance(cells.held, Texts):
                 ids[name] = cells.arrow()
             else:
