@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars
 import pytest
+import threadpoolctl
 from PIL import Image
 from samples import customers, notes, sales
 from sklearn.compose import make_column_transformer
@@ -96,3 +97,10 @@ def test_checkpoints_are_imported(tmp_path):
         of_pictures = gf.import_model(checkpoints.resnet(tmp_path / "resnet"))
     assert of_text.predict(["good film"])[0] in ("NO", "YES")
     assert of_pictures.predict([tmp_path / "black.png"])[0] in ("left", "right")
+
+
+def test_blas_is_found_without_holding_the_loaders_lock(monkeypatch):
+    """With that lock, a first prediction deadlocks with a thread that is importing."""
+    controller = threadpoolctl.ThreadpoolController
+    monkeypatch.setattr(controller, "_find_libraries_with_dl_iterate_phdr", None, raising=False)
+    controller()

@@ -7,8 +7,10 @@ import json
 import multiprocessing
 import pickle
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,6 +23,9 @@ from glassfold.data.notes import holding_notes
 from glassfold.data.readers import tables
 from glassfold.data.readers.records import Records
 from glassfold.data.schema.columns import CategoryColumn
+from glassfold.flat_graph import graph
+from glassfold.flat_graph.blas_threads import one_blas_thread
+from glassfold.flat_graph.forests import shapley_tables
 from glassfold.tasks.table import inputs, record_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.errors.GlassfoldWarning")
@@ -200,3 +205,76 @@ def test_a_forked_process_predicts_files_and_records(tmp_path, monkeypatch):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def released(name):
+    path = Path(__file__).parents[1] / "released" / "format-3" / "options" / f"table-{name}.gf"
+    return gf.Model.load(path), pd.read_csv(path.with_suffix(".csv"))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_forked_during_another_threads_first_prediction_predicts(monkeypatch):
+    (loaded, table), make = released("limits"), graph.make_schedule
+    inside, forked = threading.Event(), threading.Event()
+
+    def slowly(*given):
+        if not inside.is_set():
+            inside.set()
+            forked.wait()
+        return make(*given)
+
+    monkeypatch.setattr(graph, "make_schedule", slowly)
+    (thread := threading.Thread(target=loaded.predict, args=[table], daemon=True)).start()
+    assert inside.wait(60)
+    child = multiprocessing.get_context("fork").Process(target=loaded.predict, args=[table])
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("beside", [None, 1.5])
+@pytest.mark.parametrize("copies", [1, 600])
+def test_a_float32_in_a_dict_is_read_alike_beside_any_cell(beside, copies):
+    loaded, table = released("limits")
+    columns = [
+        replace(c, domain=(0.0, 0.1, False, False)) if c.name == "spend" else c
+        for c in loaded._task.columns
+    ]
+    loaded = replace(loaded, _task=replace(loaded._task, columns=tuple(columns)))
+    record = table.iloc[0].to_dict() | {"spend": np.float32(0.1)}
+    batch = [record, record | {"spend": beside}] * copies
+    assert by_row(loaded.predict(batch))[0] == by_row(loaded.predict([record]))[0]
+
+
+def test_a_reason_quotes_a_float32_alike_in_few_rows_and_in_many():
+    loaded, table = released("columns")
+    table = table.head(12).astype({"age": "float32"})
+    table.loc[3, "age"] = np.nan
+    few, many = (loaded.predict(each, reasons=9) for each in (table, tables.read_table(table)))
+    assert few.to_dict() == many.to_dict()
+
+
+def test_an_id_named_like_a_detail_is_joined_from_every_part(tmp_path, monkeypatch):
+    loaded, table = released("limits")
+    task = replace(loaded._task, roles=replace(loaded._task.roles, id=("coverage",)))
+    table.assign(coverage="full").to_csv(path := tmp_path / "rows.csv", index=False)
+    monkeypatch.setattr(tables.read_parts, "__defaults__", (10, False))
+    frame = replace(loaded, _task=task).predict(path).to_frame()
+    assert list(frame["coverage"]) == ["full"] * len(table)
+
+
+def test_shapley_values_are_tabulated_on_one_thread_of_blas(monkeypatch):
+    (loaded, table), tabulate, users = released("forest"), shapley_tables._table, []
+
+    def watched(*given):
+        users.append(one_blas_thread._users)
+        return tabulate(*given)
+
+    monkeypatch.setattr(shapley_tables, "_table", watched)
+    loaded.predict(table, reasons=2)
+    assert users
+    assert all(users)

@@ -125,7 +125,8 @@ class TreeScorer:
         of_teams = np.zeros((len(stages.teams), len(points)))
         each = zip(self.games, features, self._weights(features, explained), strict=True)
         for game, xs, weights in each:
-            found = game(xs, weights, is_tabulated)
+            with one_blas_thread:  # BLAS would wait for ever for threads that a fork has stopped
+                found = game(xs, weights, is_tabulated)
             of_teams[: len(found)] += found
         scores = np.zeros((self.players, len(points)))
         np.add.at(scores, self.members, of_teams[self.teams] / self.team_sizes)

@@ -30,6 +30,19 @@ _REMEDY = (
 )
 
 
+def _unlock_cached_properties() -> None:
+    """Python 3.11 has one lock for each `cached_property`, which another thread may have held."""
+    ours = [m for name, m in list(sys.modules.items()) if m and name.startswith("glassfold.")]
+    for kind in {each for m in ours for each in vars(m).values() if isinstance(each, type)}:
+        for member in vars(kind).values():
+            if isinstance(member, functools.cached_property):
+                vars(member)["lock"] = threading.RLock()
+
+
+if hasattr(os, "register_at_fork") and sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=_unlock_cached_properties)
+
+
 @functools.cache
 def home_process() -> int:
     """Return the id of the process in which glassfold first used JAX, to detect a later fork.

@@ -133,9 +133,9 @@ def withhold(predictions: Predictions, is_withheld: Bools) -> Predictions:
 def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predictions:
     """Concatenate the predictions that were made for consecutive parts of one table."""
 
-    def whole(each: list[Mapping[str, Any]]) -> dict[str, Any]:
+    def whole(each: list[Mapping[str, Any]], shared: Sequence[str] = ()) -> dict[str, Any]:
         return {
-            key: first if key in OF_ALL_ROWS else Chained([part[key] for part in each])
+            key: first if key in shared else Chained([part[key] for part in each])
             for key, first in each[0].items()
         }
 
@@ -144,7 +144,7 @@ def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predi
         return each[0] if index is None else replace(each[0], _index=index)
     return Predictions(
         Chained([part._values for part in each]),
-        whole([part._details for part in each]),
+        whole([part._details for part in each], OF_ALL_ROWS),
         whole([part._before for part in each]),
         whole([part._after for part in each]),
         index,

@@ -30,6 +30,11 @@ def keeping_digits(frame: pd.DataFrame, values_of: Callable[[Any], list[Any]]) -
     return frame
 
 
+def as_written(cell: object) -> object:
+    """Return a float32 as its shortest decimal, to which pandas would otherwise add digits."""
+    return float(str(cell)) if type(cell) is np.float32 else cell
+
+
 def cell_values(column: pd.Series) -> CellValues:
     if column.dtype.kind in "iuf":
         return _floats(column)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from glassfold.data.kinds import Data
-from glassfold.data.readers.frames import keeping_digits
+from glassfold.data.readers.frames import as_written, keeping_digits
 from glassfold.data.readers.tables import Table, read_table
 
 MOST_RECORDS = 1000
@@ -37,7 +37,7 @@ class Records:
         """Return a table of only these columns."""
         if self.frame is not None:
             return read_table(self.frame.iloc[:, list(positions)])
-        columns = {self.keys[at]: list(self.columns[at]) for at in positions}
+        columns = {self.keys[at]: [*map(as_written, self.columns[at])] for at in positions}
         return read_table(keeping_digits(pd.DataFrame(columns), columns.__getitem__))
 
 

@@ -16,7 +16,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
 from glassfold.data.readers.cells import Cells, CellStore, CellValues, name_key
 from glassfold.data.readers.delimited import read_records
-from glassfold.data.readers.frames import cell_values, keeping_digits
+from glassfold.data.readers.frames import as_written, cell_values, keeping_digits
 from glassfold.data.readers.headers import Rows, split_header
 from glassfold.data.readers.sources import first_block, is_path, reading_progress
 from glassfold.data.readers.texts import Texts
@@ -100,7 +100,7 @@ def as_pandas(data: Data) -> Any:
     if isinstance(data, pd.DataFrame | Table) or is_path(data):
         return data
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
-        frame = pd.DataFrame([dict(row) for row in data])
+        frame = pd.DataFrame([{key: as_written(x) for key, x in row.items()} for row in data])
         return keeping_digits(frame, lambda key: [row.get(key) for row in data]) if data else data
     import narwhals.stable.v2 as nw
 

@@ -21,7 +21,7 @@ from glassfold.core.precision import DOUBLE, Float
 from glassfold.data.coded import Results
 from glassfold.data.notes import postponing_notes
 from glassfold.data.readers.cells import is_blank, parse_number, plain_number
-from glassfold.data.readers.frames import cell_text
+from glassfold.data.readers.frames import as_written, cell_text
 from glassfold.data.readers.records import Records
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.columns import (
@@ -205,6 +205,6 @@ def _stands_alone(column: Column, value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    if _key(value) == ():
+    if pd.isna(value := as_written(value)) is True:
         return ""
     return plain_number(value) if type(value) in _FLOATS else str(cell_text(value))
