@@ -3,15 +3,12 @@
 import contextlib
 import contextvars
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import Any, NamedTuple
 
 from glassfold.errors import GlassfoldError, choose
 
 
-@final
-@dataclass(frozen=True)
-class Conventions:
+class Conventions(NamedTuple):
     decimal: str | None = None
     day_first: bool | None = None
     header: bool | None = None
@@ -29,7 +26,7 @@ conventions = _current.get
 
 @contextlib.contextmanager
 def assuming(**changes: Any) -> Iterator[None]:
-    token = _current.set(replace(conventions(), **changes))
+    token = _current.set(conventions()._replace(**changes))
     try:
         yield
     finally:

@@ -13,6 +13,11 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(library: Any, count: int) -> None:
+    # From 3.8, threadpoolctl's public call does nothing but in the first thread that made it.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
 @final
 class _OneThread:
     """A context that several threads may be in. The last to leave restores the user's setting.
@@ -30,14 +35,13 @@ class _OneThread:
             for library in libraries:  # on each entry, since some keep a setting for each thread
                 if (count := library.get_num_threads()) != 1:
                     self._before.setdefault(library, count)
-                    library.set_num_threads(1)
+                    _set_threads(library, 1)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             while self._before and not self._users:
-                library, count = self._before.popitem()
-                library.set_num_threads(count)
+                _set_threads(*self._before.popitem())
 
     def forget_other_threads(self) -> None:
         self._lock, self._users = threading.Lock(), 0

@@ -20,6 +20,7 @@ from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, choose, counted, listed, unknown
 from glassfold.ndarrays import Floats
 
+_WHOLE = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII)
 MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 1000
 UNSEEN = -1
@@ -69,7 +70,7 @@ class Classes:
         """Return the class labels as predictions show them: as ints, if all are integers."""
         if self.typed:
             return list(self.typed)
-        if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
+        if all(map(_WHOLE.fullmatch, self.labels)):
             return [int(label) for label in self.labels]
         return list(self.labels)
 
