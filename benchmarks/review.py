@@ -104,18 +104,8 @@ def size(data, folder):
     model, file, page = folder / "adult.gf", folder / "rows.csv", folder / "report.html"
     gf.train(train, target, test=test, protected=["8", "9"], increasing="4").save(model)
     test.to_csv(file, index=False)
-    seconds, memory = measured("-m", "glassfold", "report", model, file, "--out", page)
-    print(
-        f"== report: {seconds:.0f} s, {memory:.2f} GB, a page of {page.stat().st_size / 1e6:.2f} MB"
-    )
-    random = np.random.default_rng(0)
-    numbers = pd.DataFrame(random.normal(size=(1_000_000, 30)).round(5)).add_prefix("x")
-    gf.train(numbers[:5000].eval("y = x0 + x1 * x2 > 0"), "y").save(wide := folder / "wide.gf")
-    million = test.sample(1_000_000, replace=True, random_state=0)
-    for name, saved, rows in [("Adult", model, million), ("30 numbers", wide, numbers)]:
-        rows.assign(**{rows.columns[0]: rows.iloc[:, 0] + 5}).to_csv(file, index=False)
-        seconds, memory = measured("-m", "glassfold", "drift", saved, file)
-        print(f"== drift, a million rows of {name}: {seconds:.0f} s, {memory:.2f} GB", flush=True)
+    seconds, _ = measured("-m", "glassfold", "report", model, file, "--out", page)
+    print(f"== report: {seconds:.0f} s, a page of {page.stat().st_size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":
