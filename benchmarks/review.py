@@ -1,4 +1,4 @@
-"""The report's findings, on planted faults and on none; and the time of `report` and `drift`.
+"""The report's findings, on planted faults and on none; and the time of `report`.
 
 python benchmarks/review.py DATA_FOLDER [planted] [clean] [size]
 """
