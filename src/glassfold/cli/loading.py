@@ -1,6 +1,6 @@
 """Loads models for the commands, importing the package `model` only when it is needed.
 
-That package loads JAX and pandas, which `--help` and a plain VNN-LIB query must not wait for.
+That package loads pandas and Arrow, which `--help` and a plain VNN-LIB query must not wait for.
 """
 
 from pathlib import Path

@@ -2,18 +2,17 @@
 
 import contextvars
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from glassfold.cores import thread_count
 from glassfold.data.notes import Postponed, postponing_notes
 from glassfold.progress import showing_progress
 
 T = TypeVar("T")
 R = TypeVar("R")
-_MOST_THREADS = 4  # each holds a part in memory, and more would only wait for the reading
 
 
 def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -54,7 +53,7 @@ def _in_pool(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
         notes.make()
         return result
 
-    threads = min(_count_cores(), _MOST_THREADS)
+    threads = thread_count()
     pending: deque[Future[tuple[R, Postponed]]] = deque()
     pool = ThreadPoolExecutor(threads, "glassfold")  # a lasting one would not survive a fork
     try:
@@ -66,7 +65,3 @@ def _in_pool(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
             yield oldest()
     finally:
         pool.shutdown(wait=not pending, cancel_futures=True)
-
-
-def _count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import numbers
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import TypeVar, final
 
 import numpy as np
 
+from glassfold.cores import thread_count
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.limits import DefaultTimeout
@@ -22,9 +22,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 _QUIET = 1.0  # the seconds before progress is first shown
 # Threads take turns at Python's own work, so more than a few gain nothing.
-CORES = min(
-    4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-)
+CORES = thread_count()
 
 
 class OutOfTime(Exception):

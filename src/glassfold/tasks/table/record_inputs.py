@@ -169,8 +169,7 @@ def _as_number(value: Any) -> float:
     if type(value) is str:
         point, comma = parse_number(value.strip())
         return point if math.isnan(comma) or comma == point else math.nan
-    if type(value) is np.float32:
-        return float(str(value))
+    value = as_written(value)
     is_number = type(value) in _FLOATS or (type(value) in _INTS and abs(value) < _MOST_DIGITS)
     return float(value) if is_number else math.nan
 
