@@ -1,14 +1,17 @@
 """The competition's instances, each as a whole process with an empty cache.
 
-python benchmarks/vnncomp.py DATA_FOLDER [--families acasxu,oval21] [--every N] [--timeout SECONDS]
-    [--inside] [--marabou FOLDER]
+python benchmarks/vnncomp.py DATA_FOLDER [--set vnncomp-hard] [--families acasxu,oval21] [--every N]
+    [--timeout SECONDS] [--inside] [--before CHECKOUT] [--marabou FOLDER]
 
-DATA_FOLDER has vnncomp/instances.csv. For Marabou, first: pip install --target FOLDER maraboupy
+DATA_FOLDER has vnncomp/instances.csv and vnncomp-hard/instances.csv.
+For Marabou, first: pip install --target FOLDER maraboupy
 The exit status is 1 if glassfold gave a wrong verdict or counterexample, or failed.
 """
 
 import argparse
+import compileall
 import csv
+import functools
 import gzip
 import math
 import operator
@@ -25,6 +28,8 @@ from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
+
+import glassfold
 
 LIMITS, USUAL_LIMIT = {"acasxu": 116}, 60  # in seconds
 GRACE = 10  # past its limit by so much, a process is killed
@@ -124,10 +129,10 @@ def from_results(instance, results, seconds):
     return judged(instance, word, seconds, witness)
 
 
-def by_command(instance, scratch):
+def by_command(instance, scratch, **variables):
     words = ["glassfold", "verify", instance.network, instance.property]
     words += ["--timeout", instance.limit, "--results", results := scratch / "results.txt"]
-    done, seconds = process(words, instance.limit, GLASSFOLD_CACHE=scratch / "cache")
+    done, seconds = process(words, instance.limit, GLASSFOLD_CACHE=scratch / "cache", **variables)
     if done is None or not results.exists():
         return Run("error", seconds, "KILLED" if done is None else done.stderr.strip()[-200:])
     return from_results(instance, results, seconds)
@@ -153,7 +158,7 @@ def by_marabou(instance, scratch, folder, options):
 
 
 def instances(asked):
-    folder = asked.data / "vnncomp"
+    folder = asked.data / asked.set
     with (folder / "instances.csv").open() as file:
         rows = list(csv.DictReader(file))
     known = list(dict.fromkeys(row["family"] for row in rows))
@@ -173,7 +178,8 @@ def median(numbers):
 def print_table(runs, ways):
     """A time is over all of a family's instances, and a ratio over those that both solve."""
     ratio = " | Marabou's time over ours | both solve" * ("marabou" in ways)
-    columns = "solved", "faults", "errors", "median s", "slowest s"
+    columns = "solved", "faults", "errors", "median s", "slowest s", "total s"
+    columns += ("total over before's",) * ("before" in ways)
     heading = "| family | instances | way | " + " | ".join(columns) + ratio + " |"
     print(f"\n{heading}\n" + "| --- " * (heading.count("|") - 1) + "|")
     families = {i.family: [j for j in runs if j.family == i.family] for i in runs}
@@ -183,7 +189,9 @@ def print_table(runs, ways):
             seconds = [run.seconds for run in each]
             cells = [family, len(own), way, len(solved), sum(bool(run.fault) for run in each)]
             cells += [sum(run.word == "error" for run in each), median(seconds)]
-            cells.append(f"{max(seconds):.3g}")
+            cells += [f"{max(seconds):.3g}", f"{sum(seconds):.1f}"]
+            if "before" in ways:
+                cells.append(f"{sum(seconds) / sum(runs[i]['before'].seconds for i in own):.2f}")
             if ratio:
                 both = [runs[i] for i in solved if runs[i]["marabou"].solves(i)]
                 cells += [median([r["marabou"].seconds / r[way].seconds for r in both]), len(both)]
@@ -194,17 +202,25 @@ def main():
     workers = f"--snc --num-workers {os.cpu_count()}"
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--set", default="vnncomp", help="a folder of instances in the data")
     parser.add_argument("--families", help="with commas between them; by default all")
     parser.add_argument("--every", type=int, default=1, help="every Nth instance of each family")
     parser.add_argument("--timeout", type=float, help="by default 116 for acasxu, and else 60")
     parser.add_argument("--inside", action="store_true", help="also time a running process")
+    parser.add_argument("--before", type=Path, help="take turns with this checkout's source")
     parser.add_argument("--marabou", type=Path, help="also run Marabou, from this folder")
     parser.add_argument("--marabou-options", default=workers, help=f"by default {workers}")
     asked = parser.parse_args()
     if asked.marabou and not (asked.marabou / "maraboupy").is_dir():
         parser.error(f"there is no maraboupy in {asked.marabou}")
+    if asked.before and not (asked.before / "src" / "glassfold").is_dir():
+        parser.error(f"there is no src/glassfold in {asked.before}")
     onnxruntime.set_default_logger_severity(3)
+    for source in [*glassfold.__path__, *([asked.before / "src"] if asked.before else [])]:
+        compileall.compile_dir(source, quiet=2)  # as installing a package does
     ways = {"command": by_command} | ({"inside": inside} if asked.inside else {})
+    if asked.before:
+        ways["before"] = functools.partial(by_command, PYTHONPATH=asked.before.resolve() / "src")
     if asked.marabou:
         ways["marabou"] = lambda *given: by_marabou(*given, asked.marabou, asked.marabou_options)
     runs = {}
@@ -217,7 +233,8 @@ def main():
         said = (f"{way} {r.word} {r.seconds:.2f} s {r.fault}".strip() for way, r in own.items())
         print(instance.family, *names, f"({instance.verdict}):", "; ".join(said), flush=True)
     print_table(runs, ways)
-    sys.exit(any(r.fault for own in runs.values() for way, r in own.items() if way != "marabou"))
+    ours = ways.keys() & {"command", "inside"}
+    sys.exit(any(own[way].fault for own in runs.values() for way in ours))
 
 
 if __name__ == "__main__":
