@@ -144,6 +144,18 @@ class Rounding:
         network rounds `roundings` times in the sum; the verifier's own rounding is covered too."""
         return gamma(roundings, self.network) + gamma(roundings + 6, self.bounds)
 
+    def sum_shares(self, terms: int, of_a_term: int, additions: Numbers) -> tuple[Numbers, Numbers]:
+        """Bound the rounding error of a sum in any order, as a share of its terms' total magnitude
+        plus a share of its own. Each term rounds `of_a_term` times, and only so many `additions`
+        have two operands other than 0.
+
+        An addition errs by a share of its result. No partial sum passes the total of the terms of
+        one sign, which is at most the mean of those two magnitudes.
+        """
+        half, worst = additions * (gamma(1, self.network) / 2), self.share(terms + 6)
+        others = gamma(of_a_term, self.network) + gamma(terms + 12, self.bounds)
+        return others + half * (1 + 3 * worst), half
+
     def coefficient_share(self, numbers: int) -> float:
         """Bound the relative rounding error of CROWN's coefficients and sums. `numbers` is how many
         scalars the network computes, which limits the terms in any such sum."""

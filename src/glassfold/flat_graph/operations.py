@@ -12,18 +12,21 @@ from typing import ClassVar, NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph import sums
 from glassfold.flat_graph.activations import ScalarFunction
-from glassfold.flat_graph.boxes import DOUBLE, Box, Rounding
-from glassfold.flat_graph.linear_maps import LinearMap
+from glassfold.flat_graph.boxes import DOUBLE, Box, Numbers, Rounding
+from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap, LinearMap, Total
 from glassfold.flat_graph.multipliers import max_multipliers, rescale, softmax_multipliers
 from glassfold.flat_graph.relaxations import curves, log_softmax, planes
 from glassfold.flat_graph.relaxations.axes import Axis
 from glassfold.flat_graph.relaxations.planes import Relaxation
+from glassfold.flat_graph.relaxations.scalings import RESCALING_TERMS, TERM_ROUNDINGS
 from glassfold.ndarrays import Floats, Ints
 
 Index = slice | Ints
 LinearTerm = tuple[int, Index | None, Floats]  # coefficients on some entries of a source, or on all
 _SPAN = Axis(1)
+_FEW_TERMS = 8  # in a sum, which are not worth counting
 
 
 class Evaluated(NamedTuple):
@@ -207,7 +210,7 @@ class AffineOp(Operation):
     native_bias: Floats  # in the network's dtype
     bias_size: Floats
     terms: int
-    share: float  # an output's rounding error, relative to the magnitude of its terms
+    share: float  # the most that an output may round, relative to the magnitude of its terms
     divisor: int = 1  # the sum is so much larger before it is divided
     is_affine = True
 
@@ -236,11 +239,43 @@ class AffineOp(Operation):
         """Bound the output by interval arithmetic: `W · centre ± |W| · radius`, widened by the
         worst rounding error of any order of summation."""
         centre = self.evaluate([x.centre for x in xs])
-        reaches = [x.radius + self.share * rounding.size(x.magnitude) for x in xs]
+        of_terms, of_sum = self.error_shares(xs, rounding)
+        reaches = [x.radius + of_terms * rounding.size(x.magnitude) for x in xs]
         radius = self.maps.absolute.apply(sum(reaches[1:], reaches[0]))
-        radius += self.share * self.bias_size
-        largest = radius * (self.divisor / self.share)
+        radius += of_terms * self.bias_size
+        largest = radius * (self.divisor / of_terms)
+        radius += of_sum * (rounding.size(centre) + radius)
         return rounding.checked(Box(centre - radius, centre + radius), largest)
+
+    def error_shares(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Numbers, Numbers]:
+        """Bound an output's rounding error as a share of its `term_sizes`, plus a share of its own
+        size. Each is a number, or rows × 1."""
+        if (roundings := self._roundings) is None:
+            return self.share, 0.0
+        of_a_term, additions = roundings
+        if additions > _FEW_TERMS and len(xs) == 1:
+            is_live = (xs[0].lower != 0) | (xs[0].upper != 0)
+            additions = np.minimum(additions, sums.most_operands(self.maps.exact, is_live))
+        return rounding.sum_shares(self.terms, of_a_term, additions)
+
+    @cached_property
+    def _roundings(self) -> tuple[int, float] | None:
+        """How often each term may round, and how many additions. It is None for a rescaling, which
+        a runtime may arrange in other ways than as a sum."""
+        weights = self.maps.exact
+        if isinstance(weights, Diagonal):
+            is_shift = self.terms == RESCALING_TERMS and np.all(abs(weights.weight) == 1)
+            return (1, 1) if is_shift else None
+        if isinstance(weights, IdentityMap | Total) and self.divisor == 1:
+            return 1, self.terms
+        return TERM_ROUNDINGS, min(self.terms, sums.most_weights(weights))
+
+    def error(self, xs: Sequence[Box], y: Box, rounding: Rounding, slack: float = 0.0) -> Floats:
+        """Bound each output's rounding error, if the output lies in `y`. `slack` is a further
+        share of the terms' sizes."""
+        of_terms, of_sum = self.error_shares(xs, rounding)
+        of_its_terms = (of_terms + slack) * self.term_sizes(xs, rounding)
+        return of_its_terms + of_sum * rounding.size(y.magnitude)
 
     def term_sizes(self, xs: Sequence[Box], rounding: Rounding) -> Floats:
         """Bound `|W| · |x| + |bias|`, to which each output's rounding error is proportional."""

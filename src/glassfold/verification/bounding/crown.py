@@ -122,7 +122,7 @@ class RelaxedGraph:
         if isinstance(node, GatherOp):
             return forward.through_gather(node, xs)
         if isinstance(node, AffineOp):
-            return forward.through_affine(node, xs, self.operands(i), self.graph.rounding, share)
+            return forward.through_affine(node, xs, self.offset(i).radius, share)
         if isinstance(node, NonlinearOp) and not isinstance(node, SoftmaxOp):
             return forward.through_relaxation(self.envelope(i), xs, share)
         return forward.Form.of(self.boxes[i], free, share, is_input=not i)
@@ -157,8 +157,8 @@ class RelaxedGraph:
         the network and of CROWN's coefficients."""
         if i not in self._offsets:
             node = cast(AffineOp, self.graph.nodes[i])
-            sizes = node.term_sizes(self.operands(i), self.graph.rounding)
-            self._offsets[i] = Centred(node.bias, (node.share + self.slack) * sizes)
+            error = node.error(self.operands(i), self.boxes[i], self.graph.rounding, self.slack)
+            self._offsets[i] = Centred(node.bias, error)
         return self._offsets[i]
 
     def span(self, i: int) -> Centred:

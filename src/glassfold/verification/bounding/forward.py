@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.operations import AffineOp, GatherOp
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.bounding.envelopes import Envelope
@@ -52,15 +52,14 @@ def through_gather(node: GatherOp, xs: Sequence[Form]) -> Form:
     return Form(*(node.evaluate(side) for side in zip(*xs, strict=True)))
 
 
-def through_affine(
-    node: AffineOp, xs: Sequence[Form], boxes: Sequence[Box], rounding: Rounding, share: float
-) -> Form:
+def through_affine(node: AffineOp, xs: Sequence[Form], error: Floats, share: float) -> Form:
+    """Carry forward-mode linear bounds through an affine node, which may round by `error`."""
     centre, radius = (np.sum(side, 0) for side in zip(*xs, strict=True))
-    for x, box in zip(xs, boxes, strict=True):
-        radius[0] += node.share * rounding.size(box.magnitude) + share * x.size + _TINY
+    for x in xs:
+        radius[0] += share * x.size + _TINY
     centre, radius = node.maps.exact.apply(centre), node.maps.absolute.apply(radius)
     centre[0] += node.bias
-    radius[0] += (node.share + share) * node.bias_size + _TINY
+    radius[0] += error + _TINY
     return Form(centre, radius)
 
 
