@@ -16,14 +16,14 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
 from glassfold.verification.clock import Clock, progress_clock
 from glassfold.verification.region import Region
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 from glassfold.verification.solver.deciding import decide
-from glassfold.verification.specifications import Specification
+from glassfold.verification.specifications import Margins, Specification
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
@@ -191,9 +191,10 @@ def _decide_property(
     The counterexample is a vector of inputs and then outputs. The share proved is the fraction of
     the property's input region that is proved safe.
     """
-    alike: dict[object, list[Unsafe]] = {}  # boxes with the same cases are one problem
+    alike: dict[object, list[Unsafe]] = {}  # boxes that differ only in constants are one problem
     for unsafe in prop:
-        alike.setdefault(unsafe.cases, []).append(unsafe)
+        form = unsafe.coefficients.shape, unsafe.coefficients.tobytes(), _is_strict(unsafe)
+        alike.setdefault(form, []).append(unsafe)
     graph, groups = subject.graph, list(alike.values())
     shares, unproved = np.zeros(len(groups)), set(range(len(groups)))
 
@@ -210,18 +211,16 @@ def _decide_property(
         for i in sorted(unproved):
             if (left := min(limit, clock.left)) <= 0:
                 break
-            first, turn = groups[i][0], Clock(left, functools.partial(report, i))
-            boxes = _union(groups[i], graph)
-            result = decide(
-                graph, boxes, _specification(first, graph, boxes), subject.run, turn, seed
-            )
+            boxes, turn = _union(groups[i], graph), Clock(left, functools.partial(report, i))
+            claim = _specification(groups[i], graph, boxes)
+            result = decide(graph, boxes, claim, subject.run, turn, seed)
             report(i, float(result.shares.mean()))
             if result.verdict == PROVED:
                 unproved.remove(i)
-            for (x,) in result.counterexamples.values():
+            for row, (x,) in result.counterexamples.items():
                 if (y := subject.in_runtime(x)) is None:
                     y = graph.evaluate(x.astype(graph.dtype)[None])[0]
-                if first.holds_at(y) or first.holds_at(y := subject.run(x)):
+                if groups[i][row].holds_at(y) or groups[i][row].holds_at(y := subject.run(x)):
                     return REFUTED, np.concatenate([x, y], dtype=float), overall()
     return UNKNOWN if unproved else PROVED, None, overall()
 
@@ -234,25 +233,45 @@ def _union(group: list[Unsafe], graph: FlatGraph) -> Region:
 @final
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _NeverUnsafe(Specification):
-    """The claim that a VNN-LIB property's unsafe outputs never occur.
+    """The claim that the unsafe outputs of each of some boxes of a VNN-LIB property never occur.
 
-    The claim's coefficients are rounded, so a counterexample is checked against the exact
-    conditions in the property's file.
+    The boxes share their coefficients, and each has its own constants. Those are rounded, so a
+    counterexample is checked against the exact conditions in the property's file.
     """
 
-    unsafe: Unsafe
+    boxes: list[Unsafe]
+    by_row: Floats  # rows × clauses × margins
+
+    def _of_row(self, row: int) -> Specification:
+        at = slice(row, row + 1)
+        return replace(
+            self, constants=self.by_row[row], boxes=self.boxes[at], by_row=self.by_row[at]
+        )
+
+    def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
+        return Margins(self.coefficients[clauses], self.by_row[rows, clauses])
+
+    def clause_values(self, ys: Floats, rows: Ints) -> Floats:
+        return (np.vecdot(self.coefficients, ys[:, None, None]) + self.by_row[rows]).max(-1)
 
     def _violates(self, ys: Floats, row: int) -> Bools:
-        return np.array([*map(self.unsafe.holds_at, ys)])
+        return np.array([*map(self.boxes[row].holds_at, ys)])
 
 
-def _specification(unsafe: Unsafe, graph: FlatGraph, boxes: Region) -> Specification:
+def _is_strict(unsafe: Unsafe) -> bool:
+    """Tell whether a margin must pass 0, and not only reach it."""
+    return unsafe.is_rounded or not all(c.is_strict for case in unsafe.cases for c in case)
+
+
+def _specification(group: list[Unsafe], graph: FlatGraph, boxes: Region) -> Specification:
     """Return the verifier's form of the claim that no input in `boxes` gives an unsafe output."""
-    constants, needed = unsafe.constants, np.zeros(len(unsafe.constants))
-    if unsafe.is_rounded:  # then the margins must be wider than the rounding
-        bounds = interval_bounds(graph, boxes.outer)
-        allowances = unsafe.allowances(np.abs([bounds.lower, bounds.upper]).max((0, 1)))
-        constants = np.nextafter(constants - allowances, -np.inf)
-    elif all(condition.is_strict for case in unsafe.cases for condition in case):
-        return Specification(unsafe.coefficients, constants, needed)  # a margin of 0 is safe
-    return _NeverUnsafe(unsafe.coefficients, constants, needed, True, unsafe=unsafe)
+    constants = np.array([unsafe.constants for unsafe in group])
+    if rounded := [row for row, unsafe in enumerate(group) if unsafe.is_rounded]:
+        # Then the margins must be wider than the rounding.
+        sizes = interval_bounds(graph, boxes.outer[rounded]).magnitude
+        for row, size in zip(rounded, sizes, strict=True):
+            constants[row] = np.nextafter(constants[row] - group[row].allowances(size), -np.inf)
+    first, needed = group[0], np.zeros(constants.shape[1])
+    return _NeverUnsafe(
+        first.coefficients, constants[0], needed, _is_strict(first), boxes=group, by_row=constants
+    )

@@ -58,7 +58,7 @@ class Specification:
         groups = dict[bytes, list[int]]()
         for i, row in enumerate(rows.tolist()):
             claim = self._of_row(row)
-            key = claim.needed, claim.coefficients, getattr(claim, "offset", 0)
+            key = claim.needed, claim.coefficients, claim.constants, getattr(claim, "offset", 0)
             groups.setdefault(b"".join(np.asarray(part).tobytes() for part in key), []).append(i)
         return [(self._of_row(rows[at[0]]), np.array(at)) for at in groups.values()]
 

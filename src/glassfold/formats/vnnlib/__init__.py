@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import final
 
 from glassfold.errors import GlassfoldError
-from glassfold.formats.vnnlib.assertions import Assertions
+from glassfold.formats.vnnlib.assertions import Assertions, SizeLimit
 from glassfold.formats.vnnlib.declarations import Variables, read_declarations
 from glassfold.formats.vnnlib.expressions import expressions
 from glassfold.formats.vnnlib.unsafe import Unsafe, group_by_box
@@ -30,7 +30,8 @@ def parse(text: str, source: str, inputs: int, outputs: int) -> Property:
     """Parse a VNN-LIB property for a network with `inputs` input and `outputs` output numbers."""
     try:
         variables, formulas = read_declarations(expressions(text), inputs, outputs)
-        shared, cases = Assertions(variables, inputs).normal_form(formulas)
-        return Property(variables, group_by_box(shared, cases, variables))
+        limit = SizeLimit(text.count("("))
+        shared, cases = Assertions(variables, inputs, limit).normal_form(formulas)
+        return Property(variables, group_by_box(shared, cases, variables, limit))
     except GlassfoldError as error:
         raise type(error)(f"Cannot read {source} as VNN-LIB: {error}") from None

@@ -46,12 +46,27 @@ class Condition(NamedTuple):
 Case: TypeAlias = list[Limit | Condition]
 
 
+class SizeLimit(NamedTuple):
+    """How far a property may grow past the number of expressions that are `written` in it."""
+
+    written: int
+
+    def check(self, cases: int, terms: int) -> None:
+        if cases - self.written > PROPERTY_CASES or terms - self.written > PROPERTY_TERMS:
+            raise GlassfoldError(
+                f"the property expands past glassfold's limit of {PROPERTY_CASES:,} more cases or "
+                f"{PROPERTY_TERMS:,} more terms when its `or`s are multiplied out. Split it into "
+                "smaller properties."
+            )
+
+
 @final
 class Assertions:
-    def __init__(self, variables: Variables, inputs: int) -> None:
+    def __init__(self, variables: Variables, inputs: int, limit: SizeLimit) -> None:
         """Number the variables: first the inputs, and then the outputs."""
         self.variables, self.inputs = variables.numbered(), inputs
-        self.types = variables.float_types()
+        self.types, self.limit = variables.float_types(), limit
+        self._read: dict[int, list[Case]] = {}  # by the `id` of a formula, which may be repeated
 
     def normal_form(self, formulas: list[Expression]) -> tuple[Case, list[Case]]:
         """Convert the assertions to disjunctive normal form: cases, of which one must hold.
@@ -66,9 +81,14 @@ class Assertions:
                 shared += cases[0]
             else:
                 choices.append(cases)
-        return shared, _product(choices)
+        return shared, self._product(choices)
 
     def cases(self, formula: Expression) -> list[Case]:
+        if (cases := self._read.get(id(formula))) is None:
+            cases = self._read[id(formula)] = self._cases(formula)
+        return cases
+
+    def _cases(self, formula: Expression) -> list[Case]:
         match formula:
             case ["<=" | "<" | ">=" | ">" as relation, left, right]:
                 return [[self.comparison(relation, left, right)]]
@@ -77,18 +97,25 @@ class Assertions:
             case ["!=", left, right]:
                 return [[self.comparison(relation, left, right)] for relation in "<>"]
             case ["and", *parts]:
-                return _product([self.cases(part) for part in parts])
+                return self._product([*map(self.cases, parts)])
             case ["or", _, *_]:
                 union: list[Case] = []
                 terms = 0
                 for part in formula[1:]:
                     union += (more := self.cases(part))
-                    check_size(len(union), terms := terms + sum(map(len, more)))
+                    self.limit.check(len(union), terms := terms + sum(map(len, more)))
                 return union
         raise GlassfoldError(
             f"{excerpt(formula)} is not a comparison, an `and` or an `or`. Each assertion must be "
             "one of those."
         )
+
+    def _product(self, choices: list[list[Case]]) -> list[Case]:
+        count, terms = 1, sum(len(cases[0]) for cases in choices if len(cases) == 1)
+        for cases in [cases for cases in choices if len(cases) > 1]:
+            terms = terms * len(cases) + count * sum(map(len, cases))
+            self.limit.check(count := count * len(cases), terms)
+        return [[*itertools.chain(*picked)] for picked in itertools.product(*choices)]
 
     def comparison(self, relation: str, left: Expression, right: Expression) -> Limit | Condition:
         is_less, is_strict = relation[0] == "<", len(relation) == 1
@@ -199,23 +226,6 @@ def _conjuncts(formulas: list[Expression]) -> Iterator[Expression]:
             yield from _conjuncts(formula[1:])
         else:
             yield formula
-
-
-def _product(choices: list[list[Case]]) -> list[Case]:
-    count, terms = 1, 0
-    for cases in choices:
-        terms = terms * len(cases) + count * sum(map(len, cases))
-        check_size(count := count * len(cases), terms)
-    return [[*itertools.chain(*picked)] for picked in itertools.product(*choices)]
-
-
-def check_size(cases: int, terms: int) -> None:
-    if cases > PROPERTY_CASES or terms > PROPERTY_TERMS:
-        raise GlassfoldError(
-            f"the property expands past glassfold's limit of {PROPERTY_CASES:,} cases or "
-            f"{PROPERTY_TERMS:,} terms when its `or`s are multiplied out. Split it into smaller "
-            "properties."
-        )
 
 
 def _varies(terms: Sum) -> bool:

@@ -1,7 +1,7 @@
 """Converts a VNN-LIB property's exact constraints to floats, rounded so that proofs stay sound."""
 
+import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -10,14 +10,14 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.formats.vnnlib.assertions import ONE, Case, Condition, Exact, Limit, check_size
+from glassfold.formats.vnnlib.assertions import ONE, Case, Condition, Exact, Limit, SizeLimit
 from glassfold.formats.vnnlib.declarations import Variables
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 _LARGEST = 2.0**1000
+_UNBOUNDED = np.iinfo(int).min
 
 Conditions: TypeAlias = tuple[Condition, ...]
-Ends: TypeAlias = dict[tuple[int, bool], Limit]  # by the entry, and whether it is the upper one
 
 
 @final
@@ -71,84 +71,92 @@ class Unsafe:
         return bool(np.isfinite(y).all()) and any(all(map(is_met, case)) for case in self.cases)
 
 
-def group_by_box(shared: Case, cases: list[Case], variables: Variables) -> list[Unsafe]:
+def group_by_box(
+    shared: Case, cases: list[Case], variables: Variables, limit: SizeLimit
+) -> list[Unsafe]:
     """Group a property's unsafe cases by their bounds on the inputs.
 
     The `shared` constraints apply to every case.
     """
     inputs, outputs = (sum(t.size for t in side) for side in (variables.inputs, variables.outputs))
-    common, always = _tighter(shared, {}), _conditions(shared)
-    is_empty = _is_empty(common, {})
-    boxes: dict[frozenset[Limit], list[Conditions]] = {}
+    ends, always = _Ends([shared, *cases]), _conditions(shared)
+    common = ends.tighter(np.full((2, inputs), _UNBOUNDED), ends.numbers(shared))
+    by_bounds: dict[bytes, list[Conditions]] = {}
     for case in cases:
-        extra = _tighter(case, common)
-        if len(common) + sum(key not in common for key in extra) < 2 * inputs:
-            ends = common | extra
-            loose = next(
-                i for i in range(inputs) if (i, False) not in ends or (i, True) not in ends
-            )
-            raise GlassfoldError(
-                f"the input {variables.names()[loose]} needs both a lower and an upper bound, but "
-                "the property does not give both."
-            )
-        if not (is_empty or _is_empty(extra, common)):
-            boxes.setdefault(frozenset(extra.values()), []).append(always + _conditions(case))
+        by_bounds.setdefault(ends.numbers(case).tobytes(), []).append(always + _conditions(case))
+    limit.check(0, (len(by_bounds) - 1) * inputs)
+    ranks = np.array([ends.tighter(common, np.frombuffer(key, int)) for key in by_bounds])
+    if len(loose := np.argwhere((ranks == _UNBOUNDED).any(1))):
+        raise GlassfoldError(
+            f"the input {variables.names()[loose[0, 1]]} needs both a lower and an upper bound, "
+            "but the property does not give both."
+        )
+    ranks[:, 1] *= -1
+    boxes: dict[bytes, list[Conditions]] = {}
+    has_points = (ranks[:, 0] <= ranks[:, 1]).all(1)
+    for box, conditions in itertools.compress(
+        zip(ranks, by_bounds.values(), strict=True), has_points
+    ):
+        boxes.setdefault(box.tobytes(), []).extend(conditions)
     if not boxes:
         raise GlassfoldError(
             "no input satisfies the property, since its bounds on the inputs contradict each other."
         )
     distinct = dict.fromkeys(map(tuple, boxes.values()))
-    check_size(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
-    check_size(0, (len(boxes) - 1) * inputs)
+    limit.check(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
     matrices = {each: _matrices(each, outputs) for each in distinct}
-    base, unsafe = _round_into(common.values(), np.zeros((3, 2, inputs))), []
-    for bounds, conditions in boxes.items():
-        (outer, inner, nearest), each = _round_into(bounds, base.copy()), tuple(conditions)
-        unsafe.append(Unsafe(outer, inner, nearest, *matrices[each], each))
-    return unsafe
+    rounded = ends.rounded(np.frombuffer(b"".join(boxes), int).reshape(-1, 2, inputs))
+    return [
+        Unsafe(outer, inner, nearest, *matrices[each], each)
+        for outer, inner, nearest, each in zip(*rounded, map(tuple, boxes.values()), strict=True)
+    ]
 
 
 def _conditions(case: Case) -> Conditions:
     return tuple(atom for atom in case if isinstance(atom, Condition))
 
 
-def _tighter(case: Case, known: Ends) -> Ends:
-    """Return the input bounds in `case` that are new, or tighter than those in `known`."""
-    ends: Ends = {}
-    for new in case:
-        if isinstance(new, Limit):
-            key = new.entry, new.is_upper
-            old = ends.get(key) or known.get(key)
-            if old is None or (
-                new.is_strict > old.is_strict
-                if new.end == old.end
-                else new.is_upper == (new.end < old.end)
-            ):
-                ends[key] = new
-    return ends
+@final
+class _Ends:
+    """All of a property's bounds on the inputs, ranked along the number line.
 
+    Whole numbers then stand for the exact ones, so that NumPy can compare them in bulk. A strict
+    bound ranks just inside its number.
+    """
 
-def _is_empty(ends: Ends, others: Ends) -> bool:
-    for entry, is_upper, end, is_strict in ends.values():
-        facing = ends.get((entry, not is_upper)) or others.get((entry, not is_upper))
-        if facing and (
-            is_strict or facing.is_strict if end == facing.end else is_upper == (end < facing.end)
-        ):
-            return True
-    return False
+    def __init__(self, cases: list[Case]) -> None:
+        limits = {id(atom): atom for case in cases for atom in case if isinstance(atom, Limit)}
+        places = [(b.end, b.is_strict * (1 - 2 * b.is_upper)) for b in limits.values()]
+        self._places = sorted(set(places))
+        ranks = {place: rank for rank, place in enumerate(self._places)}
+        self._numbers = {key: number for number, key in enumerate(limits)}
+        self._sides = np.array([b.is_upper for b in limits.values()], int)
+        self._entries = np.array([b.entry for b in limits.values()], int)
+        self._ranks = np.array([ranks[place] for place in places], int) * (1 - 2 * self._sides)
 
+    def numbers(self, case: Case) -> Ints:
+        return np.array([self._numbers[id(atom)] for atom in case if isinstance(atom, Limit)], int)
 
-def _round_into(bounds: Iterable[Limit], into: Floats) -> Floats:
-    """Store in `into` each exact input bound, rounded outward, inward and to nearest."""
-    rows = [(b.entry, b.is_upper, b.is_strict, *_nearest(b.end)) for b in bounds]
-    entry, is_upper, is_strict, near, excess = np.reshape(rows, (-1, 5)).T
-    outward = 2 * is_upper - 1
-    outer = np.where(excess * outward < 0, np.nextafter(near, outward * np.inf), near)
-    # A witness at the nearest float would be written as the very number that is left out.
-    must_move = (excess * outward > 0) | (is_strict > 0)
-    inner = np.where(must_move, np.nextafter(near, -outward * np.inf), near)
-    into[:, is_upper.astype(int), entry.astype(int)] = outer, inner, near
-    return into
+    def tighter(self, box: Ints, numbers: Ints) -> Ints:
+        """Cut a box by the bounds with these numbers. A box has the ranks of its lower ends, and
+        the negated ranks of its upper ends."""
+        box = box.copy()
+        np.maximum.at(box, (self._sides[numbers], self._entries[numbers]), self._ranks[numbers])
+        return box
+
+    def rounded(self, ranks: Ints) -> list[Floats]:
+        """Round the ends of boxes × 2 × inputs outward, inward and to the nearest floats."""
+        table = np.zeros((len(self._places), 3))
+        for rank in np.flatnonzero(np.bincount(ranks.ravel())).tolist():
+            end, shift = self._places[rank]
+            table[rank] = *_nearest(end), shift
+        (near, excess, shift), outward = table.T, np.array([[-1], [1]])
+        outer = np.where(excess * outward < 0, np.nextafter(near, outward * np.inf), near)
+        # A witness at the nearest float would be written as the very number that is left out.
+        must_move = (excess * outward > 0) | (shift != 0)
+        inner = np.where(must_move, np.nextafter(near, -outward * np.inf), near)
+        sides = np.array([[0], [1]])
+        return [outer[sides, ranks], inner[sides, ranks], near[ranks]]
 
 
 def _nearest(number: Exact) -> tuple[float, int]:
