@@ -252,7 +252,7 @@ def test_a_property_may_be_in_another_encoding(verify, encoding):
 
 TWO_CLAIMS = (
     declared()
-    + "(assert (= X_1 0)) (assert (or (and (= X_0 0) (> Y_0 1)) (and (= X_0 5) (> Y_0 {}))))"
+    + "(assert (= X_1 0)) (assert (or (and (= X_0 0) (> Y_0 1)) (and (= X_0 5) (>= Y_0 {}))))"
 )
 
 
