@@ -26,6 +26,7 @@ from glassfold.attribution.backward import (
     with_pullback,
 )
 from glassfold.attribution.blends import amount, apply
+from glassfold.attribution.losses import LossLayer, mean_gradient
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.primitives.along import Along
@@ -177,4 +178,5 @@ RULES: dict[type, Callable[..., Pullback]] = {
     Forest: _forest,
     Max: _max,
     Softmax: _softmax,
+    LossLayer: mean_gradient,
 }

@@ -7,12 +7,15 @@ from typing import Any, final
 
 import numpy as np
 
+from glassfold.attribution.losses import input_network, network_of
 from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import Scored, check_baseline, method_for, score_batches
 from glassfold.core.batches.entries import as_numbers
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import example, padded_as, stacked, take
 from glassfold.core.combinators import order_named_inputs
+from glassfold.core.composition import identity
+from glassfold.core.losses import Loss
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value
@@ -64,7 +67,7 @@ class Explanation:
 
 
 def explain(
-    net: Network,
+    net: Network | Loss,
     x: Value,
     method: str = "deeplift",
     baseline: Value = None,
@@ -93,7 +96,7 @@ def explain(
     hold NaN for a missing value.
 
     Args:
-        net: The network to explain.
+        net: The network to explain; or `net << loss`, to explain the loss by any method but "lrp".
         x: One input, or with `batch` many.
         method: One of those above.
         baseline: What `x` is compared with: an input, or a number for every entry. By default
@@ -127,8 +130,13 @@ def explain(
         >>> e.scores.tolist(), e.baseline_output, e.output, e.residual
         ([6.0, -4.0], 5.0, 7.0, 0.0)
     """
-    x = order_named_inputs(net, x)
+    first = input_network(net) if isinstance(net, Loss) else net
+    if first is None:
+        raise GlassfoldError("A loss alone has no network to explain. Give net << loss.")
+    x = order_named_inputs(first, x)
     xs = x if batch else [x]
+    if isinstance(net, Loss):
+        net = network_of(net, identity(first.dom), xs)
     problem = Problem.of(
         net, xs, baseline=baseline, background=background, groups=groups, output=output
     )

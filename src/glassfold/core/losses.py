@@ -131,6 +131,13 @@ class _Combination(Pytree):
         return sum(factor * loss(y) for factor, loss in zip(self.factors, self.losses, strict=True))
 
 
+def summands(loss: Loss) -> list[tuple[float, Loss]]:
+    """Return the factors and the losses that a loss is the sum of, or none if it is no sum."""
+    if not isinstance(parts := loss.function, _Combination):
+        return []
+    return list(zip(parts.factors, parts.losses, strict=True))
+
+
 def as_arrays(x: Value) -> Value:
     """Convert numbers, and nested lists of numbers, to arrays."""
 
@@ -231,7 +238,7 @@ class _CrossEntropy(Pytree):
         total: Any = 0
         for logits, label in _pair_up(y, self.label):
             check_labels(label, logits.shape, unlabelled=label.ndim > 0)
-            total += softmax_cross_entropy(jnp.asarray(logits), label).sum()
+            total += softmax_cross_entropy(jnp.asarray(logits), jnp.asarray(label)).sum()
         return self.rate * total
 
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from glassfold.core.losses import Loss, LossLike
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float
+from glassfold.core.predicates import Predicate, pull_claim
 from glassfold.core.pytrees import Pytree, leaves_of
 from glassfold.core.types import Array, Mismatch, Type, array_hint, check_type, flatten_hint
 from glassfold.core.values import Numeric, Value
@@ -165,9 +166,10 @@ class Architecture:
 class Network(Pytree):
     """A neural network with its weights: an immutable pytree whose leaves are all trainable.
 
-    `net(x)` runs one example, `net << loss` pulls a loss back to the input, `net[i]` is a layer of
-    a chain, and `net["name"]` is the outermost part with that name. `dom` and `cod` are the types
-    of the input and the output. A network comes from `Architecture.init`, `gf.layer` or a file.
+    `net(x)` runs one example, `net << loss` pulls a loss or a claim back to the input, `net[i]` is
+    a layer of a chain, and `net["name"]` is the outermost part with that name. `dom` and `cod` are
+    the types of the input and the output. A network comes from `Architecture.init`, `gf.layer` or a
+    file.
 
     Example:
         >>> net = (gf.dense(8, "relu") >> gf.dense(2)).init(gf.Array(4))
@@ -336,9 +338,15 @@ class Network(Pytree):
         doms = tuple(lane.dom for lane in both.lanes or () if isinstance(lane, Network))
         return _build_if_complete(both, doms, other)
 
-    def __lshift__(self, loss: LossLike) -> Loss:
-        """Pull a loss back to the input, so that `(net << loss)(x) == loss(net(x))`."""
+    @overload
+    def __lshift__(self, loss: Predicate) -> Predicate: ...  # type: ignore[overload-overlap]
+    @overload
+    def __lshift__(self, loss: LossLike) -> Loss: ...
+    def __lshift__(self, loss: LossLike | Predicate) -> Loss | Predicate:
+        """Pull a loss or a claim back to the input, so that `(net << loss)(x) == loss(net(x))`."""
 
+        if isinstance(loss, Predicate):
+            return pull_claim(self, loss)
         return meaning.pull_loss(self, loss)
 
     def __getitem__(self, key: int | slice | str) -> "Network":

@@ -7,6 +7,9 @@ from typing import final
 import numpy as np
 from numpy.typing import ArrayLike
 
+from glassfold.core.losses import number_arrays
+from glassfold.core.predicates import Predicate
+from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted
 from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.ndarrays import Bools, Floats
@@ -16,10 +19,17 @@ from glassfold.verification.specifications import SLACK, Specification
 MOST_ENTRIES = 2048
 
 
-class Claim(abc.ABC):
+class Claim(Predicate, abc.ABC):
     """A claim about a network's output. It is plain data, tied to no network or region."""
 
     _needs_centres: bool = False  # whether it speaks of the output at the centre of each box
+
+    def __call__(self, y: Value) -> bool:
+        if self._needs_centres:
+            return super().__call__(y)
+        ys = np.hstack([np.ravel(part) for part in number_arrays(y)]).astype(DOUBLE)[None]
+        claimed = self._specification(np.ones(ys.shape, bool), ys)
+        return bool(np.isfinite(ys).all() and not claimed.violates(ys)[0])
 
     @abc.abstractmethod
     def _specification(self, live: Bools, centres: Floats) -> Specification:

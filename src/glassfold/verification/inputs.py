@@ -277,7 +277,13 @@ class TypedRegion:
     region: Region
 
     @staticmethod
-    def of(region: InputSet, type_: Type, dtype: Float) -> "TypedRegion":
+    def of(region: "InputSet | TypedRegion", type_: Type, dtype: Float) -> "TypedRegion":
+        if isinstance(region, TypedRegion):  # the region of an earlier proof
+            if region.type != type_:
+                raise GlassfoldError(
+                    f"The region holds inputs of type {region.type}, but the network takes {type_}."
+                )
+            return region._in_precision(dtype)
         if not isinstance(region, InputSet):
             raise GlassfoldError(
                 "`region` must come from gf.box(lower, upper), gf.around(xs, radius) or gf.union, "
@@ -297,6 +303,14 @@ class TypedRegion:
         return TypedRegion(
             type_, frame_like(type_, low, dtype), replace(boxes, is_union=region._near is None)
         )
+
+    def _in_precision(self, dtype: Float) -> "TypedRegion":
+        old = self.region
+        if old.examples.dtype == dtype:
+            return self
+        rest = old.examples.astype(DOUBLE), old.domain.is_whole, old.domain.sets
+        new = replace(Region.of_entries(old.boxes, old.boxes, dtype, *rest), is_union=old.is_union)
+        return TypedRegion(self.type, frame_like(self.type, self.frame, dtype), new)
 
     def beside(self, constants: Floats) -> "TypedRegion":
         """Return a region of pairs `(x, c)`, where `x` lies in one of this region's boxes and `c`

@@ -8,6 +8,7 @@ import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE
+from glassfold.core.predicates import Predicate
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array
@@ -25,12 +26,12 @@ from glassfold.verification.claims import around_values, numbers_in
 from glassfold.verification.inputs import TypedRegion, batch_of, entries_of
 from glassfold.verification.specifications import SLACK, Distance, Specification
 
-_NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
+NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Refinement:
+class Refinement(Predicate):
     specification: Network | Value
     epsilon: float | None
     distance: str
@@ -62,7 +63,7 @@ def refines(
         >>> result.verdict, [round(end, 2) for end in result.least_epsilon]
         ('proved', [0.2, 0.2])
     """
-    choose("distance", distance, _NORMS)
+    choose("distance", distance, NORMS)
     if epsilon is not None and not 0 <= numbers_in("epsilon", epsilon) < np.inf:
         raise GlassfoldError(f"`epsilon` must be a finite number of at least 0, not {epsilon}.")
     return Refinement(specification, None if epsilon is None else float(epsilon), distance)
@@ -82,7 +83,7 @@ class DistanceNet:
         self.claim, self.subject, self.net, self.typed = claim, net, net, typed
         other = claim.specification
         self.targets = (
-            None if isinstance(other, Network) else _targets(net, other, len(typed.region))
+            None if isinstance(other, Network) else targets_of(net, other, len(typed.region))
         )
         if self.targets is not None and claim.distance == "max":
             return
@@ -154,7 +155,7 @@ class DistanceNet:
         x, cod, other = self.original(x), self.subject.cod, self.claim.specification
         target = entries_of(cod, other(x)) if self.targets is None else self.targets[row]
         distance = np.linalg.norm(
-            entries_of(cod, self.subject(x)) - target, _NORMS[self.claim.distance]
+            entries_of(cod, self.subject(x)) - target, NORMS[self.claim.distance]
         )
         return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
 
@@ -168,7 +169,7 @@ class DistanceNet:
         return most * (1 + direction * 4 * np.finfo(DOUBLE).eps)
 
 
-def _targets(net: Network, given: Value, rows: int) -> list[Floats]:
+def targets_of(net: Network, given: Value, rows: int) -> list[Floats]:
     if isinstance(net.cod, Array):
         given = numbers_in("The specified outputs", given)
         targets = list(given.reshape(rows, -1)) if given.size == rows * net.cod.size else []

@@ -64,6 +64,10 @@ class Region:
     def __len__(self) -> int:
         return len(self.boxes.lower)
 
+    def __getitem__(self, rows: Ints) -> "Region":
+        parts = self.boxes[rows], self.examples[rows], self.outer[rows], self.inner[rows]
+        return Region(self.domain, *parts, self.is_union)
+
     def beside(self, other: "Region") -> "Region":
         """Return the Cartesian product of two regions, box by box: each box has this region's
         variables and then those of `other`."""

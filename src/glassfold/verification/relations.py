@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE
+from glassfold.core.predicates import Predicate
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.pytrees import map_leaves
 from glassfold.core.semantics.direct import work_per_row
@@ -33,7 +34,7 @@ _FEW, _MANY = 16, 1024  # the two sizes of batch that are compiled
 
 @final
 @dataclass(frozen=True, eq=False)
-class Relation:
+class Relation(Predicate):
     entries: tuple[int, ...]
     direction: int = 0  # 1 or −1 for a claim of monotonicity
     output: Floats | int = 0

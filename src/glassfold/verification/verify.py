@@ -3,27 +3,28 @@ out."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import numpy as np
 
-from glassfold.core.batches.entries import flat
-from glassfold.core.precision import DOUBLE
+from glassfold.core.predicates import AllOf, Predicate, PulledClaim
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.semantics.running import run_on_flat_graph
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.differences import are_near
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification import composing
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, progress_clock
+from glassfold.verification.composing import Theorem
 from glassfold.verification.graphs import GraphCache, blank, structure
-from glassfold.verification.inputs import InputSet, TypedRegion, batch_of, entries_of, value_of
+from glassfold.verification.inputs import InputSet, TypedRegion, entries_of
 from glassfold.verification.refinement import DistanceNet, Refinement
 from glassfold.verification.relations import Relation, prove_relation
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result, overall
@@ -49,6 +50,10 @@ class Verification:
     distance between the network's output and the reference that it is compared with, and
     `least_epsilon` has a lower and an upper bound on the greatest such distance. `proved_share` is
     the fraction of the input region on which the claim is proved, from 0 to 1.
+
+    `net`, `region` and `claim` say what was verified. Proofs compose as networks do: `first >>
+    second` is a proof about `first.net >> second.net`, and `left @ right` one about both networks
+    side by side.
     """
 
     verdicts: list[str | None]
@@ -59,6 +64,9 @@ class Verification:
     _extremes: tuple[Value, ...] = ()  # if there is one range, the inputs that gave its found ends
     proved_share: float = 0.0
     counterexample_pairs: dict[int, tuple[Value, Value]] = field(default_factory=dict, kw_only=True)
+    net: Network | None = field(default=None, kw_only=True)
+    region: TypedRegion | None = field(default=None, kw_only=True)
+    claim: Predicate | None = field(default=None, kw_only=True)
 
     @property
     def verdict(self) -> str | None:
@@ -81,6 +89,14 @@ class Verification:
     def counts(self) -> dict[str, int]:
         return {word: Counter(self.verdicts)[word] for word in (PROVED, REFUTED, UNKNOWN)}
 
+    def __rshift__(self, second: "Verification") -> "Verification":
+        both = _proved(self, "first"), _proved(second, "second")
+        return _of_theorem(composing.in_series(*both, _bounded))
+
+    def __matmul__(self, right: "Verification") -> "Verification":
+        both = _proved(self, "left"), _proved(right, "right")
+        return _of_theorem(composing.side_by_side(*both, _bounded))
+
     def __repr__(self) -> str:
         parts = [self.verdict or "no claim"]
         if len(self.verdicts) > 1 and self.verdict:
@@ -95,8 +111,8 @@ class Verification:
 
 def verify(
     net: Network,
-    region: InputSet,
-    claim: Claim | Refinement | Relation,
+    region: InputSet | TypedRegion,
+    claim: Predicate,
     *,
     timeout: float = _TIMEOUT,
     seed: int = 0,
@@ -113,7 +129,7 @@ def verify(
         region: The inputs, from `gf.box`, `gf.union` or `gf.around`.
         claim: What is to hold of the output, from `gf.in_range`, `gf.keeps_class`, `gf.satisfies`
             or `gf.refines`; or of pairs of inputs, from `gf.increasing`, `gf.decreasing` or
-            `gf.ignores`.
+            `gf.ignores`. `later << claim` is that claim about `net >> later`.
         timeout: The time limit in seconds. If you give one and claim nothing of a range, the range
             narrows until then, or until it is within 1% of what search found.
         seed: The seed of the search for counterexamples.
@@ -173,8 +189,8 @@ class Verifier:
 
     def verify(
         self,
-        region: InputSet,
-        claim: Claim | Refinement | Relation,
+        region: InputSet | TypedRegion,
+        claim: Predicate,
         *,
         timeout: float = _TIMEOUT,
         seed: int = 0,
@@ -192,7 +208,7 @@ class Verifier:
             >>> gf.Verifier(gf.relu.init(gf.Array(1))).verify(gf.box([-1], [2]), gf.in_range(0, 2))
             <Verification proved>
         """
-        if not isinstance(claim, Claim | Refinement | Relation):
+        if not isinstance(claim, Predicate):
             raise GlassfoldError(
                 "`claim` must come from gf.in_range, gf.keeps_class, gf.satisfies, gf.refines, "
                 "gf.increasing, gf.decreasing or gf.ignores, but it is of type "
@@ -200,7 +216,25 @@ class Verifier:
             )
         with progress_clock(timeout, progress) as clock:
             typed = TypedRegion.of(region, self._graphs.net.dom, self._graphs.dtype)
-            return self._verify_typed(typed, claim, clock, seed)
+            return self._verify_any(typed, claim, clock, seed)
+
+    def _verify_any(
+        self, typed: TypedRegion, claim: Predicate, clock: Clock, seed: int
+    ) -> Verification:
+        net = self._graphs.net
+        if isinstance(claim, PulledClaim):
+            longer = Verifier(net >> claim.net)
+            typed = TypedRegion.of(typed, net.dom, longer._graphs.dtype)
+            return longer._verify_any(typed, claim.claim, clock, seed)
+        if isinstance(claim, AllOf):
+            count = len(claim.claims)
+            shares = (clock.share(1 / (count - done)) for done in range(count))
+            pairs = zip(claim.claims, shares, strict=True)
+            result = _of_all([self._verify_any(typed, *pair, seed) for pair in pairs])
+        else:
+            assert isinstance(claim, Claim | Refinement | Relation)
+            result = self._verify_typed(typed, claim, clock, seed)
+        return replace(result, net=net, region=typed, claim=claim)
 
     def _verify_typed(
         self, typed: TypedRegion, claim: Claim | Refinement | Relation, clock: Clock, seed: int
@@ -239,6 +273,64 @@ class Verifier:
     def _graph(self) -> FlatGraph:
         """Return the flat graph of a network whose input has a fixed size."""
         return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
+
+
+def _theorem(result: Verification) -> Theorem:
+    net, typed, claim = result.net, result.region, result.claim
+    assert net
+    assert typed
+    assert claim
+    epsilon, outputs = result.least_epsilon and result.least_epsilon[1], None
+    if isinstance(claim, Refinement):
+        epsilon = epsilon if claim.epsilon is None else claim.epsilon
+        claim = replace(claim, epsilon=epsilon)
+    elif result.proved_range:
+        shape = len(typed.region), result.proved_range[0].shape[-1]
+        outputs = Box(*(np.broadcast_to(end, shape) for end in result.proved_range))
+    return Theorem(net, typed, claim, outputs, epsilon)
+
+
+def _proved(result: object, which: str) -> Theorem:
+    if not isinstance(result, Verification) or result.net is None:
+        raise GlassfoldError(
+            f"A proof composes only with another result of gf.verify, but the {which} is of type "
+            f"{type(result).__name__}."
+        )
+    if result.verdict in (REFUTED, UNKNOWN):
+        raise GlassfoldError(f"Only proofs compose, but the {which} verdict is {result.verdict}.")
+    return _theorem(result)
+
+
+def _bounded(net: Network, region: TypedRegion, claim: Predicate) -> Theorem:
+    return _theorem(verify(net, region, claim))
+
+
+def _of_theorem(theorem: Theorem) -> Verification:
+    is_union, ends = theorem.region.region.is_union, theorem.outputs
+    if ends and is_union:
+        ends = Box(ends.lower.min(0), ends.upper.max(0))
+    return Verification(
+        [PROVED] * (1 if is_union else theorem.rows),
+        {},
+        ends and (ends.lower, ends.upper),
+        least_epsilon=None if theorem.epsilon is None else (0.0, theorem.epsilon),
+        proved_share=1.0,
+        net=theorem.net,
+        region=theorem.region,
+        claim=theorem.claim,
+    )
+
+
+def _of_all(results: list[Verification]) -> Verification:
+    """Merge the results of several claims on one region."""
+    return Verification(
+        [*map(overall, zip(*(result.verdicts for result in results), strict=True))],
+        {row: x for result in results for row, x in result.counterexamples.items()},
+        proved_share=max(0.0, 1 - sum(1 - result.proved_share for result in results)),
+        counterexample_pairs={
+            row: pair for result in results for row, pair in result.counterexample_pairs.items()
+        },
+    )
 
 
 def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
@@ -289,8 +381,7 @@ def _prover(
     else:
         centres = np.zeros(live.shape)
         if claim._needs_centres:
-            ys = run_on_flat_graph(net, value_of(net.dom, typed.frame, typed.region.examples))
-            centres = flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
+            centres = composing.outputs_at_centres(net, typed)[:, : live.shape[1]]
         specification = claim._specification(live, centres)
     return Prover(graphs, typed.region, specification, violates, clock, seed)
 

@@ -127,6 +127,12 @@ def pull_loss(net: Network, loss: LossLike) -> Loss:
     return Loss(_Pulled(net, as_loss(loss)))
 
 
+def pulled_parts(loss: Loss) -> tuple[Network, Loss] | None:
+    """Return the `net` and the `loss` of `net << loss`, or None for any other loss."""
+    pulled = loss.function
+    return (pulled.net, pulled.loss) if isinstance(pulled, _Pulled) else None
+
+
 def state_of(net: Network, x: Value) -> Value:
     """Convert an input to a pytree of arrays, with floats wherever the type has real numbers."""
     return _convert_to_type(net.dom, x, dtype_for(net, x))
