@@ -191,6 +191,10 @@ def _div(at: Target, x: Operand, y: Operand) -> Ints:
 
 
 def _matmul(at: Target, x: Operand, y: Operand, bias: Any = None, must_fit: bool = False) -> Ints:
+    if isinstance(x, Ids) and isinstance(y, Ids):
+        need(not must_fit or bias is None)
+        product = _product_of_variables(at, x.array, y.array)
+        return product if bias is None else _add(at, Ids(product), bias)
     is_left = isinstance(y, Ids)  # the weight
     ids, weight = (_ids(y), _numbers(at, x)) if is_left else (_ids(x), _numbers(at, y).T)
 
@@ -209,6 +213,33 @@ def _matmul(at: Target, x: Operand, y: Operand, bias: Any = None, must_fit: bool
             return orient(at.builder.dense(rows, weight, each[0])).reshape(whole)
     need(not must_fit)
     return _add(at, Ids(_matmul(at, x, y)), bias)
+
+
+def _product_of_variables(at: Target, x: Ints, y: Ints) -> Ints:
+    need(min(x.ndim, y.ndim) > 1 and x.shape[-1] == y.shape[-2])
+    left, right = _broadcast(Ids(x[..., None]), Ids(y[..., None, :, :]))
+    return at.builder.sum(at.builder.multiply(left.array, right.array), -2)
+
+
+def _pow(at: Target, x: Operand, exponents: Any) -> Ints:
+    """Raise to a whole power, by repeated squaring."""
+    need(isinstance(exponents, np.ndarray))
+    (exponent,), base = np.unique(exponents), _ids(_broadcast(x, exponents)[0])
+    need(exponent in range(1, 17))
+    power = base
+    for bit in f"{int(exponent):b}"[1:]:
+        power = at.builder.activate(power, "square")
+        power = at.builder.multiply(base, power) if bit == "1" else power
+    return power
+
+
+def _reduce(is_mean: bool, at: Target, x: Operand, axes: Wholes = None, keepdims: int = 1) -> Ints:
+    ids = _ids(x)
+    need(not isinstance(axes, Ids))
+    axes = list(axes) if axes is not None and len(axes) else list(range(ids.ndim))
+    parts = np.moveaxis(ids, axes, range(len(axes)))
+    total = at.builder.sum(parts.reshape(-1, *parts.shape[len(axes) :]), 0, is_mean)
+    return np.expand_dims(total, axes) if keepdims else total
 
 
 def _gemm(
@@ -310,6 +341,9 @@ RULES: dict[str, Callable[..., Ints]] = {
     "Div": _div,
     "MatMul": lambda at, x, y, bias=None, /: _matmul(at, x, y, bias),
     "Gemm": _gemm,
+    "Pow": _pow,
+    "ReduceSum": partial(_reduce, False),
+    "ReduceMean": partial(_reduce, True),
     "Conv": _conv,
     "MaxPool": partial(_pool, True),
     "AveragePool": partial(_pool, False),
