@@ -139,3 +139,12 @@ def test_at_any_path_the_erosion_is_the_gradient_of_the_pulled_back_loss(c):
     assert_close(at.loss.erosion(at.state), at.erosion)
     assert at.loss(at.state) == pytest.approx(numbers(net(c.x)).max(), abs=1e-10)
     assert "relevance" in repr(at) and "relevance" in repr(inside)
+
+
+@few
+@given(cases())
+def test_the_scores_of_a_loss_add_up(c):
+    loss, baseline = c.net << c.loss(c.net), other(c, c.net.dom, c.x)
+    scores = numbers(gf.explain(loss, c.x, baseline=baseline).scores)
+    ends = float(loss(c.x)), float(loss(baseline))
+    assert abs(scores.sum() - (ends[0] - ends[1])) <= 1e-9 * (abs(scores).sum() + sum(ends))

@@ -248,3 +248,15 @@ def test_losses_add_and_scale():
     y = np.array([0.0, 0.0])
     assert_close(loss(y), 1 + 3 * np.log(2))
     assert_close(loss.erosion(y), [-2 + 1.5, -1.5])
+
+
+@few
+@given(cases())
+def test_theorem_3_3_holds_of_claims_too(c):
+    first = c.net
+    second = c.maker.shaken(c.maker.to_vector(2, 0).init(first.cod, dtype="float64"))
+    y = np.asarray(second(first(c.x)))
+    for claim, holds in [(gf.in_range(y - 1e-6, y + 1e-6), True), (gf.in_range(y + 1e-6), False)]:
+        assert (first >> second) << claim == first << (second << claim)
+        assert gf.identity(first.dom) << (first << claim) == first << claim
+        assert (first << (second << claim))(c.x) is holds

@@ -379,7 +379,7 @@ def _prover(
     if isinstance(claim, DistanceNet):
         specification = claim.specification(live)
     else:
-        centres = np.zeros(live.shape)
+        centres: Floats = np.zeros(live.shape)
         if claim._needs_centres:
             centres = composing.outputs_at_centres(net, typed)[:, : live.shape[1]]
         specification = claim._specification(live, centres)
