@@ -1,6 +1,5 @@
 """The errors and warnings that a user can cause, and helpers for wording their messages."""
 
-import difflib
 import importlib.util
 import numbers
 import re
@@ -130,6 +129,8 @@ def aligned(rows: list[list[str]], left: int = 1) -> str:
 
 def unknown(what: str, name: object, known: Iterable[str]) -> GlassfoldError:
     """Return the error for an unknown name, suggesting the nearest known one."""
+    import difflib  # which no command should wait for unless it fails
+
     by_case = {option.casefold(): option for option in known}
     nearest = difflib.get_close_matches(str(name).casefold(), by_case, n=1)
     if nearest:

@@ -322,6 +322,8 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     heavy = {"jax", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
     heavy |= {"click", "chardet"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
+    assert not re.search(r"\| +(onnx|scipy|numpy.ma|\S+\.(guarantees|forests))\n", done.stderr)
+    assert ("Proved", "Refuted")[status] in done.stdout
 
 
 CUBE = "(float[N,2,3] x) => (float[N,2,3] y) {{ y = {} }}"

@@ -4,7 +4,6 @@ import atexit
 import gc
 import os
 import sys
-import traceback
 import warnings
 
 from glassfold.cli.cache import remove_damaged_entry, use_cache
@@ -44,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
             _exit(BAD_INPUT)
         except Exception as error:
             if os.environ.get("GLASSFOLD_DEBUG"):
-                traceback.print_exc()
+                sys.excepthook(type(error), error, error.__traceback__)
             print_status(
                 f"internal error: {type(error).__name__}: {error}\n"
                 "This is a fault in glassfold. GLASSFOLD_DEBUG=1 shows the traceback."
@@ -57,7 +56,10 @@ def _run(arguments: list[str] | None) -> None:
     flags = [word for word in words if word.startswith("--")]
     if len(set(flags)) == len(flags) and (query := parse_plain_query(words)):
         use_cache()
-        sys.exit(run_verify(**query))
+        if arguments is not None:
+            sys.exit(run_verify(**query))
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the solver has threads of its own
+        end_now(run_verify(**query))  # all is flushed, and unloading would take a tenth of the time
     from glassfold.cli.commands import app  # it loads Click, which a plain query does without
 
     app(arguments, prog_name="glassfold")

@@ -7,14 +7,13 @@ arrays of ids. So reshaping, slicing and transposing are plain NumPy indexing, a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import DOUBLE, Float, Rounding
-from glassfold.flat_graph.forests.operation import ForestOp, ForestSum
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import (
     Convolution,
@@ -44,6 +43,9 @@ from glassfold.flat_graph.operations import (
 from glassfold.flat_graph.relaxations import scalings
 from glassfold.limits import GRAPH_ENTRIES, GRAPH_NODES, check_limit
 from glassfold.ndarrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from glassfold.flat_graph.forests.operation import ForestSum
 
 _SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most that are not 0
 
@@ -166,8 +168,10 @@ class GraphBuilder(NodeList[Operation]):
         node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
-    def add_trees(self, x: Ints, forest: ForestSum) -> Ints:
+    def add_trees(self, x: Ints, forest: "ForestSum") -> Ints:
         """Add a forest, which reads the last axis."""
+        from glassfold.flat_graph.forests.operation import ForestOp  # slow to import
+
         shape = *x.shape[:-1], len(forest.bias)
         node = ForestOp((self._operand(x),), math.prod(shape), forest, x.shape[-1])
         return self._add(node).reshape(shape)

@@ -6,7 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, cast, final
+from typing import TYPE_CHECKING, NamedTuple, cast, final
 
 import numpy as np
 
@@ -25,8 +25,10 @@ from glassfold.flat_graph.operations import (
     Operation,
     is_relu,
 )
-from glassfold.flat_graph.schedule import Schedule, make_schedule
 from glassfold.ndarrays import Bools, Floats
+
+if TYPE_CHECKING:
+    from glassfold.flat_graph.schedule import Schedule
 
 
 class Site(NamedTuple):
@@ -141,6 +143,10 @@ class FlatGraph:
         return any(len(node.sources) > 1 or not is_relu(node) for node in bent)
 
     @property
+    def has_forests(self) -> bool:
+        return any(node.is_forest for node in self.nodes)
+
+    @property
     def site_entries(self) -> int:
         return next(reversed(self.sites.values())).entries.stop
 
@@ -166,7 +172,9 @@ class FlatGraph:
         return values
 
     @functools.cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> "Schedule":
+        from glassfold.flat_graph.schedule import make_schedule  # a proof starts without it
+
         return make_schedule(self.nodes, self.dtype)
 
     @functools.cached_property

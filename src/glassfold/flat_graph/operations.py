@@ -57,6 +57,8 @@ class Step(abc.ABC):
 
 
 class Operation(Step):
+    is_forest: ClassVar[bool] = False
+
     @property
     def work(self) -> int:
         """The rough number of multiplications that CROWN needs to pass one linear function back

@@ -113,6 +113,7 @@ class ForestOp(Operation):
 
     forest: ForestSum
     inputs: int
+    is_forest = True
 
     @property
     def work(self) -> int:

@@ -11,16 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
 from numpy.lib.stride_tricks import sliding_window_view
-from onnx import numpy_helper
 
 from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.onnx import moves
-from glassfold.formats.onnx.importing.opsets import find_violations
 from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
+from glassfold.formats.onnx.messages import is_known_opset, protos, to_array
 from glassfold.formats.onnx.moves import Wholes, need
 from glassfold.formats.onnx.runtime import inputs_of
 from glassfold.limits import ARRAY_ENTRIES
@@ -48,7 +46,7 @@ class Target(NamedTuple):
 Operand: TypeAlias = Ids | np.ndarray
 
 
-def lower_model(model: onnx.ModelProto) -> LoweredModel | None:
+def lower_model(model: protos.ModelProto) -> LoweredModel | None:
     """Convert a plain feed-forward ONNX model directly to the verifier's flat graph.
 
     Return None if the model needs the full importer. A dynamic batch axis gets size 1.
@@ -59,23 +57,25 @@ def lower_model(model: onnx.ModelProto) -> LoweredModel | None:
         return None
 
 
-def is_undefined(model: onnx.ModelProto) -> bool:
+def is_undefined(model: protos.ModelProto) -> bool:
     """Tell whether an ONNX model uses an attribute or input that its opset does not define."""
+    from glassfold.formats.onnx.importing.opsets import find_violations  # it loads all of onnx
+
     return any(find_violations(model.graph, _opset(model)))
 
 
-def _opset(model: onnx.ModelProto) -> int:
+def _opset(model: protos.ModelProto) -> int:
     (opset,) = {o.version for o in model.opset_import if o.domain in ("", "ai.onnx")}
     return opset
 
 
-def _lower(model: onnx.ModelProto) -> LoweredModel:
+def _lower(model: protos.ModelProto) -> LoweredModel:
     opset, inputs = _opset(model), inputs_of(model)
     (dtype,), count = {given.dtype for given in inputs}, sum(given.size for given in inputs)
-    need(7 <= opset <= onnx.defs.onnx_opset_version() and dtype in (np.float32, np.float64))
+    need(opset >= 7 and is_known_opset(opset) and dtype in (np.float32, np.float64))
     need(count <= ARRAY_ENTRIES)
     at = Target(GraphBuilder(count, dtype), dtype, opset)
-    values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+    values: dict[str, Any] = {t.name: to_array(t) for t in model.graph.initializer}
     ends = np.cumsum([given.size for given in inputs])
     for given, ids in zip(inputs, np.split(at.builder.inputs, ends[:-1]), strict=True):
         values[given.name] = Ids(ids.reshape(given.shape))
@@ -89,7 +89,7 @@ def _lower(model: onnx.ModelProto) -> LoweredModel:
     return LoweredModel(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
 
 
-def _fuse_biases(graph: onnx.GraphProto) -> list[OnnxNode]:
+def _fuse_biases(graph: protos.GraphProto) -> list[OnnxNode]:
     """Return the graph's nodes, with each MatMul and the Add of its bias merged into one.
 
     The bias becomes the MatMul's third input. They merge only if nothing else reads the product.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
+
+from glassfold.formats.onnx.messages import protos, to_array
 
 Wholes: TypeAlias = Any  # an attribute in one opset, and an input in another
 
@@ -18,8 +18,8 @@ def need(condition: object) -> None:
 
 def constant(**attributes: Any) -> np.ndarray:
     ((kind, value),) = attributes.items()
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+    if isinstance(value, protos.TensorProto):
+        return to_array(value)
     return np.array(value, {"value_int": np.int64, "value_float": np.float32}[kind.rstrip("s")])
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
+from glassfold.formats.onnx.messages import dtype_of, protos
 from glassfold.ndarrays import Floats
 
 _IR_VERSION = 10  # the newest that onnxruntime 1.20 reads
@@ -27,13 +27,13 @@ class Input(NamedTuple):
         return math.prod(self.shape)
 
 
-def declared_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+def declared_inputs(model: protos.ModelProto) -> list[protos.ValueInfoProto]:
     """Return the graph's inputs, without those that are only constants."""
     constants = {tensor.name for tensor in model.graph.initializer}
     return [given for given in model.graph.input if given.name not in constants]
 
 
-def inputs_of(model: onnx.ModelProto) -> list[Input]:
+def inputs_of(model: protos.ModelProto) -> list[Input]:
     """Describe an ONNX model's inputs, giving a dynamic first (batch) axis the size 1.
 
     Raise a ValueError if any other axis is dynamic.
@@ -45,12 +45,11 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
         shape[:1] = [1 if size < 0 else size for size in shape[:1]]
         if not tensor.HasField("shape") or min(shape, default=1) < 1:
             raise ValueError(f"{given.name} has no fixed shape.")
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        inputs.append(Input(given.name, dtype, tuple(shape)))
+        inputs.append(Input(given.name, dtype_of(tensor.elem_type), tuple(shape)))
     return inputs
 
 
-def shape_with_batch(output: onnx.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
+def shape_with_batch(output: protos.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of an ONNX output, including any batch axis that the file declares.
 
     `example` is the output's shape for one example. It is returned instead if the declared shape
@@ -74,17 +73,17 @@ def session_of(content: bytes, as_written: bool = True, threads: int = 0) -> Any
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def serialised(model: onnx.ModelProto) -> bytes:
+def serialised(model: protos.ModelProto) -> bytes:
     """Serialise an ONNX model with an IR version that is old enough for onnxruntime.
 
     The IR version changes no operator's meaning. It is appended to the bytes, since protobuf keeps
     the last value of a field that is written twice.
     """
-    older = onnx.ModelProto(ir_version=min(model.ir_version, _IR_VERSION))
+    older = protos.ModelProto(ir_version=min(model.ir_version, _IR_VERSION))
     return model.SerializeToString() + older.SerializeToString()
 
 
-def runner(model: onnx.ModelProto) -> Callable[[Floats], Floats | None]:
+def runner(model: protos.ModelProto) -> Callable[[Floats], Floats | None]:
     """Return a function that runs the ONNX model on one flat vector of all its inputs.
 
     The function returns None if onnxruntime is not installed, or cannot run the model.

@@ -1,18 +1,43 @@
 """Decides a claim about a network with forests, by splitting its input at the forests' cuts."""
 
+import contextlib
+import math
+
 import numpy as np
 
 from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.branch_and_bound import SearchTree
+from glassfold.verification.bounding.alpha_crown import Effort
+from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
+from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.cells import is_sum
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
+from glassfold.verification.guarantees.jobs import SPARE_IF_TIGHT
 from glassfold.verification.guarantees.problems import SpecProblem
 from glassfold.verification.guarantees.splitting import search_tree
+from glassfold.verification.result import Result
 from glassfold.verification.solver.prover import Prover
+
+
+def solve_by_cells(prover: Prover, wants_range: bool) -> Result:
+    """Decide a claim about a network with forests, which have no gradient and no relaxation."""
+    spare_seconds = math.inf if wants_range else SPARE_IF_TIGHT * (len(prover.region) == 1)
+    with on_all_cores(), contextlib.suppress(OutOfTime):
+        prover.try_centres()
+        if len(prover.region) > 1 or not prover.has_ranges:
+            prover.bound(Effort(work=0))
+        each = [(g, *pair) for g, rows in prover.graphs for pair in trees_by_cells(prover, g, rows)]
+        trees, is_union = [tree for _, tree, _ in each], prover.region.is_union
+        branch_and_bound(
+            trees, prover.clock, spare_seconds * prover.has_ranges, is_one_claim=is_union
+        )
+        prover.clock = Clock(math.inf)  # what was found is confirmed even if time is up
+        for search in each:
+            collect(prover, *search)
+    return prover.result()
 
 
 def trees_by_cells(prover: Prover, graph: FlatGraph, rows: Ints) -> list[tuple[SearchTree, Ints]]:

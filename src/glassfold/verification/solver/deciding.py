@@ -12,11 +12,8 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.bounding.alpha_crown import NARROW, Effort
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
-from glassfold.verification.guarantees.bounds.encoded import has_forests
-from glassfold.verification.guarantees.jobs import SPARE_IF_TIGHT
 from glassfold.verification.region import Region
 from glassfold.verification.result import Result
-from glassfold.verification.solver.by_cells import collect, trees_by_cells
 from glassfold.verification.solver.prover import Prover
 from glassfold.verification.solver.splitting import NetworkSplitting
 from glassfold.verification.specifications import Specification
@@ -31,8 +28,10 @@ def solve(prover: Prover) -> Result:
     # One range, with nothing claimed of it, may have all the time that someone chose to give.
     wants_range = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
     graph = prover.graphs[0][0]
-    if has_forests(graph):
-        return _solve_by_cells(prover, math.inf if wants_range else SPARE_IF_TIGHT * is_one)
+    if graph.has_forests:
+        from glassfold.verification.solver.by_cells import solve_by_cells  # slow to import
+
+        return solve_by_cells(prover, wants_range)
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()
         prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
@@ -54,23 +53,6 @@ def solve(prover: Prover) -> Result:
         trees = [SearchTree(NetworkSplitting(prover, *pair, is_narrow)) for pair in prover.graphs]
         spare_steps = math.inf if wants_range else _SPARE_STEPS * is_cheap
         branch_and_bound(trees, prover.clock, spare_steps=spare_steps if has_ranges else 0)
-    return prover.result()
-
-
-def _solve_by_cells(prover: Prover, spare_seconds: float) -> Result:
-    """Decide a claim about a network with forests, which have no gradient and no relaxation."""
-    with on_all_cores(), contextlib.suppress(OutOfTime):
-        prover.try_centres()
-        if len(prover.region) > 1 or not prover.has_ranges:
-            prover.bound(Effort(work=0))
-        each = [(g, *pair) for g, rows in prover.graphs for pair in trees_by_cells(prover, g, rows)]
-        trees, is_union = [tree for _, tree, _ in each], prover.region.is_union
-        branch_and_bound(
-            trees, prover.clock, spare_seconds * prover.has_ranges, is_one_claim=is_union
-        )
-        prover.clock = Clock(math.inf)  # what was found is confirmed even if time is up
-        for search in each:
-            collect(prover, *search)
     return prover.result()
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from glassfold.formats.onnx.messages import attribute_value, protos, to_array
 
 _ML = "ai.onnx.ml"
 
 
-def is_classical(model: ModelProto) -> bool:
+def is_classical(model: protos.ModelProto) -> bool:
     """Tell whether this is a converter's file of trees, a linear model or such, and not our own."""
     has_operator = any(node.domain == _ML for node in model.graph.node)
     return model.producer_name == "skl2onnx" or (
@@ -15,23 +15,25 @@ def is_classical(model: ModelProto) -> bool:
     )
 
 
-def class_labels(model: ModelProto) -> tuple[Any, ...] | None:
+def class_labels(model: protos.ModelProto) -> tuple[Any, ...] | None:
     """Return the labels of the classes, in the order of their scores. A regressor has None."""
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     choices = {node.output[0] for node in model.graph.node if node.op_type == "ArgMax"}
     for node in reversed(model.graph.node):
         lists = [a for a in node.attribute if a.name.startswith("classlabels_")]
-        labels = [label for each in lists for label in helper.get_attribute_value(each)]
+        labels = [label for each in lists for label in attribute_value(each)]
         table, index = [*node.input, "", ""][:2]
         if node.op_type == "ArrayFeatureExtractor" and table in stored and index in choices:
-            labels = numpy_helper.to_array(stored[table]).ravel().tolist()
+            labels = to_array(stored[table]).ravel().tolist()
         if labels:
             return tuple(v.decode(errors="replace") if isinstance(v, bytes) else v for v in labels)
     return None
 
 
-def keep_only_scores(model: ModelProto) -> None:
+def keep_only_scores(model: protos.ModelProto) -> None:
     """Drop a classifier's output of labels, and put the scores in place of their ZipMap."""
+    from onnx import TensorProto, helper
+
     graph, labels = model.graph, class_labels(model)
     makers = {name: node for node in graph.node for name in node.output}
     for output in graph.output:

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper, numpy_helper
 
 import glassfold.limits as limits
 from glassfold.errors import GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, opened, read_unzipped
 from glassfold.formats.onnx.importing.labels import is_classical, keep_only_scores
+from glassfold.formats.onnx.messages import attribute_value, protos, to_array
 
 
 class OnnxNode(NamedTuple):
@@ -25,37 +23,29 @@ class OnnxNode(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
-    proto: onnx.NodeProto
+    proto: protos.NodeProto
 
 
-def read_model(path: PathLike) -> onnx.ModelProto:
+def read_model(path: PathLike) -> protos.ModelProto:
     """Read an ONNX file with any weights stored beside it, and inline its functions.
 
     A classifier is left with its scores as its outputs.
     """
     try:
-        model = onnx.load_model_from_string(read_unzipped(path))
+        model = protos.ModelProto.FromString(read_unzipped(path))
     except DecodeError:
-        model = onnx.ModelProto()
+        model = protos.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise GlassfoldError(f"{path} is not an ONNX file, or it is damaged or cut short.")
     _check_nodes(model, str(path))
     try:
         for tensor in _tensors(model):
-            if external_data_helper.uses_external_data(tensor):
+            if tensor.data_location == protos.TensorProto.EXTERNAL:
                 _load_beside(tensor, Path(path))
         model = inline_functions(model)
         for tensor in _tensors(model):
-            numpy_helper.to_array(tensor)
-    except (
-        onnx.checker.ValidationError,
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        RuntimeError,
-        MemoryError,
-    ) as error:
+            to_array(tensor)
+    except _errors_of_weights() as error:
         raise_if_ours(error)
         raise GlassfoldError(
             f"{path} is damaged: the model's weights cannot be read ({error})."
@@ -65,11 +55,21 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     return model
 
 
-def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+def _errors_of_weights() -> tuple[type[Exception], ...]:
+    from onnx.checker import ValidationError
+
+    return ValidationError, OSError, ValueError, KeyError, TypeError, RuntimeError, MemoryError
 
 
-def _check_nodes(model: onnx.ModelProto, what: str) -> None:
+def inline_functions(model: protos.ModelProto) -> protos.ModelProto:
+    if not model.functions:
+        return model
+    from onnx.inliner import inline_local_functions
+
+    return inline_local_functions(model)
+
+
+def _check_nodes(model: protos.ModelProto, what: str) -> None:
     """Refuse a model that will have too many nodes once its functions are inlined."""
     functions = {(function.domain, function.name): function for function in model.functions}
 
@@ -90,8 +90,8 @@ def _check_nodes(model: onnx.ModelProto, what: str) -> None:
     limits.check_limit(what, count, limits.ONNX_NODES, "nodes")
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    if isinstance(message, onnx.TensorProto):
+def _tensors(message: Any) -> Iterator[protos.TensorProto]:
+    if isinstance(message, protos.TensorProto):
         yield message
         return
     for field, value in message.ListFields():
@@ -100,17 +100,19 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(inner)
 
 
-def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
+def _load_beside(tensor: protos.TensorProto, path: Path) -> None:
     """Load a tensor's external data from the file that it names.
 
     ONNX's own loader is not used, since it refuses symbolic links.
     """
-    stored = external_data_helper.ExternalDataInfo(tensor)
+    from onnx.external_data_helper import ExternalDataInfo
+
+    stored = ExternalDataInfo(tensor)
     file = _file_of_weights(path, stored.location)
     with opened(file, limits.FILE_BYTES) as content:
         content.seek(stored.offset or 0)
         tensor.raw_data = content.read(min(stored.length or limits.FILE_BYTES, file.stat().st_size))
-    tensor.data_location = onnx.TensorProto.DEFAULT
+    tensor.data_location = protos.TensorProto.DEFAULT
     del tensor.external_data[:]
 
 
@@ -138,15 +140,15 @@ def _file_of_weights(path: Path, location: str) -> Path:
     return file
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
+def _attribute(attribute: protos.AttributeProto) -> Any:
     def plain(value: Any) -> Any:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    value = helper.get_attribute_value(attribute)
+    value = attribute_value(attribute)
     return list(map(plain, value)) if isinstance(value, list) else plain(value)
 
 
-def needed_nodes(graph: onnx.GraphProto) -> tuple[list[OnnxNode], Counter[str]]:
+def needed_nodes(graph: protos.GraphProto) -> tuple[list[OnnxNode], Counter[str]]:
     """Return the nodes that the outputs depend on, in order, and how often each tensor is read."""
     reads, nodes = Counter(output.name for output in graph.output), []
     for proto in reversed(graph.node):
@@ -161,5 +163,5 @@ def needed_nodes(graph: onnx.GraphProto) -> tuple[list[OnnxNode], Counter[str]]:
     return nodes[::-1], reads
 
 
-def subgraphs(node: OnnxNode) -> list[onnx.GraphProto]:
-    return [value for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]
+def subgraphs(node: OnnxNode) -> list[protos.GraphProto]:
+    return [value for value in node.attributes.values() if isinstance(value, protos.GraphProto)]

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.flat_graph.forests.operation import ForestOp
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.domain import Domain
@@ -30,9 +29,5 @@ class EncodedNet(NamedTuple):
         """Return a network whose variables are its input's entries. Beside a forest, a token that
         cannot vary counts as a constant, so that adding its lookup to a number mixes nothing."""
         owners, box = np.arange(graph.inputs), domain.box
-        is_constant = graph.is_token & (box.lower == box.upper)[0] & has_forests(graph)
+        is_constant = graph.is_token & (box.lower == box.upper)[0] & graph.has_forests
         return EncodedNet(graph, np.where(is_constant, NO_OWNER, owners), np.asarray, run)
-
-
-def has_forests(graph: FlatGraph) -> bool:
-    return any(isinstance(node, ForestOp) for node in graph.nodes)
