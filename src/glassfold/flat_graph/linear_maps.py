@@ -4,11 +4,13 @@ import abc
 import functools
 import itertools
 import math
-from dataclasses import dataclass
-from typing import Any, final
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast, final
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from glassfold.flat_graph.products import TiledProduct
 from glassfold.ndarrays import Floats
@@ -155,15 +157,20 @@ class Convolution(LinearMap):
             map(any, self.padding)
         )
 
+    def cropped(self, places: Sizes, padding: Padding) -> "Convolution":
+        """Return the same convolution on a picture of another size."""
+        if (places, padding) not in self._crops:
+            self._crops[places, padding] = replace(self, places=places, padding=padding)
+        return self._crops[places, padding]
+
+    @functools.cached_property
+    def _crops(self) -> dict[tuple[Sizes, Padding], "Convolution"]:
+        return {}
+
     def _windows(self, x: Floats) -> Floats:
-        """Unroll the windows (im2col), as groups × the windows of all rows × a window's entries."""
-        (groups, *window, inputs, _), rank = self.weight.shape, len(self.places)
+        groups, *window, inputs, _ = self.weight.shape
         pictures = _zero_pad(x.reshape(-1, *self.places, groups, inputs), self.padding)
-        axes = tuple(range(1, rank + 1))
-        views = sliding_window_view(pictures, window, axes)
-        views = views[:, *(slice(None, None, step) for step in self.stride)]
-        windows = views.transpose(rank + 1, 0, *axes, *range(rank + 3, views.ndim), rank + 2)
-        return windows.reshape(groups, -1, self._kernel.shape[1])
+        return _unroll(pictures, window, self.stride)
 
     @property
     def _kernel(self) -> Floats:
@@ -193,25 +200,52 @@ class Convolution(LinearMap):
 
     def transposed(self, a: Floats) -> Floats:
         """Apply the transposed convolution. The input positions are grouped into blocks of one
-        stride each, so that each part of the kernel adds to a contiguous slice."""
-        (*spans, groups, outputs, block), rank = self._taps.shape, len(self.places)
-        by_group = a.reshape(-1, groups, outputs).swapaxes(0, 1)
-        counts = [count + span - 1 for count, span in zip(self.counts, spans, strict=True)]
-        rows = by_group.shape[1] // math.prod(self.counts)
-        blocks = np.zeros((groups, rows, *counts, block), a.dtype)
-        for tap in np.ndindex(*spans):
-            reached = blocks[
-                :, :, *(slice(t, t + n) for t, n in zip(tap, self.counts, strict=True))
-            ]
-            reached += (by_group @ self._taps[tap]).reshape(reached.shape)
+        stride each, so that it is a convolution of stride 1 from the outputs to the blocks."""
+        pictures = a.reshape(-1, *self.counts, *self._taps.shape[-3:-1])
+        blocks = self._gathered(pictures) if self._gathering else self._scattered(pictures)
+        counts, rank = blocks.shape[2:-1], len(self.places)
         blocks = blocks.reshape(*blocks.shape[:-1], *self.stride, -1)
         woven = itertools.chain(*((axis + 2, axis + rank + 2) for axis in range(rank)))
         whole = blocks.transpose(1, *woven, 0, -1)
-        whole = whole.reshape(rows, *np.multiply(counts, self.stride), -1)
-        kept = (slice(pad[0], pad[0] + n) for pad, n in zip(self.padding, self.places, strict=True))
-        whole = whole[:, *kept]
+        whole = whole.reshape(len(pictures), *map(operator.mul, counts, self.stride), -1)
+        starts = (pad[0] % step for pad, step in zip(self.padding, self.stride, strict=True))
+        whole = whole[:, *(slice(s, s + n) for s, n in zip(starts, self.places, strict=True))]
         unread = [(0, n - has) for n, has in zip(self.places, whole.shape[1:-1], strict=True)]
         return _zero_pad(whole, tuple(unread)).reshape(*a.shape[:-1], -1)
+
+    @functools.cached_property
+    def _blocks(self) -> list[range]:
+        """Along each axis, the blocks that hold inputs, counted from the start of the padding."""
+        axes = zip(self.places, self.padding, self.stride, strict=True)
+        return [range(pad[0] // step, -(-(pad[0] + n) // step)) for n, pad, step in axes]
+
+    @functools.cached_property
+    def _gathering(self) -> tuple[Padding, Floats] | None:
+        """The padding and the kernel with which each block can read its window of outputs, in one
+        product. None if the windows would be mostly padding."""
+        (*spans, groups, _, block), rank = self._taps.shape, len(self.places)
+        axes = zip(self._blocks, spans, self.counts, strict=True)
+        padding = tuple((span - 1 - at.start, at.stop - count) for at, span, count in axes)
+        if np.min(padding) < 0 or math.prod(map(len, self._blocks)) > 1.6 * math.prod(self.counts):
+            return None
+        flipped = np.flip(self._taps, tuple(range(rank)))
+        return padding, np.moveaxis(flipped, rank, 0).reshape(groups, -1, block)
+
+    def _gathered(self, pictures: Floats) -> Floats:
+        padding, kernel = cast(tuple[Padding, Floats], self._gathering)
+        windows = _unroll(_zero_pad(pictures, padding), self._taps.shape[:-3], (1,) * len(padding))
+        return (windows @ kernel).reshape(len(kernel), len(pictures), *map(len, self._blocks), -1)
+
+    def _scattered(self, pictures: Floats) -> Floats:
+        """Let each part of the kernel add to a slice of the blocks."""
+        *spans, groups, outputs, block = self._taps.shape
+        by_group = pictures.reshape(-1, groups, outputs).swapaxes(0, 1)
+        counts = [count + span - 1 for count, span in zip(self.counts, spans, strict=True)]
+        blocks = np.zeros((groups, len(pictures), *counts, block), pictures.dtype)
+        for tap in itertools.product(*map(range, spans)):
+            reached = blocks[:, :, *map(slice, tap, map(operator.add, tap, self.counts))]
+            reached += (by_group @ self._taps[tap]).reshape(reached.shape)
+        return blocks[:, :, *(slice(at.start, None) for at in self._blocks)]
 
     @functools.cached_property
     def _taps(self) -> Floats:
@@ -226,6 +260,21 @@ class Convolution(LinearMap):
         taps = taps.reshape(groups, *pairs, inputs, outputs)
         taps = taps.transpose(*steps, 0, -1, *(axis + 1 for axis in steps), -2)
         return np.ascontiguousarray(taps.reshape(*spans, groups, outputs, -1))
+
+
+def _unroll(pictures: Floats, window: Sequence[int], stride: Sizes) -> Floats:
+    """Unroll the windows (im2col) of rows × spatial axes × groups × channels. The result is groups
+    × the windows of all rows × a window's entries."""
+    (rows, *places, groups, channels), (row, *steps, group, channel) = (
+        pictures.shape,
+        pictures.strides,
+    )
+    counts = [(n - size) // step + 1 for n, size, step in zip(places, window, stride, strict=True)]
+    strides = group, row, *map(operator.mul, steps, stride), *steps, channel
+    views = as_strided(
+        pictures, (groups, rows, *counts, *window, channels), strides, writeable=False
+    )
+    return views.reshape(groups, -1, math.prod(window) * channels)
 
 
 def _zero_pad(x: Floats, padding: Padding) -> Floats:

@@ -299,6 +299,16 @@ def _pool(is_max: bool, at: Target, x: Operand, *, ceil_mode: int = 0, **window:
     return at.builder.greatest(each, -1) if is_max else at.builder.sum(each, -1, mean=True)
 
 
+def _pad(
+    at: Target, x: Operand, pads: Wholes, value: Any = None, *, mode: str = "constant"
+) -> Ints:
+    ids, ends = _ids(x), np.reshape(pads, (2, -1)).T
+    need(mode == "constant" and len(ends) == ids.ndim and ends.min() >= 0)
+    need(math.prod((ends.sum(1) + ids.shape).tolist()) <= ARRAY_ENTRIES)
+    fill = _as_ids(at, np.asarray(0 if value is None else value, at.dtype))
+    return np.pad(ids, ends, constant_values=fill.item())
+
+
 def _batch_norm(
     at: Target, x: Operand, *parameters: Any, epsilon: float = float(np.float32(1e-5)), **rest: Any
 ) -> Ints:
@@ -348,6 +358,7 @@ RULES: dict[str, Callable[..., Ints]] = {
     "MaxPool": partial(_pool, True),
     "AveragePool": partial(_pool, False),
     "GlobalAveragePool": lambda at, x: _pool(False, at, x, kernel_shape=_ids(x).shape[2:]),
+    "Pad": _pad,
     "BatchNormalization": _batch_norm,
     "Softmax": partial(_softmax, False),
     "LogSoftmax": partial(_softmax, True),

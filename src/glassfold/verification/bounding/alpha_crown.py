@@ -18,7 +18,8 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.operations import AffineOp
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.crown import CrownResult, Dual, Query, RelaxedGraph, Shape
 from glassfold.verification.clock import Clock, parallel_map, split_range
 
@@ -55,8 +56,11 @@ def tighten_bounds(
     effort: Effort,
     clock: Clock,
     shape: Shape | None = None,
+    outputs: Ints | None = None,
 ) -> RelaxedGraph:
-    """Return the graph with bounds on every node, each tightened by CROWN from the input onward."""
+    """Return the graph with bounds on every node, each tightened by CROWN from the input onward. If
+    only some `outputs` matter, what they do not depend on keeps its interval."""
+    unread = patches.unread(graph, outputs) if effort.work and outputs is not None else {}
     relaxed = RelaxedGraph(graph, sets, clock, shape)
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
@@ -66,7 +70,8 @@ def tighten_bounds(
             work = graph.work_before[i] - (
                 graph.work_before[int(i - 3 * reach)] if i > 3 * reach else 0
             )
-            chosen = _loosest(relaxed, i, int(each // (2 * work)))
+            most = int(each // (2 * min(work, patches.least_work(graph, i))))
+            chosen = _loosest(relaxed, i, most, unread.get(i))
             is_affordable = reach > i and 2 * len(chosen) * work * effort.inner_steps < each
             relaxed.boxes[i] = _tighten(
                 relaxed, i, chosen, effort.inner_steps * is_affordable, reach
@@ -84,12 +89,14 @@ def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | No
     return free if len(free) <= NARROW else None
 
 
-def _loosest(relaxed: RelaxedGraph, i: int, most: int) -> Ints:
+def _loosest(relaxed: RelaxedGraph, i: int, most: int, is_unread: Bools | None = None) -> Ints:
     """Choose up to `most` entries of node `i` in each row whose bounds most need tightening. The
     result is their indices, as entries × rows."""
     box = relaxed.boxes[i]
     is_kinked = relaxed.graph.sites[i].is_kinked
     gaps = np.minimum(-box.lower, box.upper) if is_kinked else box.upper - box.lower
+    if is_unread is not None:
+        gaps[:, is_unread] = 0
     count = min(most, np.count_nonzero(gaps > 0, axis=1).max())
     return np.argpartition(-gaps, max(count - 1, 0), axis=1)[:, :count].T
 
@@ -101,6 +108,8 @@ def _tighten(
     box, node, (count, rows) = relaxed.boxes[i], relaxed.graph.nodes[i], chosen.shape
     if not count:
         return box
+    if not steps and (tiles := patches.tiles(relaxed, i, chosen)):
+        return patches.tighten(relaxed, i, tiles, reach)
     row, magnitude = np.arange(rows), box.magnitude
 
     def bound(piece: slice) -> Floats:

@@ -7,8 +7,8 @@ The resulting linear function of the input is then concretised: minimised over t
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, cast, final
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, cast, final
 
 import numpy as np
 
@@ -151,6 +151,10 @@ class RelaxedGraph:
             relaxation = node.relaxation(xs, self.graph.rounding)
             self._envelopes[i] = Envelope(node, relaxation, self.slack)
         return self._envelopes[i]
+
+    def with_envelopes(self, envelopes: Mapping[int, Any]) -> "RelaxedGraph":
+        """Return the same bounds, with other relaxations of these nodes for `crown` to pass."""
+        return replace(self, _envelopes=self._envelopes | envelopes)
 
     def offset(self, i: int) -> Centred:
         """Return an affine node's bias as an interval, wide enough to cover the rounding errors of

@@ -9,6 +9,7 @@ import numpy as np
 
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
+from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.alpha_crown import NARROW, Effort
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
@@ -18,6 +19,8 @@ from glassfold.verification.solver.prover import Prover
 from glassfold.verification.solver.splitting import NetworkSplitting
 from glassfold.verification.specifications import Specification
 
+_FIRST_SEARCH = 2e8  # the multiplications of one step of the first attack on a row
+_WORK_IN_A_SECOND = 4e10
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
 
 
@@ -37,11 +40,16 @@ def solve(prover: Prover) -> Result:
         prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
         if not is_narrow:
             prover.bound(Effort(work=0))
-        prover.search_all(starts=32, steps=50 if has_ranges or not is_narrow else 20)
+        few = max(2, int(_FIRST_SEARCH / graph.work))
+        prover.search_all(min(32, few), 50 if has_ranges or not is_narrow else 20, few)
         if not is_narrow:
             if not is_one:  # enough for a network that was trained for proof
                 prover.bound(Effort(work=0, steps=8))
-            prover.bound(Effort(steps=0 if is_one else 8))
+            if is_one and prover.is_undecided.any() and patches.is_sparse(graph):
+                # Units that are left with their intervals would spoil all the later ones.
+                prover.bound(Effort(work=_WORK_IN_A_SECOND * prover.clock.timeout))
+            else:
+                prover.bound(Effort(steps=0 if is_one else 8))
             if prover.is_undecided.any():
                 prover.bound(Effort(work=0, steps=24))
                 prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)

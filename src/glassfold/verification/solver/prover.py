@@ -125,9 +125,9 @@ class Prover(ProofState):
         for graph, pieces in self._pieces(np.any(wanted, axis=1), queries):
 
             def bound_rows(rows: Ints, graph: FlatGraph = graph) -> tuple[Ints, Box]:
-                relaxed = tighten_bounds(
-                    graph, self.known_of(graph, rows), self.region.domain.sets, effort, self.clock
-                )
+                known, sets = self.known_of(graph, rows), self.region.domain.sets
+                outputs = self.outputs_read(rows, wanted) if effort.work else None
+                relaxed = tighten_bounds(graph, known, sets, effort, self.clock, outputs=outputs)
                 count = wanted[rows].sum(1).max()
                 chosen = np.argsort(~wanted[rows], axis=1, kind="stable")[:, :count].T
                 most = most_queries(graph) / (len(rows) * self.margins)
@@ -145,6 +145,11 @@ class Prover(ProofState):
                     ):
                         self.known[int(rows[i])] = known[i].mapped(np.copy)
                 self.clock.report(lambda: float(self.proved_shares.mean()))
+
+    def outputs_read(self, rows: Ints, is_wanted: Bools) -> Ints:
+        """Return the outputs that the wanted clauses of these rows depend on."""
+        at, clauses = np.nonzero(is_wanted[rows])
+        return np.flatnonzero(self.margins_of(rows[at], clauses).coefficients.any((0, 1)))
 
     def _least(
         self, relaxed: RelaxedGraph, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
@@ -177,11 +182,16 @@ class Prover(ProofState):
                 known.lower[i], known.upper[i] = stored.lower, stored.upper
         return known
 
-    def search_all(self, starts: int, steps: int) -> None:
+    def search_all(self, starts: int, steps: int, most: float = math.inf) -> None:
         """Search for counterexamples by PGD on each clause (condition) of the claim that needs
         work. About `starts` starting points are shared among the clauses, and each gets at least
-        one."""
+        one. For a verdict, only the `most` clauses of a row that are nearest to failing are tried.
+        """
         wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
+        if most < self.clauses and not self.has_ranges:
+            wanted &= (
+                np.where(wanted, self.found - self.needed, np.inf).argsort(1).argsort(1) < most
+            )
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
             goals[:, 0] = rows[goals[:, 0]]
