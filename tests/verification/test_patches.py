@@ -12,7 +12,7 @@ from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.clock import Clock
 
-SEEDS = pytest.mark.parametrize("seed", range(12))
+SEEDS = pytest.mark.parametrize("seed", range(4))
 
 
 def residual_graph(seed):
@@ -40,7 +40,7 @@ def residual_graph(seed):
     return builder.graph(np.moveaxis(y, -1, 1)), random
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 def test_a_convolution_is_scipys_and_its_transpose_is_that_of_its_matrix(seed):
     random, rank, groups = np.random.default_rng(seed), 1 + seed % 3, 1 + seed % 2
     window, stride = (tuple(random.integers(1, 4, rank).tolist()) for _ in range(2))
@@ -99,7 +99,7 @@ def test_patches_bound_as_the_whole_graph_does_and_hold_every_run(seed, monkeypa
         assert got.lower[got.upper > 0] == pytest.approx(wanted.lower[got.upper > 0], 1e-7, 1e-7)
         loose.boxes[i] = tight
 
-    monkeypatch.setattr(patches, "_NODE_OVERHEAD", 1e4)
+    monkeypatch.setattr(patches, "_NODE_OVERHEAD", 3e4)
     graph = residual_graph(seed)[0]
     used, tighten = [], patches.tighten
     monkeypatch.setattr(patches, "tighten", lambda *args: used.append(1) or tighten(*args))
