@@ -87,6 +87,20 @@ class Hazards(terms.Maker):
         weight = self.power(-1, 1, (self.size(), value.size)) * self.factor(value)
         return gf.layer(np.column_stack([weight, self.offset(weight @ value)]))
 
+    def long_sum(self, value):
+        """A wide ReLU layer and its sums. Some units are off, some weights are 0, and many terms
+        are so small beside the first that each addition may round the same way."""
+        units, big = self.pick([24, 64, 200]), np.abs(self.power(-3, 3))
+        heights = self.either(big * np.ones(units), np.abs(self.power(-1, 1, units)))
+        heights *= np.where(self.numbers.random(units) < self.either(0, 0.5, 0.9), -1, 1)
+        faint = self.power(-12, -1, (units, value.size)) * big / (np.abs(value).max() + 1e-30)
+        just_over = np.finfo(self.dtype).eps / 2 * 1.001 * 2 ** np.floor(np.log2(big)) / big
+        weight = self.either(np.full((2, units), just_over), self.power(-1, 1, (2, units)))
+        weight *= self.numbers.random(weight.shape) < self.either(1, 0.5)
+        weight[:, 0], weight[1, -1], heights[[0, -1]] = 1, -1, big
+        wide = gf.layer(np.column_stack([faint, heights - faint @ value]), "relu")
+        return wide >> gf.layer(np.column_stack([weight, np.zeros(2)]))
+
     def normalised(self, value):
         norm = gf.batch_norm().init(gf.Array(value.size), dtype="float64")
         variance = np.abs(self.either(self.power(-8, 8), self.factor(value))) * np.ones(value.size)
@@ -138,7 +152,7 @@ def hazard(shape, numbers, dtype, is_plain=True):
         )
         blocks = [maker.constants, maker.fork] * 2
         blocks += [maker.weighted, maker.normalised, maker.looped, maker.ordinary, maker.ordinary]
-        blocks += [maker.split]
+        blocks += [maker.split, maker.long_sum]
         for _ in range(maker.pick([1, 2, 2, 3])):
             value = np.clip(np.nan_to_num(reference.run(net, x)), -1e150, 1e150)
             net = (net >> maker.pick(blocks)(value)).init(net.dom, dtype="float64")

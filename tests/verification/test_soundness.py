@@ -1,5 +1,6 @@
 """No run of a network leaves its bounds: the law, and the networks that once broke it."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -13,6 +14,7 @@ import terms
 from formats.test_onnx_export import rebuilt
 from hazards import hazard
 from hypothesis import given, note, settings
+from stacks import stack
 
 import glassfold as gf
 from glassfold.core.batches.entries import flat, live_entries
@@ -20,15 +22,22 @@ from glassfold.core.batches.padding import example
 from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.types import has_fixed_size
 from glassfold.flat_graph import builder as building
+from glassfold.flat_graph.linear_maps import Matrix
+from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.verification.bounding import alpha_crown
+from glassfold.verification.branch_and_bound import SearchTree
+from glassfold.verification.clock import Clock
 from glassfold.verification.inputs import TypedRegion, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
+from glassfold.verification.solver.prover import Prover
 
 pytestmark = pytest.mark.law
 POINTS, TERMS = 32, int(os.environ.get("GLASSFOLD_TERMS", "250"))
+QUICK_TERMS, STEPS = int(os.environ.get("GLASSFOLD_TERMS", "120")), 3
 TURNS = itertools.cycle([False, True])
+WAYS = itertools.cycle(itertools.product([False, True], [math.inf, -1], [False, True]))
 
 
 def points(net, lower, upper, dtype):
@@ -67,13 +76,20 @@ def runs(net, xs, dtype):
             yield "onnxruntime", rebuilt(ys, iter(trial.run(content, xs, as_written=True)), True)
 
 
-def other_ranges(net, lower, upper):
-    """As a large network is bounded, in forward mode and with sparse matrices; and what branch and
-    bound proves by splitting the input, and by splitting inside."""
+@contextlib.contextmanager
+def as_if_large():
+    """Bound a small network in the ways that are kept for large ones."""
     with (
         mock.patch.multiple(alpha_crown, _LARGE=0, NARROW=math.inf),
         mock.patch.multiple(building, _SPARSE_SIZE=0, _SPARSE_SHARE=1),
     ):
+        yield
+
+
+def other_ranges(net, lower, upper):
+    """As a large network is bounded, in forward mode and with sparse matrices; and what branch and
+    bound proves by splitting the input, and by splitting inside."""
+    with as_if_large():
         found = gf.bounds(net, lower, upper)
     yield [entries_of(net.cod, end) for end in found]
     for narrow in (math.inf, -1):
@@ -124,6 +140,105 @@ def test_no_run_leaves_the_bounds(dtype, is_plain, is_traced, share, each, recor
     law()
     record_property("terms", len(bounded))
     assert np.mean(bounded) > 0.5  # no bound at all would be sound too
+
+
+def in_the_worst_order(node, xs):
+    """Run a node, but add each sum's terms in turn, from the greatest down."""
+    if not isinstance(node, AffineOp) or not isinstance(node.maps.exact, Matrix):
+        return node.evaluate(xs)
+    weight = node.maps.native.weight
+    products = xs[0].reshape(len(xs[0]), -1, 1, weight.shape[1]) * weight
+    totals = np.cumsum(-np.sort(-products), -1)[..., -1]
+    return totals.reshape(len(totals), -1) + node.native_bias
+
+
+def inner_runs(graph, entries):
+    """Each way to run a flat graph, with the values of all its nodes."""
+    yield "a prediction", graph.run(entries)
+    yield "float64", graph.values(entries.astype(float))
+    values = [entries]
+    for node in graph.nodes[1:]:
+        values.append(in_the_worst_order(node, [values[source] for source in node.sources]))
+    yield "the worst order", values
+
+
+def toward_extremes(graph, entries, box, live):
+    """Move half of the points downhill or uphill, each for one of the outputs."""
+    moved, rows = entries[: POINTS // 2], np.arange(POINTS // 2)
+    a = np.zeros((len(rows), graph.outputs), entries.dtype)
+    a[rows, np.resize(np.flatnonzero(live).repeat(2), len(rows))] = (-1) ** rows
+    for length in np.geomspace(2, 0.05, 6):
+        way = np.sign(np.nan_to_num(graph.gradient(graph.values(moved), a)))
+        moved = np.clip(moved - length * way * box.radius, box.lower, box.upper).astype(a.dtype)
+    return np.vstack([moved, entries[POINTS // 2 :]])
+
+
+@contextlib.contextmanager
+def by_bounds_alone(narrow):
+    """Make a proof split the input or split inside, refute nothing, and stop after a few steps."""
+    turns, step = itertools.count(), SearchTree.step
+    with (
+        mock.patch.object(deciding, "NARROW", narrow),
+        mock.patch.object(SearchTree, "step", lambda *given: next(turns) < STEPS and step(*given)),
+        mock.patch.multiple(Prover, search_all=mock.Mock(), _confirm=mock.Mock()),
+    ):
+        yield
+
+
+def check_without_compiling(net, lower, upper, dtype):
+    """The share of the outputs that have a bound."""
+    placed = TypedRegion.of(region := gf.box(lower, upper), net.dom, np.dtype(dtype))
+    verifier, (is_large, narrow, asks_range) = gf.Verifier(net), next(WAYS)
+    verifier._graphs.dtype = np.dtype(dtype)  # a term with no weights has none of its own
+    with as_if_large() if is_large else contextlib.nullcontext(), np.errstate(all="ignore"):
+        graph, _, live = verifier._graphs.at(placed.frame, forever := Clock(math.inf))
+        entries = flat(net.dom, points(net, lower, upper, dtype)).astype(dtype)
+        entries = toward_extremes(graph, entries, placed.region.inner, live)
+        outputs = {"the schedule": graph.predict(entries)[:, live]}
+        if dtype == np.float32 and trial.can_run() and isinstance(net.dom, gf.Array):
+            (ys,) = trial.run(export_network(net), entries.reshape(-1, *net.dom.shape), True)
+            outputs["onnxruntime"] = ys.reshape(POINTS, -1)
+
+        box, effort = placed.region.outer.mapped(np.float64), alpha_crown.Effort(inner_steps=2)
+        boxes = alpha_crown.tighten_bounds(graph, box, {}, effort, forever).boxes
+        for name, values in inner_runs(graph, entries):
+            outputs[name] = values[-1][:, live]
+            for i, (ys, own) in enumerate(zip(values, boxes, strict=True)):
+                is_inside = (own.lower <= ys) & (ys <= own.upper) | np.isnan(own.magnitude)
+                assert is_inside.all(), f"{name} escaped at node {i}"
+
+        low, high = (entries_of(net.cod, end) for end in verifier.bounds(lower, upper))
+        with by_bounds_alone(narrow):
+            if asks_range:
+                least, most = verifier.verify(region, gf.in_range()).proved_range
+                low, high = np.maximum(low, least), np.minimum(high, most)
+            elif np.isfinite(most := float(np.max([*outputs.values()], (0, 1))[0])):
+                just_false = gf.satisfies(np.eye(len(low))[0], np.nextafter(most, -np.inf))
+                assert verifier.verify(region, just_false).verdict != "proved"
+    is_bounded = np.isfinite(low) | np.isfinite(high)
+    for name, ys in outputs.items():
+        assert ((low <= ys) & (ys <= high))[:, is_bounded].all(), f"{name} escaped {low, high}"
+    return is_bounded.mean()
+
+
+@pytest.mark.parametrize("family", ["hazards", "stacks"] * 2)
+def test_no_run_leaves_any_bound_without_compiling(family, record_property):
+    """The same law for every inner value too, on the runs that are quick to make."""
+    bounded = []
+
+    @settings(max_examples=math.ceil(QUICK_TERMS / 4 / 5))
+    @given(terms.seeds)
+    def law(first):
+        for seed, dtype in enumerate([*[np.float32] * 4, np.float64], first):
+            is_plain = seed % 7 > 0
+            given = (seed, 0, dtype, is_plain) if family == "hazards" else (seed, dtype)
+            note(f"{family}: {given}")
+            case = (hazard if family == "hazards" else stack)(*given)
+            bounded.append(check_without_compiling(*case, dtype))
+
+    law()
+    record_property("terms", len(bounded))
+    assert np.mean(bounded) > 0.5
 
 
 def merged_sums(x):
