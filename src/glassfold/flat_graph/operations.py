@@ -288,8 +288,10 @@ class AffineOp(Operation):
 class NonlinearOp(Operation):
     """A nonlinear operation, which the verifier replaces by linear lower and upper bounds."""
 
-    @abc.abstractmethod
-    def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation: ...
+    def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
+        """Return planes for each output entry. A softmax and a product of matrices have none, since
+        the verifier relaxes all their entries together."""
+        raise NotImplementedError
 
     def spread(self, a: Floats) -> Floats:
         """Copy each output entry's coefficient to the operand entries that it depends on."""
@@ -436,6 +438,3 @@ class SoftmaxOp(AcrossOp):
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         x = xs[0].mapped(self.to_parts)
         return log_softmax.image(_SPAN, x, self.is_log, rounding).mapped(join_parts)
-
-    def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.relax_softmax(_SPAN, xs[0].mapped(self.to_parts), self.is_log, rounding)

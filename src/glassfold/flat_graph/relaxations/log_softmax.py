@@ -1,5 +1,7 @@
 """Interval bounds on a softmax, and linear bounds on its log-probabilities."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from glassfold.flat_graph.activations import FUNCTIONS
@@ -57,16 +59,34 @@ def without_hidden(axis: Axis, x: Box) -> tuple[Axis, Box]:
 def image(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Box:
     if is_log:
         return axis.masked(log_range(axis, x, rounding))
-    (seen, x), xp = without_hidden(axis, x), x.xp
-    logs, most = log_range(seen, x, rounding), 1 + rounding.share(x.lower.shape[axis.position] + 32)
-    y = seen.masked(Box(xp.exp(logs.lower), xp.exp(xp.minimum(logs.upper, 1))))
-    lower = xp.maximum(y.lower - rounding.tiny, 0)
-    return axis.masked(Box(lower, xp.minimum(y.upper + rounding.tiny, most)))
+    seen, x = without_hidden(axis, x)
+    return axis.masked(exponential(seen, log_range(seen, x, rounding), rounding))
 
 
-def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
-    """Linearise log-softmax at the centre of a box of logits. Return the probabilities p there, and
-    bounds on the remainder `log softmax(x) − (x − p · x)`.
+def exponential(axis: Axis, logs: Box, rounding: Rounding) -> Box:
+    """Bound the probabilities, given bounds on their logarithms that allow for rounding."""
+    xp, most = logs.xp, 1 + rounding.share(logs.lower.shape[axis.position] + 32)
+    y = axis.masked(Box(xp.exp(logs.lower), xp.exp(xp.minimum(logs.upper, 1))))
+    return Box(xp.maximum(y.lower - rounding.tiny, 0), xp.minimum(y.upper + rounding.tiny, most))
+
+
+class Tangent(NamedTuple):
+    """Log-softmax is `x − weights · x + level`, less a number from 0 to `excess` that all entries
+    share. A computed entry is within `error` of that."""
+
+    weights: Numbers  # the probabilities at the centre of the box
+    logs: Numbers  # and their logarithms
+    level: Numbers
+    excess: Numbers
+    error: Numbers
+
+    @property
+    def rest(self) -> Box:
+        return Box(self.level - self.excess, self.level).widened(self.error)
+
+
+def tangent(axis: Axis, x: Box, rounding: Rounding) -> Tangent:
+    """Linearise log-softmax at the centre of a box of logits.
 
     Log-sum-exp is convex, so it lies above its tangent at the centre. The gap is limited by
     Hoeffding's lemma, and by how much log-sum-exp rises from the centre to the box's upper corner.
@@ -82,4 +102,4 @@ def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
     # The weights are rounded too, each by a share as large as the error of a log-probability.
     error = log_error(axis, x, rounding)
     error += log_error(axis, x, Rounding(rounding.bounds, rounding.bounds)) * widest
-    return p, Box(level - excess, level).widened(error)
+    return Tangent(p, x.centre - whole, level, excess, error)

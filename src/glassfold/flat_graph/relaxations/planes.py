@@ -150,7 +150,8 @@ def relax_max(axis: Axis, x: Box) -> Relaxation:
 def relax_softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
     """Return linear bounds on a softmax, by composing those of log-softmax and of `exp`."""
     axis, x = (axis, x) if is_log else log_softmax.without_hidden(axis, x)
-    (weights, rest), xp = log_softmax.tangent(axis, x, rounding), x.xp
+    tangent, xp = log_softmax.tangent(axis, x, rounding), x.xp
+    weights, rest = tangent.weights, tangent.rest
     size, ones = 1 + 4 * log_softmax.largest(axis, x), axis.masked(xp.ones_like(x.lower))
     if is_log:
         whole = Planes(Slopes((ones,), (ones,), weights), axis.masked(rest), size)

@@ -17,10 +17,11 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.lookup import LookupOp, Sets
-from glassfold.flat_graph.operations import AffineOp
+from glassfold.flat_graph.operations import AffineOp, SoftmaxOp
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.crown import CrownResult, Dual, Query, RelaxedGraph, Shape
+from glassfold.verification.bounding.softmax import Logits
 from glassfold.verification.clock import Clock, parallel_map, split_range
 
 NARROW = 12  # an input with at most this many free entries is low-dimensional
@@ -108,7 +109,11 @@ def _tighten(
     box, node, (count, rows) = relaxed.boxes[i], relaxed.graph.nodes[i], chosen.shape
     if not count:
         return box
-    if not steps and (tiles := patches.tiles(relaxed, i, chosen)):
+    logits = None
+    if isinstance(node, SoftmaxOp):  # then it is the logits' leads that are bounded
+        logits = Logits(node, relaxed.operands(i)[0], relaxed.graph.rounding, relaxed.slack)
+        box = logits.leads()
+    elif not steps and (tiles := patches.tiles(relaxed, i, chosen)):
         return patches.tighten(relaxed, i, tiles, reach)
     row, magnitude = np.arange(rows), box.magnitude
 
@@ -120,6 +125,13 @@ def _tighten(
             a = node.maps.exact.weight[entries]
             centre = bias[entries]
             charge = error[row, entries]
+        elif logits is not None:
+            start, a, centre = (
+                node.sources[0],
+                logits.coefficients(entries),
+                np.zeros(entries.shape),
+            )
+            charge = relaxed.slack * np.vecdot(abs(a), relaxed.boxes[start].magnitude)
         else:
             start, a, centre = i, np.zeros((*entries.shape, node.size)), np.zeros(entries.shape)
             np.put_along_axis(a, entries[..., None], 1, -1)
@@ -134,7 +146,11 @@ def _tighten(
     lower, upper = box.lower.copy(), box.upper.copy()
     tighter = box[row, chosen].cut(Box(least, -negated))
     lower[row, chosen], upper[row, chosen] = tighter.lower, tighter.upper
-    return Box(lower, upper)
+    return (
+        Box(lower, upper)
+        if logits is None
+        else relaxed.boxes[i].cut(logits.image(Box(lower, upper)))
+    )
 
 
 def _is_dense(node: AffineOp) -> bool:

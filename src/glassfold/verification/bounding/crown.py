@@ -15,13 +15,17 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
 from glassfold.flat_graph.lookup import LookupOp, Sets
+from glassfold.flat_graph.matrix_products import MatrixProductOp
 from glassfold.flat_graph.operations import AffineOp, GatherOp, LinearTerm, NonlinearOp, SoftmaxOp
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import forward
+from glassfold.verification.bounding.bilinear import MatrixProductEnvelope
 from glassfold.verification.bounding.envelopes import Envelope
+from glassfold.verification.bounding.softmax import Logits, SoftmaxEnvelope
 from glassfold.verification.clock import Clock
 
 _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
+AnyEnvelope = Envelope | SoftmaxEnvelope | MatrixProductEnvelope
 
 
 class Query(NamedTuple):
@@ -83,7 +87,7 @@ class RelaxedGraph:
     clock: Clock
     shape: Shape | None = None  # the set of inputs, if it is smaller than their box
     boxes: list[Box] = field(default_factory=list)
-    _envelopes: dict[int, Envelope] = field(default_factory=dict)
+    _envelopes: dict[int, AnyEnvelope] = field(default_factory=dict)
     _offsets: dict[int, Centred] = field(default_factory=dict)
     _spans: dict[int, Centred] = field(default_factory=dict)
     _counted: tuple[int, Floats | float] = 0, 0.0
@@ -123,8 +127,8 @@ class RelaxedGraph:
             return forward.through_gather(node, xs)
         if isinstance(node, AffineOp):
             return forward.through_affine(node, xs, self.offset(i).radius, share)
-        if isinstance(node, NonlinearOp) and not isinstance(node, SoftmaxOp):
-            return forward.through_relaxation(self.envelope(i), xs, share)
+        if isinstance(node, NonlinearOp) and not isinstance(node, SoftmaxOp | MatrixProductOp):
+            return forward.through_relaxation(cast(Envelope, self.envelope(i)), xs, share)
         return forward.Form.of(self.boxes[i], free, share, is_input=not i)
 
     def operands(self, i: int) -> list[Box]:
@@ -141,16 +145,22 @@ class RelaxedGraph:
         boxes = (self.boxes[i] for i in self.graph.sites)
         return np.any([(box.lower > box.upper).any(1) for box in boxes], axis=0)
 
-    def envelope(self, i: int) -> Envelope:
+    def envelope(self, i: int) -> AnyEnvelope:
         if i not in self._envelopes:
-            node = cast(NonlinearOp, self.graph.nodes[i])
-            xs = self.operands(i)
-            # A split changes nothing before it, so the rows of early nodes are often all alike.
-            if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
-                xs = [x[:1] for x in xs]
-            relaxation = node.relaxation(xs, self.graph.rounding)
-            self._envelopes[i] = Envelope(node, relaxation, self.slack)
+            self._envelopes[i] = self._relax(i)
         return self._envelopes[i]
+
+    def _relax(self, i: int) -> AnyEnvelope:
+        node, rounding = cast(NonlinearOp, self.graph.nodes[i]), self.graph.rounding
+        xs = self.operands(i)
+        if isinstance(node, SoftmaxOp):
+            return SoftmaxEnvelope(Logits(node, xs[0], rounding, self.slack), self.boxes[i])
+        # A split changes nothing before it, so the rows of early nodes are often all alike.
+        if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
+            xs = [x[:1] for x in xs]
+        if isinstance(node, MatrixProductOp):
+            return MatrixProductEnvelope(node, xs, rounding, self.slack)
+        return Envelope(node, node.relaxation(xs, rounding), self.slack)
 
     def with_envelopes(self, envelopes: Mapping[int, Any]) -> "RelaxedGraph":
         """Return the same bounds, with other relaxations of these nodes for `crown` to pass."""
@@ -204,7 +214,7 @@ class RelaxedGraph:
                 envelope, alphas = self.envelope(i), None
                 if dual is not None:
                     if i not in dual.alphas:
-                        dual.alphas[i] = np.zeros((envelope.others, *a.shape))
+                        dual.alphas[i] = envelope.first_alphas(a)
                     alphas = dual.alphas[i]
                 constant, pulled = envelope.pull(a, alphas)
                 least += constant

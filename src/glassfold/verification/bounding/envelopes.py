@@ -8,13 +8,15 @@ and add up to at most 1.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, cast, final
+from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.flat_graph.operations import AcrossOp, NonlinearOp, join_parts
+from glassfold.flat_graph.operations import NonlinearOp, is_relu
 from glassfold.flat_graph.relaxations.planes import Planes, Relaxation
 from glassfold.ndarrays import Floats
+
+_EPSILON = float(np.finfo(float).eps)
 
 
 class Stack(NamedTuple):
@@ -42,9 +44,8 @@ class Envelope:
         charged = self.first.offset.widened(slack * self.first.size)
         self.start = Stack.of(self.first._replace(offset=charged))
 
-    @functools.cached_property
-    def others(self) -> int:
-        return len(self.relaxation.others())
+    def first_alphas(self, a: Floats) -> Floats:
+        return np.zeros((len(self.relaxation.others()), *a.shape))
 
     @functools.cached_property
     def _choices(self) -> tuple[Stack, int]:
@@ -69,19 +70,12 @@ class Envelope:
             turned = shares[2:].reshape(len(alphas), sides, *a.shape)
             np.multiply(alphas[:, None], shares[:sides], out=turned)
         constant = np.vecdot(shares, planes.offsets[:, None]).sum(0)
-        pulled = np.einsum("pqrn,porn->oqrn", self.node.spread(shares), planes.slopes)
-        if (weights := self.first.slopes.weights) is not None:
-            parts = cast(AcrossOp, self.node).to_parts(pulled)
-            pulled = join_parts(parts - weights * parts.sum(-2, keepdims=True))
-        return constant, pulled
+        return constant, np.einsum("pqrn,porn->oqrn", self.node.spread(shares), planes.slopes)
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
         """Evaluate the node's linear relaxation at the operands `xs`, using the lower or upper
         bound as the sign of `a` selects. Return that value, and the gradient of `a · value` in
         `alphas`."""
-        if (weights := self.first.slopes.weights) is not None:
-            parts = cast(AcrossOp, self.node).to_parts(xs[0])
-            xs = [join_parts(parts - (weights * parts).sum(-2, keepdims=True))]
         planes, sides = self._choices
         terms = planes.slopes[:, 0, None] * xs[0]
         for operand in range(1, len(xs)):
@@ -94,5 +88,12 @@ class Envelope:
             y, turns = heights[0] + is_above * (heights[1] - heights[0]), heights[2:] * ~is_above
         return y + np.einsum("kqrn,kqrn->qrn", alphas, turns), turns * a
 
-    def gaps(self) -> list[Floats]:
-        return [gap.reshape(len(gap), -1) for gap in self.relaxation.gaps()]
+    def costs(self, a: Floats, error: Floats) -> list[Floats]:
+        """Score each operand's entries for branching, as `branching.split_costs` describes. `error`
+        is how far each output is from the node's function at the relaxed problem's solution. A ReLU
+        loses most under its chord, which is used where the coefficient is negative."""
+        spread = self.node.spread
+        weight = spread(np.maximum(-a, a / 4) if is_relu(self.node) else abs(a)) + _EPSILON
+        gaps = (gap.reshape(len(gap), -1) for gap in self.relaxation.gaps())
+        error, size = spread(error), spread(abs(a))
+        return [np.array([g * weight, (error + g / 20) * (g > 0) * weight, size]) for g in gaps]

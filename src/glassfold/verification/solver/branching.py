@@ -12,11 +12,11 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box, Float, round_toward
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
-from glassfold.flat_graph.operations import ActivationOp, GatherOp, NonlinearOp, is_relu
+from glassfold.flat_graph.operations import ActivationOp, GatherOp, NonlinearOp
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.bounding.crown import RelaxedGraph
 
-_MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
+_MOST_SCORED_INPUTS = 32
 
 
 def split_costs(
@@ -27,22 +27,16 @@ def split_costs(
 
     Return three arrays, each subproblems × intermediate values: the most that the bound may lose to
     the relaxations that read the value; what it loses at the relaxed problem's `solution`, if
-    known; and the magnitude of the bound's coefficients there. A ReLU loses most under its upper
-    bound (the chord), which is used where the coefficient is negative.
+    known; and the magnitude of the bound's coefficients there.
     """
     graph, pending = relaxed.graph, Coefficients(relaxed.graph, [])
     for i, a in coefficients.items():
         if isinstance(node := graph.nodes[i], NonlinearOp):
-            weight = node.spread(np.maximum(-a, a / 4) if is_relu(node) else abs(a)) + _EPSILON
-            error: Floats | float = 0.0
+            error = np.zeros_like(a)
             if solution:
-                error = node.spread(
-                    abs(solution[i] - node.evaluate([solution[s] for s in node.sources]))
-                )
-            for source, gap in zip(node.sources, relaxed.envelope(i).gaps(), strict=True):
-                at_solution = (error + gap / 20) * (gap > 0)
-                three = np.array([gap * weight, at_solution * weight, node.spread(abs(a))])
-                pending.add([(source, None, three)])
+                error = abs(solution[i] - node.evaluate([solution[s] for s in node.sources]))
+            costs = relaxed.envelope(i).costs(a, error)
+            pending.add((s, None, cost) for s, cost in zip(node.sources, costs, strict=True))
     scores = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
     for i, node, cost in pending:
         if i in graph.sites:

@@ -9,6 +9,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import DOUBLE, Box, least_over, round_toward
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.matrix_products import fuse_matrix_products
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import (
     Effort,
@@ -48,7 +49,9 @@ class Prover(ProofState):
         self.clauses, self.margins = specification.constants.shape
         needed = np.broadcast_to(specification.needed, (len(region), self.clauses))
         super().__init__(len(region), needed, specification.is_strict)
-        self.graphs = [(_with_ties(graph, region.domain), rows) for graph, rows in graphs]
+        self.graphs = [
+            (fuse_matrix_products(_with_ties(graph, region.domain)), rows) for graph, rows in graphs
+        ]
         self.region, self.specification, self.violates = region, specification, violates
         self.clock, self.random = clock, np.random.default_rng(seed)
         self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
