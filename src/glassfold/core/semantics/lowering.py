@@ -277,6 +277,9 @@ def _matmul(at: Lowering, node: Node, x: Value, rows: int) -> Value:
             return at.fill(cod.item, rows)
         return sum_over(multiply(np.stack(weights[:count])[..., None], np.stack(right[:count])), 0)
 
+    if len({len(weights) for weights in left}) == 1 and (count := min(len(left[0]), len(right))):
+        weights = np.stack([np.stack(of_query[:count]) for of_query in left])
+        return list(sum_over(multiply(weights[..., None], np.stack(right[:count])), 1))
     return list(map(mixture, left))
 
 
