@@ -51,7 +51,10 @@ def test_no_run_leaves_a_box_or_crosses_a_plane(kind, radius, dtype):
         fused, (box, points) = fuse_matrix_products(graph), box_and_points(seed, radius, dtype)
         relaxed = tighten_bounds(fused, box, {}, Effort(inner_steps=seed), Clock(np.inf))
         values = fused.values(points)
-        every_run = [*zip(values, relaxed.boxes), (graph.predict(points), relaxed.boxes[-1])]
+        every_run = [
+            *zip(values, relaxed.boxes, strict=True),
+            (graph.predict(points), relaxed.boxes[-1]),
+        ]
         assert all(((y.lower <= run) & (run <= y.upper)).all() for run, y in every_run)
         for i, node in enumerate(fused.nodes):
             if isinstance(node, SoftmaxOp | MatrixProductOp):
@@ -61,7 +64,8 @@ def test_no_run_leaves_a_box_or_crosses_a_plane(kind, radius, dtype):
                 drawn = random.uniform(-0.5, 1.5, envelope.first_alphas(a).shape).clip(0, 1)
                 for alphas in (None, drawn):
                     least, pulled = envelope.pull(a, alphas)
-                    least = least + sum(b[:, 0] @ values[s].T for b, s in zip(pulled, node.sources))
+                    for on_x, source in zip(pulled, node.sources, strict=True):
+                        least = least + on_x[:, 0] @ values[source].T
                     assert (least <= a[:, 0] @ values[i].T).all()
 
 
