@@ -24,6 +24,7 @@ FUNCTIONS = {
     "softplus": lambda x: np.logaddexp(0, x),
     "sigmoid": sigmoid,
     "ramp": lambda x: np.clip(x, 0, 1),
+    **{name: getattr(np, name) for name in ["sign", "floor", "ceil", "round", "trunc"]},
     **{
         name: getattr(np, name)
         for name in ["tanh", "abs", "square", "sqrt", "reciprocal", "exp", "log", "sin", "cos"]

@@ -26,6 +26,7 @@ from glassfold.flat_graph.activations import FUNCTIONS
 with np.errstate(all="ignore"):
     POSITIVE_ONLY = [n for n, f in FUNCTIONS.items() if not np.isfinite(f(-np.arange(2.0))).all()]
 STEEP = [name for name, f in FUNCTIONS.items() if abs(f(np.float64(10))) > 20]
+STEPS = [name for name, f in FUNCTIONS.items() if f.is_step]
 COVERING = {False: [298, 38, 112, 26, 319, 19, 40, 50], True: [298, 38, 112, 26, 8, 19, 40, 50]}
 
 
@@ -114,8 +115,11 @@ class Maker:
 
     def activation(self):
         """A new activation changes no other draw, so the seeds in `COVERING` stay good."""
-        names = [name for name in ACTIVATIONS for _ in range(6)]
-        name = self.pick(names if self.saveable else names + [bent] * len(ACTIVATIONS))
+        names = [name for name in ACTIVATIONS if name not in STEPS for _ in range(6)]
+        names[: 6 * len(STEPS) : 6] = STEPS
+        name = self.pick(names if self.saveable else names + [bent] * (len(names) // 6))
+        if name in STEPS:  # its jumps avoid round numbers, as a forest's cuts do
+            return gf.graph(lambda x: gf.activation(name)(2.7 * gf.tanh(x) + 0.37))
         if name in POSITIVE_ONLY:
             return gf.graph(lambda x: gf.activation(name)(gf.sigmoid(x) + 0.5))
         return gf.tanh >> gf.activation(name) if name in STEEP else gf.activation(name)

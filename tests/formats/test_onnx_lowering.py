@@ -9,10 +9,12 @@ import onnx.parser
 import pytest
 
 from glassfold.flat_graph.operations import AffineOp
+from glassfold.formats.onnx import stepwise
 from glassfold.formats.onnx.importing.protobuf import read_model
 from glassfold.formats.onnx.lowering import RULES, lower_model
 from glassfold.formats.onnx.moves import MOVES
 from glassfold.formats.onnx.runtime import runner
+from glassfold.formats.onnx.stepwise import COMPARISONS
 
 
 def model_of(inputs, body, opset=18):
@@ -121,6 +123,45 @@ HANDLED = [
         "s = Shape(x); n = Gather(s, (3)i); t = Concat<axis=0>(n, (-1)i); h = Reshape(x, t);"
         "v = Transpose(w[2,28]); y = MatMul(h, v)",
     ),
+    *[(CUBE, f"h = Mul(x, p[]); y = {op}(h)") for op in ("Sign", "Floor", "Ceil", "Round")],
+    *[
+        (
+            MATRIX,
+            f"h = Round(x); t = Transpose(h); c = {op}(h, t); d = {op}(w[3], x); y = Cast<to=1>(c);"
+            "y1 = Where(d, x, w[3,1]); y2 = Where(c, w[], h)",
+        )
+        for op in COMPARISONS
+    ],
+    (
+        MATRIX,
+        "h = Relu(x); a = Cast<to=9>(h); b = Less(x, p[3]); c = And(a, b); d = Not(b);"
+        "e = Or(c, d); y = Cast<to=1>(c); y1 = Cast<to=1>(e)",
+    ),
+    (MATRIX, "h = Mul(x, p[]); i = Cast<to=7>(h); j = Sub(i, (1,2,3)i); y = Cast<to=1>(j)"),
+    (MATRIX, "y = Max(x, w[3], w[3,1]); y1 = Min(w[], x); y2 = Clip(x, , p[]); y3 = Clip(x, w[])"),
+    *[
+        (CUBE, f"h = Round(x); i = {op}<{how}>(h); y = Cast<to=1>(i)")
+        for op in ("ArgMax", "ArgMin")
+        for how in ("axis=1", "axis=-1, keepdims=0, select_last_index=1")
+    ],
+    (MATRIX, "i = Reshape((2,0)i, (2,1)i); u = Slice(x, (1)i, (3)i); y = ScatterND(w[3,3], i, u)"),
+    (MATRIX, "i = Reshape((2,0,-2,1)i, (2,2)i); y = ScatterND(x, i, w[2])"),
+    (
+        MATRIX,
+        "o = ConstantOfShape<value=int64[1] {1}>((3)i); n = Neg(o); c = Equal((2,-1,3)i, n);"
+        "s = Where(c, o, (2,-1,3)i); y = Expand(x, s); y1 = Where(c, x, w[3])",
+    ),
+    (
+        PICTURE,
+        "s = Constant<value_floats=[1.0, 1.0, 2.0, 4.0]>(); y = Resize"
+        '<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , s)',
+    ),
+    (  # a window that moves with the input
+        "float[9] x",
+        "h = Gather(x, (0)i); g = Abs(h); i = Cast<to=7>(g); j = Add(i, (2)i);"
+        "u = Slice(x, i, j); y = Relu(u); s = Shape(u); z = ConstantOfShape(s);"
+        "r = Slice((8,7,6,5,4,3,2,1,0)i, i, j); k = Unsqueeze(r, (1)i); y1 = ScatterND(x, k, z)",
+    ),
     ("double[N,2] x", "c = Constant<value=double[2] {0.1, 3}>(); h = Div(x, c); y = Relu(h)"),
 ]
 
@@ -135,7 +176,7 @@ def test_a_lowered_graph_computes_what_onnxruntime_does(case):
 
 def test_every_operator_in_the_tables_is_compared():
     tried = {node.op_type for case in HANDLED for node in model_of(*case).graph.node}
-    assert {*RULES, *MOVES} <= tried
+    assert {*RULES, *MOVES, *stepwise.RULES} <= tried
 
 
 def test_a_bias_is_part_of_its_product():
@@ -168,6 +209,9 @@ def test_a_bias_is_part_of_its_product():
         (MATRIX, "y = Relu(x); y = Neg(x)"),
         (MATRIX, "c = Constant<value_float=0.0>(); y = Div(x, c)"),
         (MATRIX, "y = Gather(w[3,3], x)"),
+        (MATRIX, "i = Cast<to=7>(x); j = Div(i, i); y = Cast<to=1>(j)"),
+        (MATRIX, "i = Cast<to=3>(x); y = Cast<to=1>(i)"),
+        (MATRIX, "i = Reshape((1,1)i, (2,1)i); y = ScatterND(x, i, w[2,3])"),
         (MATRIX, "y = Slice(x, (-9)i, (-9)i, (0)i, (-1)i)"),
         (MATRIX, "y = Slice(x, (2)i, (1)i)"),
         (MATRIX, "y = Identity(w[3])"),

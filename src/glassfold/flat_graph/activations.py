@@ -31,6 +31,8 @@ class ScalarFunction(abc.ABC):
     left_slope: float | None = None  # if it is a ReLU: linear left of 0, with slope 1 to the right
     limits: tuple[float, float] | None = None  # if it only clips a number to these
     phase: float | None = None  # if it is the wave sin(x + phase), whose pieces have no end
+    is_step = False  # whether it rises by jumps alone, from one whole number to another
+    shifts: tuple[float, float] | None = None  # if it rounds to whole numbers: f(x) − x is in these
     is_exact = False  # whether computing it rounds nothing
     is_nonnegative = False  # even after rounding
     error: ErrorScale = "absolute"
@@ -78,6 +80,10 @@ class ScalarFunction(abc.ABC):
         line. In the activation's convex part, the same slope is at `−x`. Return None if there is no
         formula, so that the caller uses bisection."""
         return None
+
+    def jump_after(self, values: Floats) -> Floats:
+        """Return the input at which a step function rises from each of these values to the next."""
+        return 0 * values if self.shifts is None else values - self.shifts[0]
 
 
 def _sigmoid(x: Floats) -> Floats:
@@ -312,3 +318,44 @@ class Cos(ScalarFunction):
 
     def _derivative(self, x: Floats) -> Floats:
         return -np.sin(x)
+
+
+class Sign(ScalarFunction):
+    name, is_step, is_exact = "sign", True, True
+
+    def _value(self, x: Floats) -> Floats:
+        return np.sign(x)
+
+    def _derivative(self, x: Floats) -> Floats:
+        return np.zeros_like(x)
+
+
+class Floor(Sign):
+    name, shifts = "floor", (-1.0, 0.0)
+
+    def _value(self, x: Floats) -> Floats:
+        return np.floor(x)
+
+
+class Ceil(Sign):
+    name, shifts = "ceil", (0.0, 1.0)
+
+    def _value(self, x: Floats) -> Floats:
+        return np.ceil(x)
+
+
+class Round(Sign):
+    name, shifts = "round", (-0.5, 0.5)
+
+    def _value(self, x: Floats) -> Floats:
+        return np.rint(x)
+
+
+class Trunc(Sign):
+    name, shifts = "trunc", (-1.0, 1.0)
+
+    def _value(self, x: Floats) -> Floats:
+        return np.trunc(x)
+
+    def jump_after(self, values: Floats) -> Floats:
+        return values + (values >= 0)

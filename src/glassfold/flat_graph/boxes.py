@@ -97,10 +97,11 @@ def end_to_end(boxes: Sequence[Box]) -> Box:
 
 def least_over(box: Box, coefficients: Numbers) -> Numbers:
     """Return a lower bound on `coefficients · x` for all `x` in the box, along the last axis. It
-    allows for rounding, unless the only nonzero coefficient is ±1, which is exact."""
-    xp = namespace(coefficients, box.lower)
-    terms = xp.where(coefficients == 0, 0, coefficients * box.corner(coefficients))
-    is_exact = (xp.count_nonzero(coefficients, axis=-1) == 1) & (abs(coefficients).sum(-1) == 1)
+    allows for rounding, unless at most one term is not 0 and its coefficient is ±1."""
+    xp, corner = namespace(coefficients, box.lower), box.corner(coefficients)
+    terms = xp.where(coefficients == 0, 0, coefficients * corner)
+    is_used = (coefficients != 0) & (corner != 0)
+    is_exact = xp.where(is_used, 1 + (abs(coefficients) != 1), 0).sum(-1) <= 1
     error = gamma(terms.shape[-1] + 2, terms.dtype) * abs(terms).sum(-1)
     error += terms.shape[-1] * float(np.finfo(terms.dtype).tiny)
     least = terms.sum(-1) - xp.where(is_exact, 0, error)

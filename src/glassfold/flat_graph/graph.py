@@ -4,7 +4,7 @@ passes."""
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast, final
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.boxes import Float, Rounding
+from glassfold.flat_graph.exact_ends import keeps_ties
 from glassfold.flat_graph.linear_maps import Diagonal
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.operations import (
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 
 class Site(NamedTuple):
     """A node whose intermediate bounds the verifier stores, tightens and branches on. It is the
-    input, or a pre-activation: a node that a nonlinear one reads, perhaps through copies and
-    activations."""
+    input, a step function, or a pre-activation: a node that a nonlinear one reads, perhaps through
+    copies and activations."""
 
     entries: slice  # among those of all the sites
     is_kinked: bool  # only ReLUs read it, so only the unstable entries matter
@@ -101,13 +102,30 @@ class FlatGraph:
                     is_kinked[source] = only_relus and is_kinked.get(source, True)
         sites, start, independent = {}, 0, self._independent()
         for i, node in enumerate(self.nodes):
-            if not i or (
+            if i in self.steps:
+                sites[i] = Site(slice(start, start := start + node.size), False, False)
+            elif not i or (
                 i in is_kinked and not isinstance(node, GatherOp | ActivationOp | ConstantOp)
             ):
                 is_loose = not independent.issuperset(node.sources) or len(node.sources) > 1
                 entries = slice(start, start := start + node.size)
                 sites[i] = Site(entries, is_kinked.get(i, False), is_loose)
         return sites
+
+    @functools.cached_property
+    def steps(self) -> dict[int, ActivationOp]:
+        """The nodes that are step functions, by their places."""
+        each = enumerate(self.nodes)
+        return {i: n for i, n in each if isinstance(n, ActivationOp) and n.function.is_step}
+
+    @functools.cached_property
+    def before_ties(self) -> set[int]:
+        """The nodes whose exact ends may decide a tie, in an output or in a step function."""
+        found = {len(self.nodes) - 1, *self.steps}
+        for i in range(len(self.nodes) - 1, 0, -1):
+            if i in found and keeps_ties(self.nodes[i]):
+                found.update(self.nodes[i].sources)
+        return found
 
     def _independent(self) -> set[int]:
         """Find the nodes whose entries vary independently, so that a box describes them exactly."""
@@ -188,12 +206,18 @@ class FlatGraph:
         bits in any batch."""
         return self.schedule(points)
 
-    def gradient(self, values: list[Floats], a: Floats) -> Floats:
+    def gradient(
+        self, values: list[Floats], a: Floats, slopes: Mapping[int, Floats] | None = None
+    ) -> Floats:
         """Return the gradient of `a · output` with respect to the graph's input, given every node's
-        value."""
-        return self._backward(
-            a, lambda _, node, a: node.gradient(a, [values[source] for source in node.sources])
-        )
+        value. `slopes` stand in for the derivatives of some activations, by node."""
+
+        def step(i: int, node: Operation, a: Floats) -> Iterator[LinearTerm]:
+            if slopes and i in slopes:
+                return iter([(node.sources[0], None, a * slopes[i])])
+            return node.gradient(a, [values[source] for source in node.sources])
+
+        return self._backward(a, step)
 
     def multipliers(self, baseline: list[Floats], point: list[Floats], a: Floats) -> Floats:
         """Return DeepLIFT's multipliers of `a · output` with respect to the input, given every

@@ -29,6 +29,12 @@ class LinearMap(abc.ABC):
     @abc.abstractmethod
     def transposed(self, a: Floats) -> Floats: ...
 
+    @functools.cached_property
+    def by_sign(self) -> tuple["LinearMap", "LinearMap"]:
+        """The map of the positive weights alone, and that of the negative ones."""
+        rising, falling = np.maximum(self.weight, 0), np.minimum(self.weight, 0)
+        return replace(self, weight=rising), replace(self, weight=falling)
+
     def run(self, x: Floats, bias: Floats) -> Floats:
         """Apply the map to some rows and add a bias, so that a row's result does not depend on its
         batch."""

@@ -22,7 +22,8 @@ def activation(function: Activation) -> Architecture:
     Args:
         function: What to apply. The names include "relu", "leaky_relu", "elu", "gelu", "silu",
             "softplus", "sigmoid", "tanh", "erf", "ramp" (clipping to [0, 1]), "abs", "square",
-            "sqrt", "reciprocal", "exp", "log", "sin" and "cos"; "softmax" and "log_softmax" stand
+            "sqrt", "reciprocal", "exp", "log", "sin" and "cos", and the steps "sign", "floor",
+            "ceil", "round" and "trunc", which pass no gradient; "softmax" and "log_softmax" stand
             for `gf.softmax`; and None, "identity" and "linear" do nothing. A Python function must
             be one that JAX can differentiate. It runs and trains like any other, but a network that
             holds one cannot be saved or bounded: wire it with `gf.graph` for that.

@@ -17,6 +17,7 @@ from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.review.listing_cells import find_cells, run_cells
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
 from glassfold.verification.clock import Clock, progress_clock
@@ -191,6 +192,8 @@ def _decide_property(
     The counterexample is a vector of inputs and then outputs. The share proved is the fraction of
     the property's input region that is proved safe.
     """
+    if cells := find_cells(subject.graph, prop.boxes):
+        return run_cells(subject.graph, cells, subject.in_runtime, clock, seed)
     alike: dict[object, list[Unsafe]] = {}  # boxes that differ only in constants are one problem
     for unsafe in prop:
         form = unsafe.coefficients.shape, unsafe.coefficients.tobytes(), _is_strict(unsafe)
@@ -266,6 +269,12 @@ def _is_strict(unsafe: Unsafe) -> bool:
 def _specification(group: list[Unsafe], graph: FlatGraph, boxes: Region) -> Specification:
     """Return the verifier's form of the claim that no input in `boxes` gives an unsafe output."""
     constants = np.array([unsafe.constants for unsafe in group])
+    for row, unsafe in enumerate(group):
+        if _is_strict(unsafe) and not unsafe.is_rounded:
+            # A margin that passes the next constant reaches its own, as a strict condition asks.
+            for case, ends in zip(unsafe.cases, constants[row], strict=True):
+                for i in (i for i, condition in enumerate(case) if condition.is_strict):
+                    ends[i] = np.nextafter(ends[i], np.inf)
     if rounded := [row for row, unsafe in enumerate(group) if unsafe.is_rounded]:
         # Then the margins must be wider than the rounding.
         sizes = interval_bounds(graph, boxes.outer[rounded]).magnitude

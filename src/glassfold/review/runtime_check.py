@@ -56,9 +56,12 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Propert
     sizes, gaps = np.abs(ours).max(0), np.abs(ours - theirs)
     if np.all(gaps <= _CLOSE * sizes):
         return
-    bounds = interval_bounds(graph, Box(points, points))
+    boxes = _boxes(graph, Box(points, points))
+    bounds = boxes[-1]
     # Constants that were folded carry some rounding of their own, which the bounds do not count.
     rounding = np.fmin(8 * (bounds.upper - bounds.lower), _FAR * np.maximum(sizes, 1))
+    for i in graph.steps:  # at a jump, a rounding may change an output by any amount
+        rounding[(boxes[i].lower != boxes[i].upper).any(1)] = np.inf
     for point, output in np.argwhere(~(gaps <= _CLOSE * sizes + rounding))[:1]:
         name = prop.variables.names()[graph.inputs + output]
         raise _refusal(
@@ -68,10 +71,14 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Propert
 
 def interval_bounds(graph: FlatGraph, boxes: Box) -> Box:
     """Bound the network's outputs over each box of inputs, by interval bound propagation."""
+    return _boxes(graph, boxes)[-1]
+
+
+def _boxes(graph: FlatGraph, boxes: Box) -> list[Box]:
     relaxed = RelaxedGraph(graph, {}, Clock(np.inf))
     with np.errstate(all="ignore"):
         list(relaxed.propagate(boxes.mapped(np.float64)))
-    return relaxed.boxes[-1]
+    return relaxed.boxes
 
 
 def _refusal(difference: str) -> GlassfoldError:

@@ -27,6 +27,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "log": jnp.log,
     "sin": jnp.sin,
     "cos": jnp.cos,
+    "sign": jnp.sign,
+    "floor": jnp.floor,
+    "ceil": jnp.ceil,
+    "round": jnp.rint,
+    "trunc": jnp.trunc,
 }
 
 

@@ -37,6 +37,9 @@ def error(f: ScalarFunction, x: Box, rounding: Rounding) -> Numbers:
 
 
 def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
+    if f.is_step:  # a number next to 0 may be flushed to it
+        lower = x.xp.where((x.lower > 0) & (x.lower < rounding.tiny), 0, x.lower)
+        x = Box(lower, x.xp.where((x.upper < 0) & (x.upper > -rounding.tiny), 0, x.upper))
     if f.is_exact:
         return _image(f, x)
     y = _image(f, x).widened(error(f, x, rounding))
@@ -45,7 +48,10 @@ def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
 
 def bound_slope(f: ScalarFunction, x: Box) -> Box:
     """Bound an activation's derivative over a box. The derivative is monotone between changes of
-    curvature, so only a few points need checking."""
+    curvature, so only a few points need checking. A jump has an infinite slope."""
+    if f.is_step:
+        rise = f(x.upper) - f(x.lower)
+        return Box(0 * rise, x.xp.where(rise > 0, np.inf, rise))
     if f.phase is not None:
         turned = _image(FUNCTIONS["cos" if f.name == "sin" else "sin"], x)
         return turned if f.name == "sin" else Box(-turned.upper, -turned.lower)

@@ -12,7 +12,7 @@ from typing import NamedTuple, final
 
 from glassfold.flat_graph.activations import FUNCTIONS, ScalarFunction
 from glassfold.flat_graph.boxes import Box, Numbers, Rounding, hull, namespace
-from glassfold.flat_graph.relaxations import curves, log_softmax
+from glassfold.flat_graph.relaxations import curves, log_softmax, steps
 from glassfold.flat_graph.relaxations.axes import Axis
 
 Alpha = tuple[Numbers, ...]  # for each plane that has a choice
@@ -50,6 +50,8 @@ class Relaxation:
 def relax_activation(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
     if f.left_slope is not None:
         return relax_relu(f, x, rounding)
+    if f.is_step:
+        return relax_step(f, x, curves.image(f, x, rounding), rounding)
     return relax_curve(curves.bound_curve(f, x, rounding), x)
 
 
@@ -84,6 +86,22 @@ def relax_relu(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
         return Planes(Slopes((below,), (chord,)), offset, size)
 
     return Relaxation(planes, (start,), lambda: (height,), lambda: [(1 - start,)])
+
+
+def relax_step(f: ScalarFunction, x: Box, y: Box, rounding: Rounding) -> Relaxation:
+    """Return linear bounds on a step function whose value is in `y`. Each blends an end of `y`
+    with a sloping line, and starts as the closer of the two in the middle of `x`."""
+    (down, lower), (up, upper) = steps.sloping_lines(f, x, y, rounding)
+    size = y.magnitude + (down + up) * (1 + x.magnitude)
+
+    def planes(alpha: Alpha) -> Planes:
+        offset = Box(Box(y.lower, lower).between(alpha[0]), Box(y.upper, upper).between(alpha[1]))
+        return Planes(Slopes((alpha[0] * down,), (alpha[1] * up,)), offset, size)
+
+    is_closer = down * x.centre + lower > y.lower, up * x.centre + upper < y.upper
+    start = tuple(each.astype(size.dtype) for each in is_closer)
+    other = 1 - start[0], 1 - start[1]
+    return Relaxation(planes, start, lambda: ((y.upper > y.lower).astype(size.dtype),), lambda: [other])
 
 
 def bound_product(gate: Box, signal: Box, rounding: Rounding) -> Box:

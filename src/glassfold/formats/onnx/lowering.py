@@ -8,18 +8,20 @@ makes it fail.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.exact_ends import is_short
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.formats.onnx import moves
+from glassfold.formats.onnx import constants, moves, stepwise
 from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
 from glassfold.formats.onnx.messages import is_known_opset, protos, to_array
-from glassfold.formats.onnx.moves import Wholes, need
+from glassfold.formats.onnx.moves import Ids, Operand, Wholes, need
+from glassfold.formats.onnx.routes import Routes
 from glassfold.formats.onnx.runtime import inputs_of
 from glassfold.limits import ARRAY_ENTRIES
 from glassfold.ndarrays import Floats, Ints
@@ -31,19 +33,10 @@ class LoweredModel(NamedTuple):
     output_shapes: list[tuple[int, ...]]
 
 
-class Ids(NamedTuple):
-    """An ONNX tensor that depends on the input. `array` has each entry's id in the flat graph."""
-
-    array: Ints
-
-
 class Target(NamedTuple):
     builder: GraphBuilder
     dtype: np.dtype[Any]
     opset: int
-
-
-Operand: TypeAlias = Ids | np.ndarray
 
 
 def lower_model(model: protos.ModelProto) -> LoweredModel | None:
@@ -79,12 +72,16 @@ def _lower(model: protos.ModelProto) -> LoweredModel:
     ends = np.cumsum([given.size for given in inputs])
     for given, ids in zip(inputs, np.split(at.builder.inputs, ends[:-1]), strict=True):
         values[given.name] = Ids(ids.reshape(given.shape))
+    routes = Routes(at.builder, values)
     for node in _fuse_biases(model.graph):
-        operands = [values[name] if name else None for name in node.inputs]
+        need(values.keys().isdisjoint(node.outputs))
+        if routes.takes(node):
+            continue
+        operands = [routes.value(name) if name else None for name in node.inputs]
         for name, result in zip(node.outputs, _results(at, node, operands), strict=True):
-            need(name not in values and 0 < _array(result).size <= ARRAY_ENTRIES)
+            need(isinstance(result, Ids) <= _array(result).size <= ARRAY_ENTRIES)
             values[name] = result
-    outputs = [_ids(values[output.name]) for output in model.graph.output]
+    outputs = [_ids(routes.value(output.name)) for output in model.graph.output]
     graph = at.builder.graph(np.concatenate([ids.ravel() for ids in outputs]))
     return LoweredModel(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
 
@@ -95,8 +92,8 @@ def _fuse_biases(graph: protos.GraphProto) -> list[OnnxNode]:
     The bias becomes the MatMul's third input. They merge only if nothing else reads the product.
     """
     nodes, reads = needed_nodes(graph)
-    constants = {t.name for t in graph.initializer}
-    constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")
+    stored = {t.name for t in graph.initializer}
+    stored.update(node.outputs[0] for node in nodes if node.kind == "Constant")
     fused: dict[str, OnnxNode] = {}  # by their first outputs
     for node in nodes:
         need(node.outputs[0] not in fused and (node.kind != "MatMul" or len(node.inputs) == 2))
@@ -104,7 +101,7 @@ def _fuse_biases(graph: protos.GraphProto) -> list[OnnxNode]:
             for name, bias in (node.inputs, node.inputs[::-1]):
                 product = fused.get(name)
                 is_bare = product and (product.kind, len(product.inputs)) == ("MatMul", 2)
-                if product and is_bare and reads[name] == 1 and bias in constants:
+                if product and is_bare and reads[name] == 1 and bias in stored:
                     node = fused.pop(name)._replace(
                         inputs=[*product.inputs, bias], outputs=node.outputs
                     )
@@ -119,21 +116,33 @@ def _results(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
         return [moves.constant(**node.attributes)]
     if node.kind == "Shape":
         return [moves.shape_of(*map(_array, operands), **node.attributes)]
-    if node.kind == "Concat":
-        need(node.attributes.keys() == {"axis"})
-        if not any(isinstance(x, Ids) for x in operands):
-            return [np.concatenate(operands, node.attributes["axis"])]
-        parts = [x.array if isinstance(x, Ids) else _as_ids(at, x) for x in operands]
-        return [Ids(np.concatenate(parts, node.attributes["axis"]))]
-    if node.kind in RULES:
-        return [Ids(RULES[node.kind](at, *operands, **node.attributes))]
-    x, *rest = operands
-    need(not any(isinstance(other, Ids) for other in rest))
+    varying = [x for x in operands if isinstance(x, Ids)]
+    if not varying and node.kind in constants.RULES:
+        return [constants.fold(node, operands)]
+    is_choice = node.kind == "Where" and isinstance(operands[0], Ids)
+    if node.kind == "Split" or (node.kind in moves.MOVES and not is_choice):
+        return _moved(at, node, operands)
+    if is_whole := any(x.is_whole for x in varying):
+        need(node.kind in stepwise.ON_WHOLE_NUMBERS)
+    if node.kind in stepwise.RULES:
+        return [stepwise.lower(at.builder, node, operands)]
+    if is_whole:
+        operands = [x if isinstance(x, Ids) else constants.exactly(x, at.dtype) for x in operands]
+    return [Ids(RULES[node.kind](at, *operands, **node.attributes), is_whole)]
+
+
+def _moved(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
+    """Return the outputs of an operator that only rearranges entries."""
+    places, given = moves.moved_inputs(node.kind, len(operands)), list(operands)
+    varying = [operands[i] for i in places if isinstance(operands[i], Ids)]
+    for i in places if varying else ():
+        given[i] = constants.as_ids(at.builder, operands[i])
+    need(not any(isinstance(x, Ids) for x in given))
     if node.kind == "Split":
-        moved = moves.split(len(node.outputs), _array(x), *rest, **node.attributes)
+        parts = moves.split(len(node.outputs), *given, **node.attributes)
     else:
-        moved = [np.asarray(moves.MOVES[node.kind](_array(x), *rest, **node.attributes))]
-    return [Ids(part) if isinstance(x, Ids) else part for part in moved]
+        parts = [np.asarray(moves.MOVES[node.kind](*given, **node.attributes))]
+    return [Ids(part, varying[0].is_whole) if varying else part for part in parts]
 
 
 def _array(x: Operand) -> np.ndarray:
@@ -187,7 +196,11 @@ def _div(at: Target, x: Operand, y: Operand) -> Ints:
         return _mul(at, x, Ids(at.builder.activate(y.array, "reciprocal")))
     # `scaled` allows for two roundings. With no shift, they are the division's and the inverse's.
     need(np.all((abs(_numbers(at, y)) > 1e-30) & (abs(y) < 1e30)))
-    return _mul(at, x, np.asarray(1 / y))
+    # An inverse that only rounds to a short number is moved off it, so as not to be taken as exact.
+    inverse = 1 / y.astype(float)
+    is_rounded = is_short(inverse) & (abs(np.frexp(y)[0]) != 0.5)
+    inverse = np.where(is_rounded, np.nextafter(inverse, 0), inverse)
+    return at.builder.scale(_ids(_broadcast(x, y)[0]), inverse, 0.0)
 
 
 def _matmul(at: Target, x: Operand, y: Operand, bias: Any = None, must_fit: bool = False) -> Ints:
@@ -338,7 +351,7 @@ def _activation(name: str, **usual: object) -> Callable[..., Ints]:
     return rule
 
 
-_PLAIN = "Relu Sigmoid Tanh Softplus Erf Abs Sqrt Reciprocal Exp Log Sin Cos"
+_PLAIN = "Relu Sigmoid Tanh Softplus Erf Abs Sqrt Reciprocal Exp Log Sin Cos Sign Floor Ceil Round"
 RULES: dict[str, Callable[..., Ints]] = {
     **{kind: _activation(kind.lower()) for kind in _PLAIN.split()},
     "LeakyRelu": _activation("leaky_relu", alpha=float(np.float32(0.01))),

@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from glassfold.formats.onnx.messages import protos, to_array
+from glassfold.limits import ARRAY_ENTRIES
+from glassfold.ndarrays import Ints
 
 Wholes: TypeAlias = Any  # an attribute in one opset, and an input in another
+
+
+class Ids(NamedTuple):
+    """An ONNX tensor that depends on the input. `array` has each entry's id in the flat graph."""
+
+    array: Ints
+    is_whole: bool = False  # whether the file takes them as integers or as flags
+
+
+Operand: TypeAlias = Ids | np.ndarray
 
 
 def need(condition: object) -> None:
@@ -63,11 +75,52 @@ def _slice(
     return x[tuple(cuts)]
 
 
+def moved_inputs(kind: str, count: int) -> range:
+    """Return which inputs of an operator have the entries that it moves. The others say where."""
+    return range(count)[JOINED.get(kind, slice(1))]
+
+
 def _dropout(x: np.ndarray, ratio: Any = None, training: Any = False, seed: int = 0) -> np.ndarray:
     need(not training)
     return x
 
 
+def _expand(x: np.ndarray, shape: Wholes) -> np.ndarray:
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
+
+
+def _resize(
+    x: np.ndarray,
+    roi: Any,
+    scales: Any,
+    *,
+    coordinate_transformation_mode: str,
+    nearest_mode: str,
+    mode: str = "nearest",
+    cubic_coeff_a: float = 0,
+) -> np.ndarray:
+    """Enlarge by repeating each entry, which is all that PyTorch's usual upsampling does."""
+    need((mode, coordinate_transformation_mode, nearest_mode) == ("nearest", "asymmetric", "floor"))
+    need(set(scales.tolist()) <= {1, 2, 4, 8} and x.size * math.prod(scales) <= ARRAY_ENTRIES)
+    for axis, scale in zip(range(x.ndim), scales, strict=True):
+        x = x.repeat(int(scale), axis)
+    return x
+
+
+def scatter(x: np.ndarray, indices: Wholes, updates: Any, *, reduction: str = "none") -> np.ndarray:
+    """ScatterND. Which of two updates of one place wins is not defined, so that is refused."""
+    depth = indices.shape[-1]
+    need(reduction == "none" and updates.shape == indices.shape[:-1] + x.shape[depth:])
+    places = np.arange(math.prod(x.shape[:depth])).reshape(x.shape[:depth])
+    places = np.ravel(places[tuple(np.moveaxis(indices, -1, 0))])
+    need(len(np.unique(places)) == len(places))
+    rows = x.reshape(-1, *x.shape[depth:]).copy()
+    rows[places] = updates.reshape(len(places), *x.shape[depth:])
+    return rows.reshape(x.shape)
+
+
+# For the operators that join the entries of several tensors: which of their inputs those are.
+JOINED = {"Concat": slice(None), "ScatterND": slice(None, None, 2), "Where": slice(1, None)}
 MOVES: dict[str, Callable[..., np.ndarray]] = {
     "Identity": lambda x: x,
     "Dropout": _dropout,
@@ -78,4 +131,9 @@ MOVES: dict[str, Callable[..., np.ndarray]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
     "Slice": _slice,
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
+    "Expand": _expand,
+    "Resize": _resize,
+    "Concat": lambda *xs, axis: np.concatenate(xs, axis),
+    "ScatterND": scatter,
+    "Where": lambda condition, x, y: np.where(condition, x, y),
 }

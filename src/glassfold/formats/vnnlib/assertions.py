@@ -193,6 +193,8 @@ class Assertions:
                     )
                 factor = part.get(ONE, Fraction())
                 total, error = _combine([(factor, total)]), _combine([(abs(factor), error)])
+                if abs(factor) == 1:  # which rounds nothing
+                    continue
             sizes = {variable: abs(coefficient) for variable, coefficient in total.items()}
             error = _combine([(1 + unit, error), (unit, sizes), (1, underflow)])
             error = {

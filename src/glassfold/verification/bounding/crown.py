@@ -13,10 +13,12 @@ from typing import Any, NamedTuple, Protocol, cast, final
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box, end_to_end
+from glassfold.flat_graph.exact_ends import sharpened
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.matrix_products import MatrixProductOp
 from glassfold.flat_graph.operations import AffineOp, GatherOp, LinearTerm, NonlinearOp, SoftmaxOp
+from glassfold.flat_graph.relaxations.planes import relax_step
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import forward
 from glassfold.verification.bounding.bilinear import MatrixProductEnvelope
@@ -111,6 +113,8 @@ class RelaxedGraph:
                 boxes.append(node.interval(xs, graph.rounding, self.sets))
             else:
                 boxes.append(node.interval(xs, graph.rounding))
+            if i in graph.before_ties:
+                boxes[i] = sharpened(node, xs, boxes[i], graph.rounding)
             if free is not None:
                 forms[i] = self._form(i, [forms[source] for source in node.sources], free)
                 forms = {j: form for j, form in forms.items() if graph.last_reads[j] > i}
@@ -119,6 +123,9 @@ class RelaxedGraph:
             if i and (site := graph.sites.get(i)):
                 if known.lower.shape[1] > graph.inputs:
                     boxes[i] = boxes[i].cut(known[:, site.entries])
+                if i in graph.steps:
+                    boxes[i] = Box(np.ceil(boxes[i].lower), np.floor(boxes[i].upper))
+                    self._envelopes.pop(i, None)
                 yield i
 
     def _form(self, i: int, xs: list[forward.Form], free: Ints) -> forward.Form:
@@ -155,6 +162,9 @@ class RelaxedGraph:
         xs = self.operands(i)
         if isinstance(node, SoftmaxOp):
             return SoftmaxEnvelope(Logits(node, xs[0], rounding, self.slack), self.boxes[i])
+        if step := self.graph.steps.get(i):  # a split may have narrowed its value
+            relaxation = relax_step(step.function, xs[0], self.boxes[i], rounding)
+            return Envelope(node, relaxation, self.slack)
         # A split changes nothing before it, so the rows of early nodes are often all alike.
         if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
             xs = [x[:1] for x in xs]

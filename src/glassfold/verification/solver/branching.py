@@ -36,7 +36,8 @@ def split_costs(
             if solution:
                 error = abs(solution[i] - node.evaluate([solution[s] for s in node.sources]))
             costs = relaxed.envelope(i).costs(a, error)
-            pending.add((s, None, cost) for s, cost in zip(node.sources, costs, strict=True))
+            split = (i,) if i in graph.steps else node.sources  # a step is split by its own value
+            pending.add((s, None, cost) for s, cost in zip(split, costs, strict=True))
     scores = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
     for i, node, cost in pending:
         if i in graph.sites:

@@ -22,6 +22,8 @@ from glassfold.verification.specifications import Specification
 _FIRST_SEARCH = 2e8  # the multiplications of one step of the first attack on a row
 _WORK_IN_A_SECOND = 4e10
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
+_MANY_STEPS = 256
+_THROUGH_STEPS = (2, 40), (8, 120), (4, 400)  # rounds of attack: how many starts, and how long
 
 
 def solve(prover: Prover) -> Result:
@@ -38,6 +40,11 @@ def solve(prover: Prover) -> Result:
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()
         prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
+        # Bounds seldom get through many steps, as in a binarised network, so search comes first.
+        if not is_narrow and is_one and sum(n.size for n in graph.steps.values()) > _MANY_STEPS:
+            for count, steps in _THROUGH_STEPS:
+                prover.search_nearest(count, steps)
+                prover.bound(Effort(work=0))
         if not is_narrow:
             prover.bound(Effort(work=0))
         few = max(2, int(_FIRST_SEARCH / graph.work))

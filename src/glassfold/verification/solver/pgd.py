@@ -7,6 +7,7 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain
+from glassfold.verification.solver import surrogates
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
@@ -33,9 +34,15 @@ def attack(
     starts. An integer entry moves continuously, and is rounded down when the network is run.
     """
     each, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
+    logs, slopes = surrogates.in_logs(graph, *clause), None
+    guide = logs or graph
+    if graph.steps:
+        pair = np.vstack([_sample(box[:1], domain, random) for _ in range(2)])
+        sharpness = 2 ** random.uniform(-1, 1, (len(each), 1)).astype(graph.dtype)
+        slopes = surrogates.step_slopes(graph, domain.round_down(pair), sharpness)
 
     def evaluate(x: Floats) -> tuple[list[Floats], Floats]:
-        values = graph.values(x := domain.round_down(x))
+        values = guide.values(x := domain.round_down(x))
         margins = margins_at(values[-1], *clause)
         is_better = (value := margins.max(1)) < least
         least[is_better], best[is_better] = value[is_better], x[is_better]
@@ -52,10 +59,11 @@ def attack(
         if clock.is_up:
             break
         values, margins = evaluate(x)
-        gradient = graph.gradient(values, clause[0][each, margins.argmax(1)].astype(x.dtype))
+        a = clause[0][each, margins.argmax(1)].astype(x.dtype)
+        gradient = guide.gradient(values, a, slopes(values) if slopes else None)
         momentum = 0.5 * momentum + (gradient > 0) - (gradient < 0)
         x = np.minimum(np.maximum(x - length * reach * np.sign(momentum), box.lower), box.upper)
-    return least, best
+    return margins_at(graph.evaluate(best), *clause).max(1) if logs else least, best
 
 
 def _sample(box: Box, domain: Domain, random: np.random.Generator) -> Floats:

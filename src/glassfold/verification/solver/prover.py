@@ -22,7 +22,7 @@ from glassfold.verification.clock import CORES, Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
 from glassfold.verification.problem import ProofState
 from glassfold.verification.region import Region
-from glassfold.verification.solver import pgd
+from glassfold.verification.solver import pgd, surrogates
 from glassfold.verification.specifications import Margins, Specification
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, kept from one stage to the next
@@ -204,6 +204,20 @@ class Prover(ProofState):
                 (at, clauses), tasks = tasks[:width].T, tasks[width:]
                 self.search(graph, at, clauses, self.region.inner[at], steps)
                 tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
+
+    def search_nearest(self, count: int, steps: int) -> None:
+        """Run PGD `count` times for each undecided box, on the clauses that are nearest to failing
+        at its centre."""
+        for graph, rows in self.graphs:
+            for row in rows.tolist():
+                if not len(clauses := np.flatnonzero(self.is_undecided[row])):
+                    continue
+                margins = self.margins_of(np.full(len(clauses), row), clauses)
+                guide = surrogates.in_logs(graph, *margins) or graph
+                values = pgd.margins_at(guide.evaluate(self.region.examples[[row]]), *margins)
+                chosen = np.resize(clauses[values.max(1).argsort()], count)
+                at = np.full(count, row)
+                self.search(graph, at, chosen, self.region.inner[at], steps)
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
         """Run PGD within `box[i]` against the claim's condition `clauses[i]` for the input box

@@ -26,7 +26,7 @@ from glassfold.verification.bounding.crown import Dual, RelaxedGraph
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
 from glassfold.verification.pool import Subproblems, concatenate, select
-from glassfold.verification.solver import branching, pgd
+from glassfold.verification.solver import branching, pgd, step_splits
 from glassfold.verification.solver.prover import Prover, pad_box
 from glassfold.verification.specifications import Margins
 
@@ -202,6 +202,8 @@ class NetworkSplitting(Strategy):
         may_split = is_due | ~is_due.any(1, keepdims=True)
         if not self.by_inputs and len(at := np.flatnonzero(~is_due.any(1))):
             positions[at], points[at] = self._inner_choice(select(parts, at), scores.of(at))
+        elif self.by_inputs and self.graph.steps:
+            positions = step_splits.due_steps(self.graph, parts, scores.possible)
         if len(rest := np.flatnonzero(positions < 0)):
             box = ends[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
@@ -270,6 +272,8 @@ class NetworkSplitting(Strategy):
                 ~is_input * np.clip(sizes[below], 1e-7, 1e30) * (0.2 if self.graph.is_smooth else 1)
             )
             halves["scale"][below], halves["scale"][above] = scale, -scale
+        if self.graph.steps:
+            step_splits.split_steps(self.graph, parts, halves, positions)
         return halves | {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
 
 

@@ -64,8 +64,9 @@ def relax_all(
     alike: dict[str, list[str]] = {}
     by_trail: dict[str, Relaxation | Linear] = {}
     for trail, (node, visits) in visited.items():
-        if isinstance(node, Pointwise) and FUNCTIONS[node.function].left_slope is None:
-            alike.setdefault(node.function, []).append(trail)
+        f = FUNCTIONS[node.function] if isinstance(node, Pointwise) else None
+        if f is not None and f.left_slope is None and not f.is_step:
+            alike.setdefault(f.name, []).append(trail)
         else:
             rows = Rows(len(visits.counted), setting.rounding.bounds)
             by_trail[trail] = rule_for(RULES, node, ())(node, boxes[trail], rows, setting)

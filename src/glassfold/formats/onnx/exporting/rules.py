@@ -59,6 +59,11 @@ POINTWISE: dict[str, Callable[[OnnxBuilder, OnnxTensor], str]] = {
     "log": lambda g, x: g.Log(x),
     "sin": lambda g, x: g.Sin(x),
     "cos": lambda g, x: g.Cos(x),
+    "sign": lambda g, x: g.Sign(x),
+    "floor": lambda g, x: g.Floor(x),
+    "ceil": lambda g, x: g.Ceil(x),
+    "round": lambda g, x: g.Round(x),
+    "trunc": lambda g, x: g.Mul(g.Sign(x), g.Floor(g.Abs(x))),
 }
 
 
