@@ -36,6 +36,7 @@ class ScalarFunction(abc.ABC):
     is_exact = False  # whether computing it rounds nothing
     is_nonnegative = False  # even after rounding
     error: ErrorScale = "absolute"
+    roundings = 16  # the most that computing it may err, in roundings of its `error_scale`
     has_pole = False  # whether some finite input gives a value that is not finite
 
     def __init_subclass__(cls) -> None:
@@ -211,6 +212,7 @@ class Tanh(ScalarFunction):
 
 class Sigmoid(ScalarFunction):
     name, joints, pieces = "sigmoid", (0.0,), (CONVEX, CONCAVE)
+    roundings = 6
 
     def _value(self, x: Floats) -> Floats:
         return _sigmoid(x)
@@ -234,7 +236,7 @@ class Erf(ScalarFunction):
 
 class Square(ScalarFunction):
     name, pieces, minimum_at, is_nonnegative = "square", (CONVEX,), 0.0, True
-    error = "relative"
+    error, roundings = "relative", 2
 
     def _value(self, x: Floats) -> Floats:
         return np.square(x)
@@ -300,7 +302,7 @@ class Log(ScalarFunction):
 
 class Sin(ScalarFunction):
     name, phase = "sin", 0.0
-    error = "with the input"
+    error, roundings = "with the input", 3
 
     def _value(self, x: Floats) -> Floats:
         return np.sin(x)
@@ -311,7 +313,7 @@ class Sin(ScalarFunction):
 
 class Cos(ScalarFunction):
     name, phase = "cos", math.pi / 2
-    error = "with the input"
+    error, roundings = "with the input", 3
 
     def _value(self, x: Floats) -> Floats:
         return np.cos(x)

@@ -7,7 +7,7 @@ arrays of ids. So reshaping, slicing and transposing are plain NumPy indexing, a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, cast, final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -114,6 +114,13 @@ class GraphBuilder(NodeList[Operation]):
         with np.errstate(all="ignore"):
             constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
         return self._diagonal(x, constants, scale, shift)
+
+    def times(self, x: Ints, factor: ArrayLike) -> Ints:
+        """Add a product by a constant. It is charged less rounding than a rescaling, so no
+        schedule may rearrange it."""
+        ids = self.scale(x, factor, 0.0)
+        self.nodes[-1] = replace(cast(AffineOp, self.nodes[-1]), only_multiplies=True)
+        return ids
 
     def normalise(
         self, x: Ints, mean: Floats, variance: Floats, scale: Floats, shift: Floats, epsilon: float

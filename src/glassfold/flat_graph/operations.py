@@ -214,6 +214,7 @@ class AffineOp(Operation):
     terms: int
     share: float  # the most that an output may round, relative to the magnitude of its terms
     divisor: int = 1  # the sum is so much larger before it is divided
+    only_multiplies: bool = False  # whether every run is one product by a constant, and no more
     is_affine = True
 
     @property
@@ -265,6 +266,8 @@ class AffineOp(Operation):
         """How often each term may round, and how many additions. It is None for a rescaling, which
         a runtime may arrange in other ways than as a sum."""
         weights = self.maps.exact
+        if self.only_multiplies:
+            return 2, 0  # the constant may be a rounded inverse
         if isinstance(weights, Diagonal):
             is_shift = self.terms == RESCALING_TERMS and np.all(abs(weights.weight) == 1)
             return (1, 1) if is_shift else None

@@ -58,7 +58,9 @@ def find_curves(nodes: Sequence[Operation], at: int, readers: Ints) -> Curves | 
         case [
             AffineOp(maps=(_, _, Convolution(is_blockwise=True, weight=weights))) as total,
             ActivationOp(function=function) as ramped,
-            AffineOp(maps=(Diagonal(weight=exact), _, Diagonal(weight=gains))) as scaled,
+            AffineOp(
+                maps=(Diagonal(weight=exact), _, Diagonal(weight=gains)), only_multiplies=False
+            ) as scaled,
             AffineOp(maps=(Diagonal(weight=ones), _, _)) as shifted,
             GatherOp(sources=(source,)) as spread,
         ] if function.name == "ramp" and np.all(ones == 1) and not scaled.bias.any():

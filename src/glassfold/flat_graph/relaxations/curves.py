@@ -12,7 +12,6 @@ from glassfold.flat_graph.activations import CONCAVE, CONVEX, FUNCTIONS, STRAIGH
 from glassfold.flat_graph.boxes import Box, Numbers, Rounding, hull, namespace, stop_gradient
 from glassfold.ndarrays import Floats
 
-ROUNDINGS = 16  # an activation's error, in roundings of its `error_scale`
 _HALVINGS, _GRID = 30, np.linspace(0, 1, 8)
 
 
@@ -33,7 +32,7 @@ def error(f: ScalarFunction, x: Box, rounding: Rounding) -> Numbers:
     if f.is_exact:
         return x.xp.zeros_like(x.lower)
     scale = f.error_scale(x.magnitude, _image(f, x).magnitude)
-    return rounding.share(ROUNDINGS) * rounding.size(scale)
+    return rounding.share(f.roundings) * rounding.size(scale)
 
 
 def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:

@@ -188,7 +188,7 @@ def _mul(at: Target, x: Operand, y: Operand) -> Ints:
     x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
     if isinstance(y, Ids):
         return at.builder.multiply(_ids(x), y.array)
-    return at.builder.scale(_ids(x), _numbers(at, y), 0.0)
+    return at.builder.times(_ids(x), _numbers(at, y))
 
 
 def _div(at: Target, x: Operand, y: Operand) -> Ints:
