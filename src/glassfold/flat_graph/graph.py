@@ -22,6 +22,7 @@ from glassfold.flat_graph.operations import (
     Evaluated,
     GatherOp,
     LinearTerm,
+    MaxOp,
     NonlinearOp,
     Operation,
     is_relu,
@@ -163,6 +164,15 @@ class FlatGraph:
     @property
     def has_forests(self) -> bool:
         return any(node.is_forest for node in self.nodes)
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        """Whether the graph is continuous, and linear between its kinks."""
+        bent = (n for n in self.nodes if isinstance(n, NonlinearOp) and not isinstance(n, MaxOp))
+        return all(
+            isinstance(n, ActivationOp) and n.function.kinks and not n.function.is_step
+            for n in bent
+        )
 
     @property
     def site_entries(self) -> int:

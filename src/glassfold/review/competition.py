@@ -17,6 +17,7 @@ from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.review.certificates import status
 from glassfold.review.listing_cells import find_cells, run_cells
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
@@ -28,8 +29,10 @@ from glassfold.verification.specifications import Margins, Specification
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
+    from glassfold.review.certificates.properties import PropertyCertifier
 
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
+_NO_VERDICT, _NOT_LINEAR = "there is no verdict", "the network is not piecewise linear"
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
 
@@ -73,6 +76,7 @@ def prove_file(
     timeout: float,
     seed: int,
     started: float | None = None,
+    certificate: PathLike | None = None,
 ) -> Proofs:
     """Verify the VNN-LIB property at `path` for a network or an ONNX file.
 
@@ -80,8 +84,9 @@ def prove_file(
     proved safe.
     """
     with progress_clock(timeout, started=started) as clock:
-        subject, prop = _read(net, path)
-        verdict, values, share = _decide_property(subject, prop, clock, seed)
+        certifier = None if certificate is None else _certifier(net, certificate, path)
+        subject, prop = _read(net, path, certifier)
+        verdict, values, share = _decide_property(subject, prop, clock, seed, certifier)
         is_late = verdict == UNKNOWN and clock.is_up
     x = None if values is None else values[: subject.graph.inputs]
     check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED, x)
@@ -90,6 +95,12 @@ def prove_file(
     proofs = Proofs(
         verdict, claim, region, rows, None, details, proved_share=share, _is_late=is_late
     )
+    if certifier and certificate is not None:
+        content = None if verdict == UNKNOWN else certifier.content(x)
+        written = status.write_certificate(certificate, content, [_NO_VERDICT] * (content is None))
+        proofs = replace(proofs, certificate=written)
+    elif not subject.graph.is_piecewise_linear:
+        proofs = replace(proofs, certificate=status.without_certificate(_NOT_LINEAR))
     if values is None:
         return proofs
     y = values[subject.graph.inputs :]
@@ -97,7 +108,21 @@ def prove_file(
     return replace(proofs, counterexample=x, _details=details | outputs, _witness=witness)
 
 
-def _read(net: "Network | PathLike", path: PathLike) -> tuple[_FlatNet, vnnlib.Property]:
+def _certifier(net: "Network | PathLike", out: PathLike, path: PathLike) -> "PropertyCertifier":
+    if not isinstance(net, str | os.PathLike):
+        raise status.refusal("a VNN-LIB property has one only for a network in an ONNX file")
+    check_writable(out, [net, path])
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.importing.protobuf import read_model
+    from glassfold.review.certificates.properties import PropertyCertifier
+
+    read_model(net)  # a damaged file is named as such
+    return PropertyCertifier(net)
+
+
+def _read(
+    net: "Network | PathLike", path: PathLike, certifier: "PropertyCertifier | None"
+) -> tuple[_FlatNet, vnnlib.Property]:
     # The syntax is ASCII, so only the kind of UTF matters. To tell code pages apart as well would
     # take longer than most queries do.
     raw = read_unzipped(path)
@@ -106,20 +131,24 @@ def _read(net: "Network | PathLike", path: PathLike) -> tuple[_FlatNet, vnnlib.P
     def with_property(subject: _FlatNet) -> tuple[_FlatNet, vnnlib.Property]:
         prop = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
         prop.variables.check_fits(subject.inputs, subject.outputs)
+        if certifier:
+            certifier.take_property(raw, prop)
         return subject, prop
 
     if not isinstance(net, str | os.PathLike):
         return with_property(_of_network(net))
-    quick, imported = _of_onnx(net)
+    quick, imported = _of_onnx(net, certifier)
     try:
         return with_property(quick or imported())
     except ShapeMismatch:
-        if not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
+        if certifier or not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
             raise
     return with_property(imported())  # the first axis may be a batch of a fixed size
 
 
-def _of_onnx(path: PathLike) -> tuple[_FlatNet | None, Callable[[], _FlatNet]]:
+def _of_onnx(
+    path: PathLike, certifier: "PropertyCertifier | None" = None
+) -> tuple[_FlatNet | None, Callable[[], _FlatNet]]:
     """Return an ONNX file converted directly for the verifier, or None if it is too complex.
 
     Also return a function that converts it by the full importer, which is slower.
@@ -149,6 +178,9 @@ def _of_onnx(path: PathLike) -> tuple[_FlatNet | None, Callable[[], _FlatNet]]:
         outputs = [runtime.shape_with_batch(value, tensor.shape) for tensor, value in pairs]
         return subject(term.graph, [tensor.shape for tensor in term.inputs], outputs)
 
+    if certifier:
+        shapes = certifier.net.input_shapes, certifier.net.output_shapes
+        return subject(certifier.graph, *shapes), imported
     quick = lowering.lower_model(model)
     # Loading a file in onnxruntime checks it against its opset, which takes as long to do here.
     if quick and in_runtime(np.zeros(quick.graph.inputs)) is None and lowering.is_undefined(model):
@@ -185,7 +217,11 @@ def _of_network(net: "Network") -> _FlatNet:
 
 
 def _decide_property(
-    subject: _FlatNet, prop: vnnlib.Property, clock: Clock, seed: int
+    subject: _FlatNet,
+    prop: vnnlib.Property,
+    clock: Clock,
+    seed: int,
+    certifier: "PropertyCertifier | None" = None,
 ) -> tuple[str, Floats | None, float]:
     """Verify a VNN-LIB property, and return the verdict, any counterexample and the share proved.
 
@@ -216,10 +252,13 @@ def _decide_property(
                 break
             boxes, turn = _union(groups[i], graph), Clock(left, functools.partial(report, i))
             claim = _specification(groups[i], graph, boxes)
-            result = decide(graph, boxes, claim, subject.run, turn, seed)
+            recorder = certifier.recorder(groups[i]) if certifier else None
+            result = decide(graph, boxes, claim, subject.run, turn, seed, recorder)
             report(i, float(result.shares.mean()))
             if result.verdict == PROVED:
                 unproved.remove(i)
+                if certifier and recorder:
+                    certifier.add_proof(groups[i], boxes, claim.is_strict, recorder)
             for row, (x,) in result.counterexamples.items():
                 if (y := subject.in_runtime(x)) is None:
                     y = graph.evaluate(x.astype(graph.dtype)[None])[0]

@@ -13,6 +13,7 @@ import numpy as np
 
 from glassfold.errors import aligned, counted, format_ids, listed
 from glassfold.formats.vnnlib.declarations import Witness
+from glassfold.review.certificates.status import Status, in_words
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Proofs:
     _original: Any = None  # the row that the counterexample is near, written in the same way
     _spread: float = math.inf  # the standard deviation of a numeric target in training
     proved_share: float | None = field(default=None, kw_only=True)  # of the region, from 0 to 1
+    certificate: Status | None = field(default=None, kw_only=True)
     _witness: Witness | None = field(default=None, kw_only=True)  # for a VNN-LIB property
     _is_late: bool = field(default=False, kw_only=True)  # whether the time ran out
 
@@ -76,6 +78,7 @@ class Proofs:
         """Return what `glassfold verify --json` prints. An infinite end of a range is null."""
         keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
+        keys += ["certificate"] * (self.certificate is not None)
         public = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
         return as_json(public)
 
@@ -137,7 +140,7 @@ class Proofs:
             parts.append(share_in_words(self.proved_share))
         if self.counterexample is not None:
             parts.append(self._refutation())
-        return "\n\n".join(filter(None, parts))
+        return "\n\n".join(filter(None, [*parts, in_words(self.certificate)]))
 
     def _one(self) -> str:
         (row,), lines = self.rows, []

@@ -16,7 +16,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class Step(NamedTuple):
     candidates: Subproblems  # inputs worth trying: a `point` for a `row` and a `clause`
     splits: Splits | None = None
     dual: Dual | None = None  # the slopes and multipliers of the parents' bounds
+    evidence: Any = None  # of those bounds, if the strategy records its proof
 
 
 class Strategy(abc.ABC):
@@ -74,6 +75,9 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
         """Bound the subproblems, and split each one whose lower bound does not reach `enough`."""
+
+    def record(self, step: Step) -> None:  # noqa: B027
+        """Take note of a step that is done, whose children now have their ids."""
 
     @abc.abstractmethod
     def try_candidates(self, candidates: Subproblems) -> None: ...
@@ -195,6 +199,7 @@ class SearchTree:
             np.minimum.at(self.settled, goals, step.settled)
             np.add.at(self.lost, goals, step.lost)
             self._add(step.children)
+            self.strategy.record(step)
         if self.history is not None:
             self.history += steps
         self._tally()

@@ -22,6 +22,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.crown import CrownResult, Dual, Query, RelaxedGraph, Shape
 from glassfold.verification.bounding.softmax import Logits
+from glassfold.verification.bounding.trace import Trace
 from glassfold.verification.clock import Clock, parallel_map, split_range
 
 NARROW = 12  # an input with at most this many free entries is low-dimensional
@@ -42,6 +43,7 @@ class Effort:
     inner_steps: int = 0
     steps: int = 0
     reach: float = math.inf  # how many nonlinear nodes the final bound is back-substituted through
+    is_recorded: bool = False  # whether to keep a `Trace`, and use only what it can hold
 
 
 def most_queries(graph: FlatGraph) -> float:
@@ -66,6 +68,7 @@ def tighten_bounds(
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
     reach = max(_SHORTEST_REACH, each // _NODE_OVERHEAD)
+    relaxed.trace = Trace(reach=reach) if effort.is_recorded else None
     for i in relaxed.propagate(known, _free_for_forward(graph, known, effort)):
         if effort.work and graph.sites[i].is_loose:
             work = graph.work_before[i] - (
@@ -74,9 +77,11 @@ def tighten_bounds(
             most = int(each // (2 * min(work, patches.least_work(graph, i))))
             chosen = _loosest(relaxed, i, most, unread.get(i))
             is_affordable = reach > i and 2 * len(chosen) * work * effort.inner_steps < each
-            relaxed.boxes[i] = _tighten(
-                relaxed, i, chosen, effort.inner_steps * is_affordable, reach
-            )
+            old = relaxed.boxes[i]
+            new = _tighten(relaxed, i, chosen, effort.inner_steps * is_affordable, reach)
+            relaxed.boxes[i] = new
+            if relaxed.trace:
+                relaxed.trace.ends[i] = np.hstack([new.lower > old.lower, new.upper < old.upper])
     return relaxed
 
 
@@ -84,7 +89,7 @@ def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | No
     """Return the indices of the input entries that vary, or None if forward-mode bounds are not
     worth computing. Those bounds pay when few entries vary and the graph is large, since they
     cheaply fix most ReLUs' signs."""
-    if not effort.work or graph.work_of_sites < _LARGE:
+    if not effort.work or effort.is_recorded or graph.work_of_sites < _LARGE:
         return None
     free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))
     return free if len(free) <= NARROW else None
@@ -138,8 +143,12 @@ def _tighten(
             charge = relaxed.slack * magnitude[row, entries]
         constant = np.concatenate([centre - charge, -centre - charge])
         query = Query(start, np.concatenate([a, -a]), constant, reach)
-        least = optimise_dual(relaxed, query, steps).least if steps else relaxed.crown(query).least
-        return least.reshape(2, -1, rows)
+        result = optimise_dual(relaxed, query, steps) if steps else relaxed.crown(query)
+        if relaxed.trace and isinstance(result, DualResult):
+            ends = np.concatenate([entries, entries + node.size])
+            batch = ends, relaxed.relu_slopes(result.best, len(ends))
+            relaxed.trace.slopes.setdefault(i, []).append(batch)
+        return result.least.reshape(2, -1, rows)
 
     most = most_queries(relaxed.graph) / (2 * rows)
     least, negated = np.concatenate([*parallel_map(bound, split_range(count, most))], axis=1)
@@ -166,6 +175,7 @@ class DualResult(NamedTuple):
     # By node, the mean of the points where the later bounds were least. It nears the solution of
     # the relaxed problem, of which the bound is the dual.
     solution: dict[int, Floats]
+    best: Dual  # if the proof is recorded, what gave `least`
 
 
 def optimise_dual(
@@ -185,7 +195,7 @@ def optimise_dual(
     """
     dual, best = warm or Dual({}, {}), np.full(query.coefficients.shape[:2], -np.inf)
     trends: dict[tuple[int, str], Floats] = {}
-    totals, counted = dict[int, Floats](), 0
+    totals, counted, kept = dict[int, Floats](), 0, Dual({}, {})
 
     def trend(key: tuple[int, str], gradient: Floats) -> Floats:
         trends[key] = gradient + 0.7 * trends[key] if key in trends else gradient
@@ -195,6 +205,8 @@ def optimise_dual(
     lengths = np.geomspace(first, first / np.clip(steps / 2, 1, 10), steps).tolist()
     for step, length in enumerate([*lengths, None]):
         answer = relaxed.crown(query, dual if steps or warm else None, keep=True)
+        if relaxed.trace:
+            kept = blend_duals(answer.least > best, dual, kept if step else dual)
         best = np.maximum(best, answer.least)
         if length is None or is_enough(best):
             break
@@ -208,7 +220,18 @@ def optimise_dual(
             excess = points[i] - relaxed.boxes[i].corner(-scales[i])
             beta += length * abs(scales[i]) * _sign(trend((i, "beta"), excess))
             beta *= beta * scales[i] > 0
-    return DualResult(best, answer, dual, {i: total / counted for i, total in totals.items()})
+    solution = {i: total / counted for i, total in totals.items()}
+    return DualResult(best, answer, dual, solution, kept)
+
+
+def blend_duals(is_first: Bools, first: Dual, second: Dual) -> Dual:
+    """Return a copy of one dual for the queries and rows that are marked, and else of the other."""
+    return Dual(
+        *(
+            {i: np.where(is_first[..., None], ours[i], theirs[i]) for i in ours}
+            for ours, theirs in zip(first, second, strict=True)
+        )
+    )
 
 
 def _step_alphas(alphas: Floats, gradient: Floats, length: float) -> Floats:

@@ -24,6 +24,7 @@ from glassfold.verification.bounding import forward
 from glassfold.verification.bounding.bilinear import MatrixProductEnvelope
 from glassfold.verification.bounding.envelopes import Envelope
 from glassfold.verification.bounding.softmax import Logits, SoftmaxEnvelope
+from glassfold.verification.bounding.trace import Trace
 from glassfold.verification.clock import Clock
 
 _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
@@ -89,6 +90,7 @@ class RelaxedGraph:
     clock: Clock
     shape: Shape | None = None  # the set of inputs, if it is smaller than their box
     boxes: list[Box] = field(default_factory=list)
+    trace: Trace | None = None  # if the proof is recorded
     _envelopes: dict[int, AnyEnvelope] = field(default_factory=dict)
     _offsets: dict[int, Centred] = field(default_factory=dict)
     _spans: dict[int, Centred] = field(default_factory=dict)
@@ -145,6 +147,16 @@ class RelaxedGraph:
     def known(self) -> Box:
         """The bounds on the input and on every pre-activation (each `Site`), joined in one box."""
         return end_to_end([self.boxes[i] for i in self.graph.sites])
+
+    def relu_slopes(self, dual: Dual, queries: int) -> Floats:
+        """Return the slope of the line under each ReLU that `dual` chooses if the ReLU is unstable,
+        as queries × rows × the sites' entries. Each ReLU must read a site of its own."""
+        known, graph = self.known, self.graph
+        slopes = np.tile((known.upper > -known.lower).astype(np.float32), (queries, 1, 1))
+        for i, (alphas,) in dual.alphas.items():
+            own = slopes[..., graph.sites[graph.nodes[i].sources[0]].entries]
+            np.abs(own - alphas, out=own)
+        return slopes
 
     def is_empty(self) -> Bools:
         """Tell for each row whether some lower bound exceeds its upper bound, so that no input

@@ -16,6 +16,7 @@ from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.region import Region
 from glassfold.verification.result import Result
 from glassfold.verification.solver.prover import Prover
+from glassfold.verification.solver.recording import Recorder
 from glassfold.verification.solver.splitting import NetworkSplitting
 from glassfold.verification.specifications import Specification
 
@@ -78,6 +79,7 @@ def decide(
     run: Callable[[Floats], Floats],
     clock: Clock,
     seed: int,
+    recorder: Recorder | None = None,
 ) -> Result:
     """Prove or refute a specification over a region. `run` runs the real network on one input, to
     confirm a counterexample."""
@@ -86,4 +88,4 @@ def decide(
         return bool(specification.violates(np.asarray(run(x), float).reshape(1, -1), row)[0])
 
     graphs = [(graph, np.arange(len(region)))]
-    return solve(Prover(graphs, region, specification, violates, clock, seed))
+    return solve(Prover(graphs, region, specification, violates, clock, seed, recorder))

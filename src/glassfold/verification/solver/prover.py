@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import final
 
 import numpy as np
@@ -23,6 +24,7 @@ from glassfold.verification.domain import Domain
 from glassfold.verification.problem import ProofState
 from glassfold.verification.region import Region
 from glassfold.verification.solver import pgd, surrogates
+from glassfold.verification.solver.recording import Recorder, proving_lines
 from glassfold.verification.specifications import Margins, Specification
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, kept from one stage to the next
@@ -45,6 +47,7 @@ class Prover(ProofState):
         violates: Callable[[int, Floats], bool],
         clock: Clock,
         seed: int,
+        recorder: Recorder | None = None,
     ) -> None:
         self.clauses, self.margins = specification.constants.shape
         needed = np.broadcast_to(specification.needed, (len(region), self.clauses))
@@ -54,6 +57,7 @@ class Prover(ProofState):
         ]
         self.region, self.specification, self.violates = region, specification, violates
         self.clock, self.random = clock, np.random.default_rng(seed)
+        self.recorder = recorder
         self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
 
     def aims(self) -> Floats | None:
@@ -122,6 +126,7 @@ class Prover(ProofState):
         """Bound from below each clause (condition) of the claim that still needs work, over each
         whole input box and without branching."""
         wanted, enough = self.is_wanted, self.enough
+        effort = replace(effort, is_recorded=self.recorder is not None)
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
         )
@@ -138,6 +143,9 @@ class Prover(ProofState):
                     at, clauses = np.broadcast_arrays(rows, chosen[piece])
                     least = self._least(relaxed, at, clauses, effort, enough[at, clauses])
                     self.proved[at, clauses] = np.fmax(self.proved[at, clauses], least)
+                if self.recorder and relaxed.trace and (effort.work or relaxed.trace.lines):
+                    bounding = self.recorder.bounding(relaxed, rows, bool(effort.work))
+                    self.recorder.at_roots(rows, bounding)
                 return rows, relaxed.known
 
             for rows, known in parallel_map(bound_rows, pieces):
@@ -169,9 +177,14 @@ class Prover(ProofState):
         def is_enough(least: Floats) -> bool:
             return bool(((least.reshape(constants.shape) + constants).max(0) > enough).all())
 
-        least = optimise_dual(relaxed, query, effort.steps, is_enough).least
-        least = np.maximum(least, least_over(relaxed.boxes[-1], stacked))
-        return np.fmax.reduce(least.reshape(constants.shape) + constants)
+        result = optimise_dual(relaxed, query, effort.steps, is_enough)
+        least = np.maximum(result.least, least_over(relaxed.boxes[-1], stacked))
+        bounds = least.reshape(constants.shape) + constants
+        if relaxed.trace and (is_proved := self.holds(np.fmax.reduce(bounds), enough)).any():
+            slopes = relaxed.relu_slopes(result.best, len(stacked))
+            lines = proving_lines(clauses, bounds, is_proved, slopes)
+            relaxed.trace.lines.append(lines._replace(reach=effort.reach))
+        return np.fmax.reduce(bounds)
 
     def known_of(self, graph: FlatGraph, rows: Ints) -> Box:
         """Return these rows' intermediate bounds from an earlier stage, or else their input

@@ -8,6 +8,7 @@ bounds the input and every pre-activation, and the table of subproblems has thes
     (name, node)    the alphas and betas that its parent's bound ended with
 """
 
+from dataclasses import replace
 from typing import NamedTuple, final
 
 import numpy as np
@@ -18,16 +19,19 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import (
     DualResult,
     Effort,
+    blend_duals,
     most_queries,
     optimise_dual,
     tighten_bounds,
 )
 from glassfold.verification.bounding.crown import Dual, RelaxedGraph
+from glassfold.verification.bounding.trace import Lines
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
 from glassfold.verification.pool import Subproblems, concatenate, select
 from glassfold.verification.solver import branching, pgd, step_splits
 from glassfold.verification.solver.prover import Prover, pad_box
+from glassfold.verification.solver.recording import Bounding
 from glassfold.verification.specifications import Margins
 
 _DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
@@ -105,7 +109,9 @@ class NetworkSplitting(Strategy):
         margins = prover.margins_of(parts["row"], parts["clause"])
         box = box_of(parts)[:, : graph.inputs]
         effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
+        effort = replace(effort, is_recorded=prover.recorder is not None)
         relaxed, result, least = self._bound(parts, margins, enough, effort)
+        evidence = self._evidence(parts, relaxed, result, margins, prover.holds(least, enough))
         linear = result.last.least + margins.constants.T
         slopes = result.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
         scores = self._score(relaxed, result, linear.argmax(0), slopes, enough)
@@ -150,7 +156,35 @@ class NetworkSplitting(Strategy):
             "point": corners,
             "value": values,
         }
-        return [Step(parents, halves, settled, lost, candidates, splits, result.dual)]
+        return [Step(parents, halves, settled, lost, candidates, splits, result.dual, evidence)]
+
+    def _evidence(
+        self,
+        parts: Subproblems,
+        relaxed: RelaxedGraph,
+        result: DualResult,
+        margins: Margins,
+        is_closed: Bools,
+    ) -> Bounding | None:
+        """Encode the best bound of each subproblem that is closed, and those that clip the rest."""
+        if not (self.prover.recorder and relaxed.trace):
+            return None
+        a, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
+        bounds = np.fmax(result.least, least_over(relaxed.boxes[-1], a)) + constants
+        each = np.indices(bounds.shape)[0]
+        is_needed = np.where(is_closed, each == bounds.argmax(0), self.by_inputs)
+        dual, betas = blend_duals(is_closed, result.best, result.dual), None
+        slopes = relaxed.relu_slopes(dual, len(a))
+        if dual.betas:
+            betas = np.zeros_like(slopes)
+            for i, beta in dual.betas.items():
+                betas[..., self.graph.sites[i].entries] = beta
+        relaxed.trace.lines = [Lines(np.where(is_needed, parts["clause"], -1), each, slopes, betas)]
+        return self.prover.recorder.bounding(relaxed, parts["row"], self.by_inputs, self.by_inputs)
+
+    def record(self, step: Step) -> None:
+        if self.prover.recorder:
+            self.prover.recorder.add(step)
 
     def _bound(
         self, parts: Subproblems, margins: Margins, enough: Floats, effort: Effort
