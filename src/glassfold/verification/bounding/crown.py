@@ -151,8 +151,11 @@ class RelaxedGraph:
     def relu_slopes(self, dual: Dual, queries: int) -> Floats:
         """Return the slope of the line under each ReLU that `dual` chooses if the ReLU is unstable,
         as queries × rows × the sites' entries. Each ReLU must read a site of its own."""
-        known, graph = self.known, self.graph
-        slopes = np.tile((known.upper > -known.lower).astype(np.float32), (queries, 1, 1))
+        graph, rows = self.graph, len(self.boxes[0].lower)
+        slopes = np.zeros((queries, rows, graph.site_entries), np.float32)
+        for i, box in enumerate(self.boxes):
+            if i in graph.sites:
+                slopes[..., graph.sites[i].entries] = box.upper > -box.lower
         for i, (alphas,) in dual.alphas.items():
             own = slopes[..., graph.sites[graph.nodes[i].sources[0]].entries]
             np.abs(own - alphas, out=own)
