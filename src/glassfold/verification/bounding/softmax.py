@@ -116,7 +116,7 @@ class SoftmaxEnvelope:
     def _through_exp(self, a: Floats, alphas: Floats | None) -> tuple[Floats, Floats, Floats]:
         """Return the mean of the coefficients, what is left of them, and the coefficients that
         those give the log-probabilities."""
-        mean = np.einsum("qrsg,rsg->qrg", a, self.mean)
+        mean = np.einsum("...sg,...sg->...g", a, self.mean)
         rest = a - mean[..., None, :]
         return mean, rest, rest * np.where(rest > 0, self._tangent_line(alphas)[0], self.chord[0])
 
