@@ -93,6 +93,39 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
     assert verdict == "proved" or 199.4 <= proofs.counterexample[0] <= 199.5
 
 
+@pytest.mark.parametrize("broken", [None, 0, 4321])
+def test_thousands_of_boxes_each_keep_their_own_limits(verify, monkeypatch, broken):
+    """There are more cases than a property may gain when it is multiplied out."""
+    cases = (
+        f"(and (>= X_0 {i}) (<= X_0 {i}.5) {unsafe})\n"
+        for i in range(5001)
+        for unsafe in (f"(<= Y_0 {i - 0.25})", f"(>= Y_0 {i}.{25 if i == broken else 75})")
+    )
+    monkeypatch.setattr(competition, "decide", spy := Mock(wraps=decide))
+    text = f"{declared()} (assert (= X_1 0)) (assert (or {''.join(cases)}))"
+    status, found = verify(IDENTITY, text, "--json")
+    assert (status, spy.call_count) == (broken is not None, 1)
+    assert broken is None or broken + 0.25 <= found["counterexample"][0] <= broken + 0.5
+
+
+def test_the_tightest_of_several_bounds_is_found_in_exact_numbers():
+    low, high = "0.1", "0.10000000000000000001"  # which are read as one float
+    ends = [f"(>= X_0 {high}) (<= X_0 {low})", f"(> X_0 {low}) (>= X_0 {low}) (<= X_0 {low})"]
+    ends += ["(>= X_0 -1) (>= X_0 2) (<= X_0 9) (<= X_0 (* 2 1.5))", "(>= X_0 2.0) (<= X_0 3)"]
+    cases = "".join(f"(and {each} (> Y_0 {i}))" for i, each in enumerate(ends))
+    (unsafe,) = vnnlib.parse(f"{declared(1, 1)} (assert (or {cases}))", "p", 1, 1)
+    assert unsafe.outer.tolist() == [[2], [3]] and unsafe.constants.tolist() == [[2], [3]]
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_shares_of_cubes_are_bounded_as_tightly_at_any_scale(verify, scale):
+    graph = """(float[1,2] x) => (float[1,2] y) <float three = {3}>
+        { cubes = Pow(x, three)  total = ReduceSum(cubes)  y = Div(cubes, total) }"""
+    box = "".join(f"(assert (>= X_{i} {scale})) (assert (<= X_{i} {2 * scale}))" for i in (0, 1))
+    for limit, status in [(8 / 9 + 1e-3, 0), (8 / 9 - 1e-3, 1)]:
+        assert verify(graph, f"{declared()} {box} (assert (>= Y_0 {limit}))")[0] == status
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

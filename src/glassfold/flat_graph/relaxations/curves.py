@@ -103,10 +103,12 @@ def bound_curve(f: ScalarFunction, x: Box, rounding: Rounding) -> CurveBounds:
     margin = error(f, x, rounding)
     # The error of the function's derivative decides where a line is thought to touch it.
     size = image(f, x, rounding).magnitude + margin / rounding.share(1)
+    # A power's derivative may be far below 1. It errs only by a share of itself or by underflow.
+    unit = float(np.finfo(span.lower.dtype).tiny) ** 0.5 if f.error == "relative" else 1
     return CurveBounds(
         Lines(slopes[0], offsets.lower - margin[None], knot[0], start[0]),
         Lines(slopes[1], offsets.upper + margin[None], knot[1], start[1]),
-        size + (1 + 2 * abs(slopes).max((0, 1))) * x.magnitude,
+        size + (unit + 2 * abs(slopes).max((0, 1))) * x.magnitude,
     )
 
 
