@@ -1,0 +1,58 @@
+"""Tightens the bounds of unstable ReLUs by α-CROWN, with slopes found on the condensed network."""
+
+import numpy as np
+
+from glassfold.flat_graph.boxes import Box
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.bounding.alpha_crown import Effort, most_queries, tighten_bounds
+from glassfold.verification.bounding.condensed import SINGLE, Condensed
+from glassfold.verification.bounding.crown import RelaxedGraph
+from glassfold.verification.bounding.split_relus import bound_splits
+from glassfold.verification.clock import parallel_map, split_range
+
+_STEPS = 4
+
+
+def tighten_units(relaxed: RelaxedGraph, condensed: Condensed, work: float) -> RelaxedGraph:
+    """Tighten, layer by layer, as many of the units whose relaxations cost the goals most as about
+    `work` multiplications allow. `condensed` is kept up to date."""
+    graph, goals = relaxed.graph, np.arange(condensed.units, len(condensed.biases))
+    phases = np.zeros((condensed.units, len(goals)), SINGLE)
+    last = condensed.ascend(condensed.seeds(goals), phases, condensed.usual_slopes + phases, 0).last
+    costs = ((last.rising / 4 - last.falling) * condensed.height).sum(1)
+    later = [k for k, layer in enumerate(condensed.layers) if layer.units.start]
+    costs[: condensed.layers[later[0]].units.start if later else None] = 0  # no slope comes first
+    count = int(work / (graph.work + _STEPS * condensed.work / 2))
+    chosen = np.sort(np.argsort(-costs)[: min(count, np.count_nonzero(costs))])
+    for k in later:
+        layer = condensed.layers[k]
+        if len(units := chosen[(layer.units.start <= chosen) & (chosen < layer.units.stop)]):
+            entries = layer.entries[units - layer.units.start]
+            known, at = relaxed.known, graph.sites[layer.site].entries.start + entries
+            box = known[0, at].cut(_bound_units(relaxed, condensed, k, units))
+            known.lower[0, at], known.upper[0, at] = box.lower, box.upper
+            relaxed = tighten_bounds(graph, known, {}, Effort(work=0), relaxed.clock)
+            condensed.relax(relaxed)
+    return relaxed
+
+
+def _bound_units(relaxed: RelaxedGraph, condensed: Condensed, k: int, units: Ints) -> Box:
+    """Bound these units of layer `k` from both sides."""
+    graph, layer, earlier = relaxed.graph, condensed.layers[k], condensed.layers[:k]
+    start, sums, signs = layer.units.start, np.tile(units, 2), np.repeat([1.0, -1.0], len(units))
+
+    def bound(piece: slice) -> Floats:
+        seeds = condensed.seeds(sums[piece], signs[piece], layer.units.stop)
+        phases = np.zeros((start, seeds.shape[1]), SINGLE)
+        usual = condensed.usual_slopes[:start] + phases
+        slopes, bounds = condensed.ascend(seeds, phases, usual, _STEPS).parameters.T, []
+        for part in split_range(len(slopes), max(most_queries(graph), 8), np.inf):
+            a = np.zeros((len(slopes[part]), 1, graph.nodes[layer.site].size))
+            a[:, 0, layer.entries] = seeds[start:, part].T
+            query = relaxed.query(layer.site, a)
+            bounds.append(bound_splits(relaxed, earlier, query, phases.T[part], slopes[part]))
+        return np.hstack(bounds)
+
+    pieces = split_range(len(sums), condensed.most_queries)
+    least, negated = np.split(np.hstack([*parallel_map(bound, pieces)]), 2)
+    return Box(least, -negated)
