@@ -197,7 +197,8 @@ class Condensed:
         best, slopes, best_betas, mean = last.least, lines.below.copy(), betas, last.point.copy()
         beta_steps = _MOST_PUSH * signs * self.force(last)[split[1]] * per_width[split[0], 0]
         trend = np.zeros_like(mean)
-        for step, length in enumerate(np.geomspace(1, 0.5, steps).tolist()):
+        lengths = np.geomspace(1, 32 / max(steps, 8) ** 2, steps)  # a long ascent ends finely
+        for step, length in enumerate(lengths.tolist()):
             if is_enough(best):
                 break
             self.clock.check()

@@ -8,7 +8,14 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.flat_graph.operations import ActivationOp, AffineOp, ConstantOp, GatherOp, NonlinearOp, is_relu
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    ConstantOp,
+    GatherOp,
+    NonlinearOp,
+    is_relu,
+)
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.crown import Query, RelaxedGraph
 from glassfold.verification.bounding.envelopes import Envelope

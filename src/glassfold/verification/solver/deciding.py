@@ -55,12 +55,17 @@ def solve(prover: Prover) -> Result:
                 prover.bound(Effort(work=0, steps=8))
             if is_one and prover.is_undecided.any() and patches.is_sparse(graph):
                 # Units that are left with their intervals would spoil all the later ones.
-                prover.bound(Effort(work=_WORK_IN_A_SECOND * prover.clock.timeout))
+                prover.bound(Effort(work=_WORK_IN_A_SECOND * min(prover.clock.timeout, 1e4)))
             else:
                 prover.bound(Effort(steps=0 if is_one else 8))
             if prover.is_undecided.any():
                 prover.bound(Effort(work=0, steps=24))
                 prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)
+            if prover.is_undecided.any() and not prover.recorder:
+                from glassfold.verification.solver.relu_splitting import relu_trees  # seldom needed
+
+                branch_and_bound(relu_trees(prover), prover.clock, spare_steps=0)
+                prover.clock.check()
             if wants_range or prover.is_undecided.any():
                 prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
             elif is_one:

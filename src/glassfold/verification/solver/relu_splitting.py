@@ -34,7 +34,7 @@ from glassfold.verification.solver.prover import Prover
 _MOST_ROWS, _MOST_WEIGHTS = 32, 2**26  # more rows are better bounded together
 _LARGEST = 1e15  # of a bound, so that float32 can multiply two
 _INNER_WORK = 4e10
-_STEPS, _ROOT_STEPS = 8, 32
+_STEPS, _ROOT_STEPS, _LAST_STEPS = 8, 32, 128
 _TRIED = 0, 1, 2, 0, 1, 2, 0, 1  # the score that proposes each split that is tried out
 _ATTACK_SHARE, _ATTACK_STARTS, _ATTACK_STEPS = 0.08, 16, 20
 _WORK_ON_CORNERS = 1e6
@@ -50,7 +50,9 @@ def relu_trees(prover: Prover) -> list[SearchTree]:
             known = prover.known_of(graph, np.array([row]))
             relaxed = tighten_bounds(graph, known, {}, Effort(work=0), prover.clock)
             box = relaxed.known[0]
-            unread = patches.unread(graph, prover.outputs_read(np.array([row]), prover.is_undecided))
+            unread = patches.unread(
+                graph, prover.outputs_read(np.array([row]), prover.is_undecided)
+            )
             units = unstable_layers(relaxed, unread)[-1].units.stop
             sums = units + prover.is_undecided[row].sum() * prover.margins
             fits = sums * (units + graph.inputs) * is_open.sum() <= _MOST_WEIGHTS
@@ -156,7 +158,10 @@ class ReluSplitting(Strategy):
         """Optimise each margin's slopes and multipliers on the condensed network."""
         count, margins = len(aims), self.prover.margins
         places = self.clauses.searchsorted(parts["clause"])
-        goals, constants = (places[:, None] * margins + range(margins)).ravel(), self.constants[places]
+        goals, constants = (
+            (places[:, None] * margins + range(margins)).ravel(),
+            self.constants[places],
+        )
         phases = parts["phases"].repeat(margins, 0).T.astype(SINGLE, "C")
         parameters = parts["parameters"].reshape(len(goals), -1).T.copy()
 
@@ -164,11 +169,16 @@ class ReluSplitting(Strategy):
             return bool(((least.reshape(count, -1) + constants).max(1) > aims).all())
 
         steps = _STEPS if parts["depth"].any() else _ROOT_STEPS
+        if not self._is_free(phases).any(0).all():  # one cannot be split, so it must be proved now
+            steps = _LAST_STEPS
         least, parameters, last = self.condensed.ascend(
             self._seeds(goals), phases, parameters, steps, is_enough
         )
         estimates = least.reshape(count, -1) + constants
-        columns = {"parameters": parameters.T.reshape(count, margins, -1), "estimate": estimates.max(1)}
+        columns = {
+            "parameters": parameters.T.reshape(count, margins, -1),
+            "estimate": estimates.max(1),
+        }
         bounded = Bounded(goals, phases, parameters, last)
         if margins > 1:
             bounded = bounded.of(np.arange(count) * margins + estimates.argmax(1))
@@ -187,10 +197,14 @@ class ReluSplitting(Strategy):
         """Try the inputs at which the lowest bounds are reached."""
         worst = np.argsort(parts["estimate"])[: max(1, int(_WORK_ON_CORNERS / self.graph.work))]
         goals, phases, parameters, _ = bounded.of(worst)
-        corners = self.condensed.corners(self.condensed.lines(self._seeds(goals), phases, parameters))
+        corners = self.condensed.corners(
+            self.condensed.lines(self._seeds(goals), phases, parameters)
+        )
         rows, clauses = parts["row"][worst], parts["clause"][worst]
         points = self.prover.region.nearest_inputs(corners, rows)
-        margins = pgd.margins_at(self.graph.evaluate(points), *self.prover.margins_of(rows, clauses))
+        margins = pgd.margins_at(
+            self.graph.evaluate(points), *self.prover.margins_of(rows, clauses)
+        )
         return {"row": rows, "clause": clauses, "point": points, "value": margins.max(1)}
 
     def _choose(self, bounded: Bounded) -> tuple[Ints, Floats]:
