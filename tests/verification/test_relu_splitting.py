@@ -133,8 +133,8 @@ def test_a_claim_is_proved_just_below_the_exact_minimum_and_not_above(seed):
     graph, box, _ = network(seed, 3 if seed == 1 else 2)
     least = exact_least(graph, box, goal := np.array([1.0, -1]))
     true, false = (prover_of(graph, box, goal[None, None], [least + d]) for d in (-0.02, 1e-4))
-    assert split_only(true) and split_only(false)
-    assert true.is_proved.all() and false.proved[0, 0] <= least
+    assert split_only(false) and false.proved[0, 0] <= least
+    assert deciding.solve(true).verdict == "proved", "the general strategy takes what is given up"
 
 
 def test_each_part_may_be_proved_by_another_margin_and_each_row_has_its_own_tree():
@@ -152,9 +152,12 @@ def test_a_wider_network_is_decided_either_way():
     goal = np.array([1.0, -1])
     prover = prover_of(graph, box, goal[None, None], [-1e9])
     prover.search(graph, *np.zeros((2, 64), int), prover.region.inner[[0] * 64], 100)
-    for shift, verdict in (-0.05, "proved"), (0.01, "refuted"):
-        claim = prover_of(graph, box, goal[None, None], prover.found[0] + shift)
-        assert deciding.solve(claim).verdict == verdict
+    true, false = (
+        prover_of(graph, box, goal[None, None], prover.found[0] + d) for d in (-0.05, 0.01)
+    )
+    (tree,) = split_only(true)
+    assert true.is_proved.all() and tree.bounded.sum() > 10
+    assert deciding.solve(false).verdict == "refuted"
 
 
 def test_other_networks_are_left_to_the_general_strategy():

@@ -212,7 +212,9 @@ class Condensed:
             gradient *= (is_free & (last.rising > 0)) * np.float32(length * _GAIN)
             lines.below[:] += gradient.clip(-_MOST_TURN * length, _MOST_TURN * length, out=gradient)
             lines.below.clip(0, 1, out=lines.below)
-            last = self._run(lines, layers, blocks)
+            before, last = last.least, self._run(lines, layers, blocks)
+            has_overshot = (last.least < before)[split[1]]
+            beta_steps *= np.where(has_overshot, 0.7, 1.15 if step < 16 else 1).astype(SINGLE)
             mean += (last.point - mean) * (2 / (step + 3))
             best, is_better = np.fmax(best, last.least), last.least > best
             np.copyto(slopes, lines.below, where=is_better)
