@@ -26,7 +26,7 @@ from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
-from glassfold.verification.bounding import alpha_crown
+from glassfold.verification.bounding import alpha_crown, patches
 from glassfold.verification.branch_and_bound import SearchTree
 from glassfold.verification.clock import Clock
 from glassfold.verification.inputs import TypedRegion, batch_of, entries_of, value_of
@@ -82,6 +82,7 @@ def as_if_large():
     with (
         mock.patch.multiple(alpha_crown, _LARGE=0, NARROW=math.inf),
         mock.patch.multiple(building, _SPARSE_SIZE=0, _SPARSE_SHARE=1),
+        mock.patch.multiple(patches, _NODE_OVERHEAD=0, _SETUP_QUERIES=0),
     ):
         yield
 
