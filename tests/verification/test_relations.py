@@ -19,6 +19,7 @@ from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import ABSENT, Domain, Variable
 from glassfold.verification.graphs import GraphCache
+from glassfold.verification.guarantees.bounds.derivative_graphs import DerivativeGraph
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
@@ -55,9 +56,10 @@ def check_slopes(case):
     way = case.maker.random.normal(size=(1, graph.inputs))
     a = case.maker.random.normal(size=graph.outputs)
     with np.errstate(all="ignore"):
-        (least,) = least_slope(relax_over(hull, Effort(), FOREVER), Box(way, way), a)
+        (loose,) = least_slope(relax_over(hull, Effort(), FOREVER), Box(way, way), a)
+        (least,) = DerivativeGraph(graph).least_slope(hull, Box(way, way), a, FOREVER)
     slopes = graph.gradient(graph.values(points), np.tile(a, (len(points), 1))) @ way[0]
-    assert -np.inf < least <= slopes.min() + 1e-9
+    assert -np.inf < min(loose, least) and max(loose, least) <= slopes.min() + 1e-9
 
 
 def check_differences(case):

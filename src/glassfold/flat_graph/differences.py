@@ -178,7 +178,7 @@ def _subtract(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
     return builder.add([second, builder.scale(first, -1.0, 0.0)])
 
 
-def _with_bias(node: AffineOp, bias: Floats) -> AffineOp:
+def with_bias(node: AffineOp, bias: Floats) -> AffineOp:
     with np.errstate(over="ignore"):
         native = bias.astype(node.native_bias.dtype)
     return replace(node, bias=bias, native_bias=native, bias_size=abs(bias))
@@ -212,11 +212,11 @@ def _difference(
         terms = [builder.copy_node(replace(one, table=other.table.astype(float) - one.table), xs)]
     elif isinstance(one, AffineOp) and isinstance(other, AffineOp):
         zeros, bias = np.zeros(one.size), other.bias - one.bias
-        terms = [builder.copy_node(_with_bias(other, zeros), deltas)]
+        terms = [builder.copy_node(with_bias(other, zeros), deltas)]
         change = other.maps.exact.weight - one.maps.exact.weight
         if change.any():
             maps = builder.maps(replace(one.maps.exact, weight=change))
-            terms.append(builder.copy_node(_with_bias(replace(one, maps=maps), bias), xs))
+            terms.append(builder.copy_node(with_bias(replace(one, maps=maps), bias), xs))
         elif bias.any():
             terms[0] = builder.scale(terms[0], 1.0, bias)
     elif isinstance(one, ProductOp):

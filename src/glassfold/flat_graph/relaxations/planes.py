@@ -101,7 +101,9 @@ def relax_step(f: ScalarFunction, x: Box, y: Box, rounding: Rounding) -> Relaxat
     is_closer = down * x.centre + lower > y.lower, up * x.centre + upper < y.upper
     start = tuple(each.astype(size.dtype) for each in is_closer)
     other = 1 - start[0], 1 - start[1]
-    return Relaxation(planes, start, lambda: ((y.upper > y.lower).astype(size.dtype),), lambda: [other])
+    return Relaxation(
+        planes, start, lambda: ((y.upper > y.lower).astype(size.dtype),), lambda: [other]
+    )
 
 
 def bound_product(gate: Box, signal: Box, rounding: Rounding) -> Box:

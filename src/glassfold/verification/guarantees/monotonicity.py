@@ -1,6 +1,7 @@
 """Checks whether an output is monotone in an input variable, or does not depend on it at all."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from glassfold.flat_graph.boxes import Box, round_toward
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees.bounds.derivative_graphs import DerivativeGraph
 from glassfold.verification.guarantees.bounds.derivatives import least_slope, tangents
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
@@ -54,6 +56,10 @@ class MonotoneProblem(ClaimProblem):
         rises = np.diff(table, axis=0)
         rises[abs(rises) <= NOISE * abs(table).max(0, keepdims=True)] = 0
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
+
+    @cached_property
+    def _derivative(self) -> DerivativeGraph:
+        return DerivativeGraph(self.frontier.body)
 
     def pairs(self, points: Floats) -> tuple[Floats, Floats]:
         """Expand each point into two inputs: one with the smaller of its two values of the variable
@@ -139,10 +145,10 @@ class MonotoneProblem(ClaimProblem):
         for end, sign in (direction.lower, 1), (direction.upper, -1):
             least = np.where(is_met, sign * self.directions[None], np.inf).min(1, initial=np.inf)
             end[:, frontier.entries[variable]] = np.where(is_met.any(1), sign * least, 0)
-        for effort in Effort(work=0), Effort():
-            least = least_slope(relax_over(hull, effort, clock), direction, self.scores)
-            if (least >= 0).all() or not frontier.body.work_of_sites:
-                break
+        least = least_slope(relax_over(hull, Effort(work=0), clock), direction, self.scores)
+        if frontier.body.work_of_sites and len(at := np.flatnonzero(least < 0)):
+            left = Hull(frontier, parts[at], is_exact=True)
+            least[at] = self._derivative.least_slope(left, direction[at], self.scores, clock)
         # Within one segment the direction is known exactly, so that comes first.
         gains = hull.widths.copy()
         gains[is_met.sum((1, 2)) > 1, variable] = np.inf

@@ -62,7 +62,8 @@ def _forest_tangent(node: ForestOp, x: Box, dx: Box) -> Box:
     return Box(-steepest, steepest)
 
 
-def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
+def bound_tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
+    """Bound a node's derivative, from the bounds on its operands, on it, and on their own."""
     if isinstance(node, GatherOp):
         return Box(node.evaluate([x.lower for x in dxs]), node.evaluate([x.upper for x in dxs]))
     dx = dxs[0]
@@ -109,7 +110,7 @@ def tangents(relaxed: RelaxedGraph, direction: Box) -> list[Box]:
         relaxed.clock.check()
         dxs = [by_node[source] for source in node.sources]
         is_unknown = np.isnan(relaxed.boxes[i].lower)
-        dy = _tangent(node, relaxed.operands(i), relaxed.boxes[i], dxs)
+        dy = bound_tangent(node, relaxed.operands(i), relaxed.boxes[i], dxs)
         by_node.append(dy.mapped(lambda end, lost=is_unknown: np.where(lost, np.nan, end)))
     return by_node
 
