@@ -56,7 +56,7 @@ class PropertyCertifier:
                 raise refusal(str(error)) from None
 
     def recorder(self, group: list[Unsafe]) -> Recorder:
-        return Recorder(self._positions, len(group), len(group[0].constants))
+        return Recorder(self.graph, self._positions, len(group), len(group[0].constants))
 
     def add_proof(
         self, group: list[Unsafe], boxes: Region, is_strict: bool, steps: Recorder

@@ -1,5 +1,7 @@
 """Tightens the bounds of unstable ReLUs by α-CROWN, with slopes found on the condensed network."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box
@@ -11,11 +13,15 @@ from glassfold.verification.bounding.split_relus import bound_splits
 from glassfold.verification.clock import parallel_map, split_range
 
 _STEPS = 4
+Observer = Callable[[RelaxedGraph, int, Ints, Box, Floats], None]
 
 
-def tighten_units(relaxed: RelaxedGraph, condensed: Condensed, work: float) -> RelaxedGraph:
+def tighten_units(
+    relaxed: RelaxedGraph, condensed: Condensed, work: float, observer: Observer | None = None
+) -> RelaxedGraph:
     """Tighten, layer by layer, as many of the units whose relaxations cost the goals most as about
-    `work` multiplications allow. `condensed` is kept up to date."""
+    `work` multiplications allow. `condensed` is kept up to date. For each layer, an `observer`
+    is given the bounds so far, the site, its entries, their new box, and its ends' slopes."""
     graph, goals = relaxed.graph, np.arange(condensed.units, len(condensed.biases))
     phases = np.zeros((condensed.units, len(goals)), SINGLE)
     last = condensed.ascend(condensed.seeds(goals), phases, condensed.usual_slopes + phases, 0).last
@@ -29,19 +35,25 @@ def tighten_units(relaxed: RelaxedGraph, condensed: Condensed, work: float) -> R
         if len(units := chosen[(layer.units.start <= chosen) & (chosen < layer.units.stop)]):
             entries = layer.entries[units - layer.units.start]
             known, at = relaxed.known, graph.sites[layer.site].entries.start + entries
-            box = known[0, at].cut(_bound_units(relaxed, condensed, k, units))
+            found, slopes = _bound_units(relaxed, condensed, k, units)
+            box = known[0, at].cut(found)
+            if observer:
+                observer(relaxed, layer.site, entries, box, slopes)
             known.lower[0, at], known.upper[0, at] = box.lower, box.upper
             relaxed = tighten_bounds(graph, known, {}, Effort(work=0), relaxed.clock)
             condensed.relax(relaxed)
     return relaxed
 
 
-def _bound_units(relaxed: RelaxedGraph, condensed: Condensed, k: int, units: Ints) -> Box:
-    """Bound these units of layer `k` from both sides."""
+def _bound_units(
+    relaxed: RelaxedGraph, condensed: Condensed, k: int, units: Ints
+) -> tuple[Box, Floats]:
+    """Bound these units of layer `k` from both sides. Also return the slopes of the earlier units,
+    for each lower end and then for each upper end."""
     graph, layer, earlier = relaxed.graph, condensed.layers[k], condensed.layers[:k]
     start, sums, signs = layer.units.start, np.tile(units, 2), np.repeat([1.0, -1.0], len(units))
 
-    def bound(piece: slice) -> Floats:
+    def bound(piece: slice) -> tuple[Floats, Floats]:
         seeds = condensed.seeds(sums[piece], signs[piece], layer.units.stop)
         phases = np.zeros((start, seeds.shape[1]), SINGLE)
         usual = condensed.usual_slopes[:start] + phases
@@ -51,8 +63,9 @@ def _bound_units(relaxed: RelaxedGraph, condensed: Condensed, k: int, units: Int
             a[:, 0, layer.entries] = seeds[start:, part].T
             query = relaxed.query(layer.site, a)
             bounds.append(bound_splits(relaxed, earlier, query, phases.T[part], slopes[part]))
-        return np.hstack(bounds)
+        return np.hstack(bounds), slopes
 
     pieces = split_range(len(sums), condensed.most_queries)
-    least, negated = np.split(np.hstack([*parallel_map(bound, pieces)]), 2)
-    return Box(least, -negated)
+    bounds, slopes = map(np.concatenate, zip(*parallel_map(bound, pieces), strict=True))
+    least, negated = np.split(bounds, 2)
+    return Box(least, -negated), slopes

@@ -61,11 +61,12 @@ def solve(prover: Prover) -> Result:
             if prover.is_undecided.any():
                 prover.bound(Effort(work=0, steps=24))
                 prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)
-            if prover.is_undecided.any() and not prover.recorder:
-                from glassfold.verification.solver.relu_splitting import relu_trees  # seldom needed
+            if prover.is_undecided.any():
+                from glassfold.verification.solver.relu_splitting import (
+                    split_relus,
+                )  # seldom needed
 
-                branch_and_bound(relu_trees(prover), prover.clock, spare_steps=0)
-                prover.clock.check()
+                split_relus(prover)
             if wants_range or prover.is_undecided.any():
                 prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
             elif is_one:

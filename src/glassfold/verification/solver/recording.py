@@ -4,25 +4,42 @@ The stream of steps is described in the manual's page on certificates. A *part* 
 subproblem here, and the network's *units* are the entries of its sites, in another order.
 """
 
+import itertools
 import math
 import threading
 import zlib
-from typing import final
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.crown import RelaxedGraph
 from glassfold.verification.bounding.trace import Lines, Trace
 from glassfold.verification.branch_and_bound import Step
+from glassfold.verification.pool import Subproblems
 
 _CLOSE, _STAY = -1, -2
-Bounding = tuple[tuple[int, int, int], bytes]  # a step's queries, narrows and clips; and the rest
-NO_BOUNDING: Bounding = (0, 0, 0), b""
+
+
+class Bounding(NamedTuple):
+    """The bounds of one step, as they are written. If only some of its subproblems were bounded,
+    and all of those closed, `leaves` says which."""
+
+    content: bytes = b""
+    queries: int = 0
+    narrows: bool = False
+    clips: bool = False
+    leaves: Ints | None = None
 
 
 def _ints(*values: object) -> bytes:
     return b"".join(np.asarray(each, "<i4").tobytes() for each in values)
+
+
+def _keys(parts: Subproblems, column: str) -> list[tuple[int, int]]:
+    return [*zip(parts["row"].tolist(), parts[column].tolist(), strict=True)]
 
 
 def _reach(reach: float) -> int:
@@ -33,40 +50,43 @@ def _reach(reach: float) -> int:
 class Recorder:
     """`positions` has the place among the graph's sites of each input, and then of each unit."""
 
-    def __init__(self, positions: Ints, rows: int, clauses: int) -> None:
-        self.positions, self.places = positions, np.argsort(positions)
+    def __init__(self, graph: FlatGraph, positions: Ints, rows: int, clauses: int) -> None:
+        self.graph, self.units, self.places = (
+            graph,
+            positions[graph.inputs :],
+            np.argsort(positions),
+        )
         self.rows, self.clauses, self.made = rows, clauses, rows
-        self.parts: dict[int, int] = {}  # by the id of each open subproblem
+        self.parts: dict[tuple[int, int], int] = {}  # by the row and the id of an open subproblem
         self._zipper, self._zipped, self._lock = zlib.compressobj(1), [b""], threading.Lock()
 
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that forgets whatever is recorded from now on."""
+        state = self._zipper.copy(), self._zipped.copy(), self.parts.copy(), self.made
+
+        def undo() -> None:
+            self._zipper, self._zipped, self.parts, self.made = state
+
+        return undo
+
     def bounding(
-        self, relaxed: RelaxedGraph, rows: Ints, is_kept: Bools | bool, clips: bool = False
+        self, relaxed: RelaxedGraph, rows: Ints, is_kept: bool, clips: bool = False
     ) -> Bounding:
-        """Encode the `trace` of a round of bounds on these rows. `is_kept` tells which rows pass
-        their boxes on."""
+        """Encode the `trace` of a round of bounds on these rows. If it `is_kept`, they pass their
+        boxes on."""
         known, trace = relaxed.known, relaxed.trace
         assert trace is not None
-        is_free = (known.lower < 0) & (known.upper > 0)
-        return self.encode(
-            relaxed, trace, rows, known.upper > -known.lower, is_free, is_kept, clips
-        )
+        usual, is_free = known.upper > -known.lower, (known.lower < 0) & (known.upper > 0)
+        queries = sum(len(each.clauses) for each in trace.lines)
+        return Bounding(self.encode(trace, rows, usual, is_free, is_kept), queries, True, clips)
 
     def encode(
-        self,
-        relaxed: RelaxedGraph,
-        trace: Trace,
-        rows: Ints,
-        usual: Bools,
-        is_free: Bools,
-        is_kept: Bools | bool,
-        clips: bool = False,
-        narrows: bool = True,
-    ) -> Bounding:
+        self, trace: Trace, rows: Ints, usual: Bools, is_free: Bools, is_kept: bool
+    ) -> bytes:
         """Encode a trace whose slopes are the `usual` ones, but where they are marked as free."""
-        graph, lines, stream = relaxed.graph, trace.lines, list[bytes]()
-        inputs, settings = graph.inputs, list[tuple[int, bool]]()
-        units, flags = self.positions[inputs:], np.zeros((5, len(rows), graph.site_entries), bool)
-        flags[0], flags[1] = usual, is_free
+        graph, units, lines = self.graph, self.units, trace.lines
+        flags = np.zeros((5, len(rows), graph.site_entries), bool)
+        flags[0], flags[1], settings, stream = usual, is_free, list[tuple[int, bool]](), []
         for each in lines:
             flags[2] |= False if each.betas is None else each.betas.any(0)
         for i, site in [*graph.sites.items()][1:]:
@@ -74,29 +94,22 @@ class Recorder:
             if i in trace.ends:
                 flags[3:, :, site.entries] = np.split(trace.ends[i], 2, 1)
             if i in trace.slopes:
-                earlier = units[: site.entries.start - inputs]
-                stream.append(self._inner_slopes(trace, i, site.entries, earlier, is_free))
+                stream.append(self._inner_slopes(trace, i, is_free))
         flags = flags.take(units, -1)
-        goals = [
-            np.where(each.clauses < 0, -1, rows * self.clauses + each.clauses) for each in lines
-        ]
+        goals = (np.where(x.clauses < 0, -1, rows * self.clauses + x.clauses) for x in lines)
         stream.append(_ints(*goals, *(each.margins for each in lines)))
-        for each in lines:
-            numbers, is_given = each.slopes.take(units, -1)[:, None], flags[1:2]
-            if each.betas is not None:
-                numbers, is_given = (
-                    np.hstack([numbers, each.betas[:, None][..., units]]),
-                    flags[1:3],
-                )
-            is_real = each.clauses[:, None, :, None] >= 0
-            stream.append(numbers[is_given & is_real].astype("<f4").tobytes())
+        for clauses, _, slopes, betas, _ in lines:
+            numbers = np.stack([slopes] if betas is None else [slopes, betas], 1).take(units, -1)
+            is_given = flags[1 : 1 + numbers.shape[1]] & (clauses[:, None, :, None] >= 0)
+            stream.append(numbers[is_given].astype("<f4").tobytes())
         settings.append((_reach(lines[0].reach if lines else math.inf), True))
-        kept = np.packbits(np.broadcast_to(is_kept, len(rows))).tobytes()
-        content = b"".join([np.packbits(flags).tobytes(), _ints(settings), *stream, kept])
-        return (sum(map(len, goals)), narrows, clips), content
+        kept = np.packbits(np.full(len(rows), is_kept)).tobytes()
+        return b"".join([np.packbits(flags).tobytes(), _ints(settings), *stream, kept])
 
-    def _inner_slopes(self, trace: Trace, i: int, own: slice, units: Ints, is_free: Bools) -> bytes:
+    def _inner_slopes(self, trace: Trace, i: int, is_free: Bools) -> bytes:
         """Return the slopes for each tightened end of a site, in the checker's order of those."""
+        own = self.graph.sites[i].entries
+        units = self.units[: own.start - self.graph.inputs]  # the earlier ones
         ends, slopes = (np.concatenate(each) for each in zip(*trace.slopes[i], strict=True))
         size, row = own.stop - own.start, np.arange(len(is_free))
         is_real, (is_upper, entries) = trace.ends[i][row, ends], np.divmod(ends, size)
@@ -106,38 +119,42 @@ class Recorder:
         return slopes[order, row].take(units, -1)[is_given].astype("<f4").tobytes()
 
     def _write(
-        self, forks: object, parts: Ints, bounding: Bounding, entries: Ints, points: Floats
+        self, parts: Ints, bounding: Bounding, fates: Ints | int, points: Any = 0, forks: Any = ()
     ) -> None:
-        head = _ints([np.size(forks) // 2, len(parts), *bounding[0]], forks, parts)
-        fates = _ints(entries) + points.astype("<f8").tobytes()
+        head = len(forks), len(parts), bounding.queries, bounding.narrows, bounding.clips
+        content = _ints(head, forks, parts), bounding.content, _ints(np.full(len(parts), fates))
+        step = b"".join([*content, np.full(len(parts), points, "<f8").tobytes()])
         with self._lock:
-            self._zipped.append(self._zipper.compress(head + bounding[1] + fates))
+            self._zipped.append(self._zipper.compress(step))
 
-    def at_roots(self, rows: Ints, bounding: Bounding, fate: int = _STAY) -> None:
+    def at_roots(self, rows: Ints, bounding: Bounding) -> None:
         """Record a round of bounds on whole boxes."""
-        self._write([], rows, bounding, np.full(len(rows), fate), np.zeros(len(rows)))
+        self._write(rows, bounding, _STAY)
 
     def add(self, step: Step) -> None:
         """Record a step of branch and bound, once its children have their ids."""
         parents, children, splits = step.parents, step.children, step.splits
         assert splits is not None
-        ids, is_root = parents["id"].tolist(), parents["parent"] < 0
-        rows = parents["row"][is_root]
-        forks = np.column_stack([rows, rows * self.clauses + parents["clause"][is_root]])
-        self.parts.update(zip(parents["id"][is_root].tolist(), self._new(len(rows)), strict=True))
-        place, parts = (
-            {id_: at for at, id_ in enumerate(ids)},
-            np.array([*map(self.parts.pop, ids)]),
-        )
-        at = np.array([place[parent] for parent in children["parent"].tolist()], int)
-        entries, points, count = np.full(len(ids), _CLOSE), np.zeros(len(ids)), len(splits.ids)
-        entries[at] = _STAY
-        entries[at[:count]], points[at[:count]] = self.places[splits.entries], splits.points
+        keys, roots = _keys(parents, "id"), np.flatnonzero(parents["parent"] < 0)
+        rows = parents["row"][roots]
+        forks = np.column_stack([rows, rows * self.clauses + parents["clause"][roots]])
+        self.parts.update(zip((keys[i] for i in roots), self._new(len(roots)), strict=True))
+        parts, places = np.array([*map(self.parts.pop, keys)]), dict(zip(keys, itertools.count()))
+        at, count = np.array([*map(places.get, _keys(children, "parent"))], int), len(splits.ids)
+        fates, points = np.full(len(keys), _CLOSE), np.zeros(len(keys))
+        fates[at] = _STAY
+        fates[at[:count]], points[at[:count]] = self.places[splits.entries], splits.points
         # A lower half keeps its parent's number, and the upper halves get new ones, in turn.
         numbers = parts[at]
         numbers[count + np.argsort(at[:count])] = self._new(count)
-        self.parts.update(zip(children["id"].tolist(), numbers.tolist(), strict=True))
-        self._write(forks, parts, step.evidence or NO_BOUNDING, entries, points)
+        self.parts.update(zip(_keys(children, "id"), numbers.tolist(), strict=True))
+        bounding = step.evidence or Bounding()
+        if bounding.leaves is None:
+            self._write(parts, bounding, fates, points, forks)
+        else:
+            fates[bounding.leaves] = _STAY
+            self._write(parts, Bounding(), fates, points, forks)
+            self._write(parts[bounding.leaves], bounding, _CLOSE)
 
     def _new(self, count: int) -> range:
         self.made += count
@@ -145,7 +162,7 @@ class Recorder:
 
     def finish(self) -> bytes:
         """Close the whole boxes, whose goals are all met or passed on, and return the stream."""
-        self.at_roots(np.arange(self.rows), NO_BOUNDING, _CLOSE)
+        self._write(np.arange(self.rows), Bounding(), _CLOSE)
         return b"".join([*self._zipped, self._zipper.flush()])
 
 

@@ -10,26 +10,36 @@ multipliers, and only that closes a subproblem. The table of subproblems has the
     allowance       how far the last true bound among its ancestors fell short of the estimate
 """
 
+from dataclasses import replace
 from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import patches
 from glassfold.verification.bounding.alpha_crown import Effort, most_queries, tighten_bounds
 from glassfold.verification.bounding.condensed import SINGLE, Condensed, Pass
-from glassfold.verification.bounding.crown import RelaxedGraph
+from glassfold.verification.bounding.crown import Dual, RelaxedGraph
 from glassfold.verification.bounding.split_relus import (
     bound_splits,
     has_only_relus,
     unstable_layers,
 )
+from glassfold.verification.bounding.trace import Lines, Trace
 from glassfold.verification.bounding.unstable_units import tighten_units
-from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy
+from glassfold.verification.branch_and_bound import (
+    SearchTree,
+    Splits,
+    Step,
+    Strategy,
+    branch_and_bound,
+)
 from glassfold.verification.clock import Clock, split_range
 from glassfold.verification.pool import Subproblems, concatenate, select
 from glassfold.verification.solver import pgd
 from glassfold.verification.solver.prover import Prover
+from glassfold.verification.solver.recording import Bounding, Recorder
 
 _MOST_ROWS, _MOST_WEIGHTS = 32, 2**26  # more rows are better bounded together
 _LARGEST = 1e15  # of a bound, so that float32 can multiply two
@@ -38,6 +48,17 @@ _STEPS, _ROOT_STEPS, _LAST_STEPS = 8, 32, 128
 _TRIED = 0, 1, 2, 0, 1, 2, 0, 1  # the score that proposes each split that is tried out
 _ATTACK_SHARE, _ATTACK_STARTS, _ATTACK_STEPS = 0.08, 16, 20
 _WORK_ON_CORNERS = 1e6
+
+
+def split_relus(prover: Prover) -> None:
+    """Decide what this strategy can. A recorded proof cannot hold a tree that is left unfinished,
+    so then it is undone unless it leaves nothing open."""
+    proved, undo = prover.proved.copy(), prover.recorder.checkpoint() if prover.recorder else None
+    branch_and_bound(relu_trees(prover), prover.clock, spare_steps=0)
+    prover.clock.check()
+    if undo and prover.is_undecided.any():
+        undo()
+        prover.proved = proved
 
 
 def relu_trees(prover: Prover) -> list[SearchTree]:
@@ -90,12 +111,13 @@ class ReluSplitting(Strategy):
         goals, self.constants = prover.margins_of(self.rows.repeat(len(self.clauses)), self.clauses)
         self.goals = goals.reshape(-1, self.graph.outputs)
         self.condensed = Condensed(relaxed, unstable_layers(relaxed, unread), self.goals)
-        self.relaxed = tighten_units(relaxed, self.condensed, _INNER_WORK / rows)
         self.entries = self.condensed.units
         self.width = max(1, self.condensed.most_queries // prover.margins)
         self.positions = np.hstack(  # of the units, among the entries of all the sites
             [self.graph.sites[x.site].entries.start + x.entries for x in self.condensed.layers]
         )
+        observer = self._record_ends if prover.recorder else None
+        self.relaxed = tighten_units(relaxed, self.condensed, _INNER_WORK / rows, observer)
 
     def roots(self, rows: Ints) -> Subproblems:
         slopes = self.condensed.usual_slopes[:, 0]
@@ -146,7 +168,46 @@ class ReluSplitting(Strategy):
 
         settled, lost = np.where(is_split, np.inf, bound), (is_open & ~is_split) * parts["share"]
         splits = Splits(parts["id"][at], self.positions[units], np.zeros(len(at)))
-        return [Step(parents, halves, settled, lost, self._corners(parts, bounded), splits)]
+        step = Step(parents, halves, settled, lost, self._corners(parts, bounded), splits)
+        if (recorder := self.prover.recorder) and len(at := np.flatnonzero(~is_open)):
+            step = step._replace(evidence=self._leaves(recorder, at, bounded.of(at)))
+        return [step]
+
+    def _leaves(self, recorder: Recorder, at: Ints, bounded: Bounded) -> Bounding:
+        """Encode the bounds that close the subproblems `at`."""
+        known, (places, margins) = self.relaxed.known, np.divmod(bounded.goals, self.prover.margins)
+        phases, slopes, betas = np.zeros((3, len(at), self.graph.site_entries), SINGLE)
+        phases[:, self.positions], own = bounded.phases.T, bounded.parameters.T
+        slopes[:] = usual = np.where(phases == 0, known.upper > -known.lower, phases > 0)
+        slopes[:, self.positions] = own.clip(0, 1)
+        betas[:, self.positions] = -bounded.phases.T * np.maximum(own, 0)
+        lines = Lines(self.clauses[places][None], margins[None], slopes[None], betas[None])
+        is_free = (known.lower < 0) & (known.upper > 0) & (phases == 0)
+        content = recorder.encode(
+            Trace(lines=[lines]), self.rows.repeat(len(at)), usual, is_free, False
+        )
+        return Bounding(content, queries=1, narrows=False, leaves=at)
+
+    def _record_ends(
+        self, relaxed: RelaxedGraph, site: int, entries: Ints, box: Box, own: Floats
+    ) -> None:
+        old, ends = (
+            relaxed.boxes[site][0, entries],
+            np.append(entries, entries + self.graph.nodes[site].size),
+        )
+        is_tighter = np.zeros((1, 2 * self.graph.nodes[site].size), bool)
+        is_tighter[0, ends] = np.append(box.lower > old.lower, box.upper < old.upper)
+        slopes = relaxed.relu_slopes(Dual({}, {}), len(ends))
+        slopes[:, 0, self.positions[: own.shape[1]]] = own.clip(0, 1)
+        trace = Trace({site: is_tighter}, {site: [(ends[:, None], slopes)]})
+        if recorder := self.prover.recorder:
+            recorder.at_roots(
+                self.rows, recorder.bounding(replace(relaxed, trace=trace), self.rows, True)
+            )
+
+    def record(self, step: Step) -> None:
+        if self.prover.recorder:
+            self.prover.recorder.add(step)
 
     def _is_free(self, phases: Floats) -> Bools:
         return (phases == 0) & (self.condensed.height > 0)
