@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import reference
 import terms
+from forests import as_network, random_trees
 from formats.test_onnx_export import rebuilt
 from hazards import hazard
 from hypothesis import given, note, settings
@@ -209,11 +210,13 @@ def check_without_compiling(net, lower, upper, dtype):
                 assert is_inside.all(), f"{name} escaped at node {i}"
 
         low, high = (entries_of(net.cod, end) for end in verifier.bounds(lower, upper))
+        # Where only rounding could decide a forest's cell, one run does.
+        covered = [outputs["the schedule"]] if graph.has_forests else [*outputs.values()]
         with by_bounds_alone(narrow):
             if asks_range:
                 least, most = verifier.verify(region, gf.in_range()).proved_range
                 low, high = np.maximum(low, least), np.minimum(high, most)
-            elif np.isfinite(most := float(np.max([*outputs.values()], (0, 1))[0])):
+            elif np.isfinite(most := float(np.max(covered, (0, 1))[0])):
                 just_false = gf.satisfies(np.eye(len(low))[0], np.nextafter(most, -np.inf))
                 assert verifier.verify(region, just_false).verdict != "proved"
     is_bounded = np.isfinite(low) | np.isfinite(high)
@@ -274,3 +277,16 @@ def test_what_a_compiler_or_an_overflow_could_break(layers, size, low, high, is_
     ends = [np.full(size, end, np.float32) for end in (low, high)]
     for _ in range(2):
         check(layers.init(gf.Array(size)), *ends, np.float32, is_traced)
+
+
+def test_a_forests_cell_is_decided_by_the_call_that_users_make():
+    """Here the compiled call gives a little more than the flat graph does."""
+    random = np.random.default_rng(0)
+    forest = as_network(random_trees(random, 1, 4, 3, cuts=np.arange(1.0, 8)), 1, np.ones(4))
+    net = (forest >> gf.dense(200) >> gf.dense(200) >> gf.batch_norm()).init(gf.Array(1))
+    net = net.astype(np.float32)
+    ys = np.asarray(net(x := np.zeros(1, np.float32)), float)
+    graph = gf.Verifier(net)._graph()
+    at = (ys - np.maximum(graph.predict(x[None]), graph.evaluate(x[None]))).argmax()
+    just_false = gf.satisfies(np.eye(200)[at], np.nextafter(ys[at], -np.inf))
+    assert gf.verify(net, gf.box(x, x), just_false, timeout=5).verdict != "proved"

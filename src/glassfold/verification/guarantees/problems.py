@@ -283,6 +283,11 @@ class SpecProblem(ClaimProblem):
             bound.gains[at] = -1
         return bound
 
+    def survive_a_call(self, points: Floats) -> Bools:
+        """Tell which of these inputs, where the frontier's network keeps the claim, keep it in the
+        user's own call too."""
+        return np.ones(len(points), bool)
+
     def bounds_at(self, points: Floats, clause: int) -> Floats:
         """Return a lower bound on one clause (condition) of the claim at each input. Where the
         bound is too weak to prove the clause, run the network; if its output satisfies the clause,
@@ -297,6 +302,7 @@ class SpecProblem(ClaimProblem):
             ys = self.frontier.network.run(points[unsure])
             values = spec.combined(spec.margins(ys, np.full(len(ys), clause)))
             is_safe = (self.holds(values, needed) | ~spec.violates(ys)) & np.isfinite(values)
+            is_safe[is_safe] = self.survive_a_call(points[unsure[is_safe]])
             least[unsure[is_safe]] = np.nextafter(needed, np.inf) if self.is_strict else needed
         return least
 

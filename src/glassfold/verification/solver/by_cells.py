@@ -1,13 +1,16 @@
 """Decides a claim about a network with forests, by splitting its input at the forests' cuts."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Callable
+from typing import final
 
 import numpy as np
 
 from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
@@ -20,6 +23,16 @@ from glassfold.verification.guarantees.problems import SpecProblem
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.result import Result
 from glassfold.verification.solver.prover import Prover
+
+
+@final
+class _CellProblem(SpecProblem):
+    """Its network is the flat graph, but a plain call may be compiled, and round in another way."""
+
+    breaks: Callable[[Floats], bool]
+
+    def survive_a_call(self, points: Floats) -> Bools:
+        return ~np.array([*map(self.breaks, points.astype(self.frontier.body.dtype))], bool)
 
 
 def solve_by_cells(prover: Prover, wants_range: bool) -> Result:
@@ -56,7 +69,8 @@ def trees_by_cells(prover: Prover, graph: FlatGraph, rows: Ints) -> list[tuple[S
         frontier = Frontier(domain, EncodedNet.of_entries(graph, domain, run), clock=prover.clock)
         bounder = choose_bounder(frontier)
         for claim, at in prover.specification.by_rows(group):
-            problem = SpecProblem(frontier, bounder, claim, boxes[at])
+            problem = _CellProblem(frontier, bounder, claim, boxes[at])
+            problem.breaks = functools.partial(prover.violates, int(group[at][0]))
             searches.append((search_tree(problem, seed), group[at]))
     return searches
 
