@@ -171,8 +171,8 @@ def test_an_import_is_trained_further_saved_and_drawn(tmp_path):
     [
         (
             "(float[N,1,9] x) => (float y) <float[1,1,2] w = {1, 2}>"
-            "{ a = Sign(x) b = Conv<dilations=[0]>(a, w) c = Floor(b) y = Relu<odd=1>(c) }",
-            r"Conv with dilations=\[0\]; Floor; Relu with odd; Sign",
+            "{ a = Tan(x) b = Conv<dilations=[0]>(a, w) c = Cosh(b) y = Relu<odd=1>(c) }",
+            r"Conv with dilations=\[0\]; Cosh; Relu with odd; Tan",
         ),
         ("(float[N,3] x) => (float y) { y = Softmax<axis=0>(x) }", "mixes the examples"),
         ("(float[2,2] x) => (float y) <float[2,1] c = {1, 2}> { y = Add(x, c) }", "examples"),

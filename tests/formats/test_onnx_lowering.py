@@ -14,7 +14,7 @@ from glassfold.formats.onnx.importing.protobuf import read_model
 from glassfold.formats.onnx.lowering import RULES, lower_model
 from glassfold.formats.onnx.moves import MOVES
 from glassfold.formats.onnx.runtime import runner
-from glassfold.formats.onnx.stepwise import COMPARISONS
+from glassfold.formats.onnx.choosing import COMPARISONS
 
 
 def model_of(inputs, body, opset=18):
@@ -145,6 +145,7 @@ HANDLED = [
         for how in ("axis=1", "axis=-1, keepdims=0, select_last_index=1")
     ],
     (MATRIX, "i = Reshape((2,0)i, (2,1)i); u = Slice(x, (1)i, (3)i); y = ScatterND(w[3,3], i, u)"),
+    (CUBE, "y = ReduceMax<keepdims=0>(x, (0,-1)i)"),
     (MATRIX, "i = Reshape((2,0,-2,1)i, (2,2)i); y = ScatterND(x, i, w[2])"),
     (
         MATRIX,

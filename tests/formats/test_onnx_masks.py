@@ -38,6 +38,7 @@ def saved(body, folder):
         "a = Less(ids, two); b = And(a, flags); y = Where(b, half, word)",
         "a = Cast<to=9>(ids); b = Or(a, flags); c = Not(b); d = CastLike(c, x); y = Add(d, word)",
         "a = Not(flags); b = And(a, flags); c = Cast<to=1>(b); d = Sub(half, c); y = Mul(word, d)",
+        "m = Less(x, half); n = And(m, flags); y = Where(n, x, word)",
         "a = Div(x, x); b = Log(x); c = IsNaN(b); d = Where(c, half, b); y = Add(d, word)",
     ],
 )
@@ -50,15 +51,15 @@ def test_a_graph_with_masks_agrees(body, tmp_path):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("m = Less(x, half); y = Where(m, x, word)", "not continuous"),
-        ("a = Cast<to=7>(x); b = Cast<to=1>(a); y = Add(b, word)", "converts to float32"),
+        ("a = Cast<to=1>(ids); y = Add(a, word)", "converts to float32"),
+        ("a = Cast<to=7>(x); b = Div(a, a); c = Cast<to=1>(b); y = Add(c, word)", "dividing whole"),
         (
             "a = Cast<to=7>(flags); b = Mul(ids, a); c = Cast<to=1>(b); y = Add(c, word)",
             "looked up",
         ),
     ],
 )
-def test_what_is_not_continuous_is_refused(body, message, tmp_path):
+def test_other_arithmetic_on_tokens_and_integers_is_refused(body, message, tmp_path):
     with pytest.raises(gf.GlassfoldError, match=message):
         gf.from_onnx(saved(body, tmp_path))
 

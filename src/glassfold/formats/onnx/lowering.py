@@ -17,7 +17,7 @@ from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.exact_ends import is_short
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.formats.onnx import constants, moves, stepwise
+from glassfold.formats.onnx import choosing, constants, moves, stepwise
 from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
 from glassfold.formats.onnx.messages import is_known_opset, protos, to_array
 from glassfold.formats.onnx.moves import Ids, Operand, Wholes, need
@@ -119,16 +119,40 @@ def _results(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
     varying = [x for x in operands if isinstance(x, Ids)]
     if not varying and node.kind in constants.RULES:
         return [constants.fold(node, operands)]
+    # With fixed indices, these only move entries.
+    is_move = node.kind in moves.MOVES and node.attributes.get("reduction", "none") == "none"
+    if node.kind in choosing.RULES and (not is_move or isinstance(operands[1], Ids)):
+        return [_composed(at, node, operands)]
     is_choice = node.kind == "Where" and isinstance(operands[0], Ids)
     if node.kind == "Split" or (node.kind in moves.MOVES and not is_choice):
         return _moved(at, node, operands)
-    if is_whole := any(x.is_whole for x in varying):
-        need(node.kind in stepwise.ON_WHOLE_NUMBERS)
     if node.kind in stepwise.RULES:
         return [stepwise.lower(at.builder, node, operands)]
-    if is_whole:
-        operands = [x if isinstance(x, Ids) else constants.exactly(x, at.dtype) for x in operands]
+    if is_whole := any(x.is_whole for x in varying):
+        need(node.kind in choosing.EXACT_ON_WHOLES)
+        if not node.kind.startswith("Reduce"):  # whose constant is its axes
+            operands = [_as_floats(at, x) for x in operands]
     return [Ids(RULES[node.kind](at, *operands, **node.attributes), is_whole)]
+
+
+def _as_floats(at: Target, x: Operand) -> Operand:
+    return Ids(x.array) if isinstance(x, Ids) else constants.exactly(x, at.dtype)
+
+
+def _composed(at: Target, node: OnnxNode, operands: list[Any]) -> Ids:
+    """Lower an operator by its composition in `choosing`."""
+
+    def apply(kind: str, *xs: Operand, **attributes: Any) -> Operand:
+        (y,) = _results(at, node._replace(kind=kind, attributes=attributes), list(xs))
+        return _as_floats(at, y)
+
+    def move(x: Operand, function: Callable[[np.ndarray], np.ndarray]) -> Operand:
+        moved = np.asarray(function(_array(x)))
+        return Ids(moved) if isinstance(x, Ids) else moved
+
+    algebra, data = choosing.Algebra(apply, move, at.dtype), operands[0]
+    y = choosing.RULES[node.kind](algebra, *(_as_floats(at, x) for x in operands), **node.attributes)
+    return Ids(_ids(y), node.kind.startswith("Arg") or stepwise.is_whole(data))
 
 
 def _moved(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
@@ -246,12 +270,13 @@ def _pow(at: Target, x: Operand, exponents: Any) -> Ints:
     return power
 
 
-def _reduce(is_mean: bool, at: Target, x: Operand, axes: Wholes = None, keepdims: int = 1) -> Ints:
+def _reduce(how: str, at: Target, x: Operand, axes: Wholes = None, keepdims: int = 1) -> Ints:
     ids = _ids(x)
     need(not isinstance(axes, Ids))
     axes = list(axes) if axes is not None and len(axes) else list(range(ids.ndim))
     parts = np.moveaxis(ids, axes, range(len(axes)))
-    total = at.builder.sum(parts.reshape(-1, *parts.shape[len(axes) :]), 0, is_mean)
+    parts = parts.reshape(-1, *parts.shape[len(axes) :])
+    total = at.builder.greatest(parts, 0) if how == "max" else at.builder.sum(parts, 0, how == "mean")
     return np.expand_dims(total, axes) if keepdims else total
 
 
@@ -365,8 +390,9 @@ RULES: dict[str, Callable[..., Ints]] = {
     "MatMul": lambda at, x, y, bias=None, /: _matmul(at, x, y, bias),
     "Gemm": _gemm,
     "Pow": _pow,
-    "ReduceSum": partial(_reduce, False),
-    "ReduceMean": partial(_reduce, True),
+    "ReduceSum": partial(_reduce, "sum"),
+    "ReduceMean": partial(_reduce, "mean"),
+    "ReduceMax": partial(_reduce, "max"),
     "Conv": _conv,
     "MaxPool": partial(_pool, True),
     "AveragePool": partial(_pool, False),

@@ -19,6 +19,10 @@ class Ids(NamedTuple):
     array: Ints
     is_whole: bool = False  # whether the file takes them as integers or as flags
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
 
 Operand: TypeAlias = Ids | np.ndarray
 
@@ -108,12 +112,13 @@ def _resize(
 
 
 def scatter(x: np.ndarray, indices: Wholes, updates: Any, *, reduction: str = "none") -> np.ndarray:
-    """ScatterND. Which of two updates of one place wins is not defined, so that is refused."""
+    """ScatterND, by fixed indices."""
     depth = indices.shape[-1]
     need(reduction == "none" and updates.shape == indices.shape[:-1] + x.shape[depth:])
     places = np.arange(math.prod(x.shape[:depth])).reshape(x.shape[:depth])
     places = np.ravel(places[tuple(np.moveaxis(indices, -1, 0))])
-    need(len(np.unique(places)) == len(places))
+    if len(np.unique(places)) < len(places):
+        raise ValueError("two updates have one place, and ONNX does not say which wins")
     rows = x.reshape(-1, *x.shape[depth:]).copy()
     rows[places] = updates.reshape(len(places), *x.shape[depth:])
     return rows.reshape(x.shape)

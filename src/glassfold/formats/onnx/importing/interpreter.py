@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import numpy_helper
 from glassfold.core.types import Mismatch, atoms
 from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
+from glassfold.formats.onnx.choosing import EXACT_ON_WHOLES
 from glassfold.formats.onnx.importing.folding import BY_REFERENCE, fold_constants
 from glassfold.formats.onnx.importing.fusing import (
     WEIGHTS,
@@ -25,6 +27,7 @@ from glassfold.formats.onnx.importing.operators import OPERATORS, NodeCall
 from glassfold.formats.onnx.importing.ops import (
     arithmetic,
     classical,
+    indexing,
     logic,
     lookups,
     moving,
@@ -49,6 +52,7 @@ from glassfold.formats.onnx.importing.views import (
 _RULES = (
     arithmetic,
     classical,
+    indexing,
     logic,
     lookups,
     moving,
@@ -156,11 +160,27 @@ def _result(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
     operator = OPERATORS[node.kind]
     if not operator.takes_tokens or node.kind == "Add":
         is_shift = node.kind == "Add" and len(views) == 1 and any(map(_is_integer, inputs))
-        if not is_shift and any(x.is_token or x.is_rounded or x.shift is not None for x in views):
+        if is_shift:
+            return operator(call, inputs, node.attributes)
+        if any(x.is_token for x in views):
             raise UnsupportedGraph(ONLY_LOOKED_UP)
+        inputs = [_settled(call, x) for x in inputs]
     if not operator.takes_tokens and node.kind not in ENTRYWISE:
         inputs = [_as_numbers(call, x) for x in inputs]
-    return operator(call, inputs, node.attributes)
+    results = operator(call, inputs, node.attributes)
+    data = inputs[1:] if node.kind == "Where" else inputs[:1] if "Scatter" in node.kind else views
+    if node.kind in (*EXACT_ON_WHOLES, "Where") and any(map(_is_whole, data)):
+        return [replace(y, is_whole=True) for y in results]
+    return results
+
+
+def _is_whole(x: Any) -> bool:
+    return x.is_whole if isinstance(x, View) else _is_integer(x)
+
+
+def _settled(call: NodeCall, x: Any) -> Any:
+    is_put_off = isinstance(x, View) and (x.is_rounded or x.shift is not None)
+    return arithmetic.as_numbers(call, x) if is_put_off else x
 
 
 def _is_integer(x: Any) -> bool:

@@ -7,7 +7,7 @@ from glassfold.core.types import Array, Seq
 from glassfold.core.wiring import Wire, graph, record
 from glassfold.formats.onnx.importing.lifting import lift_operator
 from glassfold.formats.onnx.importing.operators import NodeCall
-from glassfold.formats.onnx.importing.ops.arithmetic import elementwise
+from glassfold.formats.onnx.importing.ops.arithmetic import as_numbers
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     MIXES_STEPS,
@@ -28,9 +28,8 @@ def output_of(trace: TraceContext, y: object, batch_axis: int | None) -> Wire:
     """Convert a batched ONNX output to the traced value (wire) that holds it for one example."""
     if not isinstance(y, View):
         raise UnsupportedGraph("an output does not depend on the input's values")
-    if y.is_rounded or y.shift is not None:
-        raise UnsupportedGraph("an output converts to whole numbers")
-    x: View = y if y.cases is None else elementwise(NodeCall(trace, [], None), lambda y: y, y)  # type: ignore[arg-type]
+    is_plain = y.is_token and y.shift is None
+    x = y if is_plain else as_numbers(NodeCall(trace, [], None), y)  # type: ignore[arg-type]
     x = _move_batch_first(trace, select_end_step(x), batch_axis)
     if x.queries:
         queries = np.moveaxis(x.places()[0] % x.queries, 1, -1)

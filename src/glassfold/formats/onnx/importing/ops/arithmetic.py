@@ -47,6 +47,20 @@ def elementwise(call: NodeCall, function: Callable[..., Any], *xs: Operand) -> V
     return lift_operator(call.trace, compute, flat, [0] * len(flat), is_wide=True)
 
 
+def as_numbers(call: NodeCall, x: View) -> View:
+    """Compute a mask, or whole numbers whose rounding and shift were put off for a lookup."""
+    if x.is_token:
+        raise UnsupportedGraph(ONLY_LOOKED_UP)
+    y = replace(x, shift=None, is_rounded=False)
+    if x.cases is not None:
+        y = elementwise(call, lambda x: x, y)
+    if x.is_rounded:
+        y = elementwise(call, activation("trunc"), y)
+    if x.shift is not None:
+        y = elementwise(call, lambda x, shift: x + shift, y, x.shift)
+    return replace(y, is_whole=x.is_whole)
+
+
 def _compact(constant: Floats) -> Floats:
     """Shrink to size 1 each axis along which a constant only repeats."""
     for axis in range(constant.ndim):
@@ -119,7 +133,7 @@ _register_variadic("Min", _minimum)
 
 @operator("Div")
 def _div(call: NodeCall, a: Operand, b: Operand) -> View:
-    if any(not isinstance(x, View) and x.dtype.kind == "i" for x in (a, b)):
+    if any(x.is_whole if isinstance(x, View) else x.dtype.kind == "i" for x in (a, b)):
         raise UnsupportedGraph("dividing whole numbers is not supported")
     return elementwise(call, lambda a, b: a / b, a, b)
 
@@ -133,7 +147,7 @@ def _register_pointwise(name: str) -> None:
 
 for _name in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sqrt", "Sin", "Cos"):
     _register_pointwise(_name)
-for _name in ("Relu", "Sigmoid", "Softplus", "Tanh"):
+for _name in ("Relu", "Sigmoid", "Softplus", "Tanh", "Sign", "Floor", "Ceil", "Round"):
     _register_pointwise(_name)
 
 

@@ -1,6 +1,7 @@
-"""Import rules for comparisons, which make masks, and for the operators that choose by a mask."""
+"""Import rules for comparisons, which make masks or flags, and for choosing by those."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,19 @@ import numpy as np
 from glassfold.core.primitives.affine import Impute
 from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire
+from glassfold.formats.onnx.choosing import COMPARISONS, Comparison
 from glassfold.formats.onnx.importing.fusing import IMPUTE
 from glassfold.formats.onnx.importing.lifting import lift_operator
 from glassfold.formats.onnx.importing.masks import (
     apply_gate,
     clip_to_finite,
+    fill_nan,
     map_cases,
     mask_of,
     nan_flags,
 )
 from glassfold.formats.onnx.importing.operators import NodeCall, operator
-from glassfold.formats.onnx.importing.ops.arithmetic import elementwise, multiply
+from glassfold.formats.onnx.importing.ops.arithmetic import as_numbers, elementwise, multiply
 from glassfold.formats.onnx.importing.ops.lookups import look_up_rows
 from glassfold.formats.onnx.importing.views import (
     Operand,
@@ -27,6 +30,20 @@ from glassfold.formats.onnx.importing.views import (
     move_entries,
     reshape_wire,
 )
+from glassfold.layers.activations import activation
+
+
+def _compare_numbers(call: NodeCall, how: Comparison, a: Operand, b: Operand) -> View:
+    """Give 1 where a comparison holds, and 0 elsewhere, as at NaN."""
+
+    def flags(a: Any, b: Any) -> Wire:
+        a, b = (b, a) if how.is_swapped else (a, b)
+        difference = a if not isinstance(b, Wire) and not b.any() else a - b
+        holds = activation(how.activation)(activation("sign")(difference))
+        return fill_nan(1 - holds if how.is_negated else holds, 0.0)
+
+    sides = (as_numbers(call, x) if isinstance(x, View) else _as_numbers(x) for x in (a, b))
+    return replace(elementwise(call, flags, *sides), is_gate=True)
 
 
 def _register_comparison(name: str, compare: Callable[..., np.ndarray]) -> None:
@@ -34,16 +51,16 @@ def _register_comparison(name: str, compare: Callable[..., np.ndarray]) -> None:
         x, constant = (a, b) if isinstance(a, View) else (b, a)
         assert isinstance(x, View)
         if isinstance(constant, View) or x.shift is not None or not (x.is_token or x.is_whole):
-            raise UnsupportedGraph(
-                "comparing numbers is not supported, since that is not continuous"
-            )
+            return _compare_numbers(call, COMPARISONS[name], a, b)
         counts_up = np.array_equal(constant, range(constant.size)) and x.shape[-1:] == (1,)
         if name == "Equal" and counts_up and (constant.size > 1 or x.is_whole):
             one_hot = np.eye(constant.size)
             return look_up_rows(
                 call, one_hot, move_entries(x, lambda ids: ids[..., 0]), is_learnt=False
             )
-        if x.is_whole or np.ptp(constant):
+        if not x.is_token:
+            return _compare_numbers(call, COMPARISONS[name], a, b)
+        if np.ptp(constant):
             raise UnsupportedGraph("comparing with anything but one token is not supported")
         tokens, shape = np.arange(x.item.count), np.broadcast_shapes(x.shape, constant.shape)
         on = compare(*((tokens, constant.flat[0]) if x is a else (constant.flat[0], tokens)))

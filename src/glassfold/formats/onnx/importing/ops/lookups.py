@@ -15,6 +15,7 @@ from glassfold.core.types import Token
 from glassfold.core.wiring import Wire, graph
 from glassfold.formats.onnx.importing.lifting import lift_operator
 from glassfold.formats.onnx.importing.operators import NodeCall, operator, require_constant
+from glassfold.formats.onnx.importing.ops.indexing import compose
 from glassfold.formats.onnx.importing.ops.products import dense
 from glassfold.formats.onnx.importing.views import (
     MIXES_STEPS,
@@ -35,6 +36,9 @@ _STEEPNESS = 1024  # of the ramps that round a number down
 def _gather(call: NodeCall, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     if not isinstance(indices, View):
         return move_entries(x, lambda ids: np.take(ids, indices, axis))
+    is_lookup = not isinstance(x, View) and not axis and x.ndim == 2 and x.dtype.kind == "f"
+    if not (is_lookup or indices.is_token):
+        return compose(call, "Gather", x, indices, axis=axis)
     table = require_constant(x, "table")
     if axis or table.ndim != 2 or table.dtype.kind != "f":
         raise UnsupportedGraph(
@@ -45,7 +49,9 @@ def _gather(call: NodeCall, x: Operand, indices: Operand, *, axis: int = 0) -> O
 
 @operator("GatherElements", takes_tokens=True)
 def _gather_elements(call: NodeCall, x: View, indices: Operand, *, axis: int = 0) -> View:
-    places: list[Any] = list(np.indices(require_constant(indices, "indices").shape, sparse=True))
+    if isinstance(indices, View):
+        return compose(call, "GatherElements", x, indices, axis=axis)
+    places: list[Any] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return move_entries(x, lambda ids: ids[tuple(places)])
 

@@ -19,6 +19,7 @@ from glassfold.formats.onnx.importing.operators import (
     require_constant,
     require_integers,
 )
+from glassfold.formats.onnx.importing.ops.arithmetic import as_numbers
 from glassfold.formats.onnx.importing.piecewise import equals
 from glassfold.formats.onnx.importing.views import (
     DISPUTED,
@@ -59,17 +60,17 @@ def _cast(call: NodeCall, x: View, *, to: int, saturate: int = 1) -> View:
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if x.is_token and dtype == np.bool_ and x.shift is None:
         return mask_of(call.trace, x, np.arange(x.item.count) > 0, bool)
-    if dtype == np.bool_ and not (x.is_token or x.is_rounded) and x.shift is None:
-        return equals(call.trace, x, 0, (0, 1))
+    if dtype == np.bool_ and not x.is_token:
+        return equals(call.trace, as_numbers(call, x), 0, (0, 1))
     if dtype in (np.int32, np.int64):
         return (
             x
             if x.is_token
             else replace(x, is_whole=True, is_rounded=not x.is_whole or x.is_rounded)
         )
-    if x.is_token or x.is_rounded or x.shift is not None or dtype not in call.trace.floats:
+    if x.is_token or dtype not in call.trace.floats:
         raise UnsupportedGraph(f"it converts to {dtype}")
-    return replace(x, is_whole=False)
+    return replace(as_numbers(call, x), is_whole=False)
 
 
 @operator("CastLike", takes_tokens=True)

@@ -1,0 +1,170 @@
+"""ONNX's steps, comparisons and indices on data, held against onnxruntime: as imported, as lowered
+directly, and in verdicts."""
+
+import itertools
+import re
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import reference
+
+import glassfold as gf
+from glassfold.formats.onnx import lowering
+from glassfold.formats.onnx.runtime import runner
+from glassfold.review import competition, listing_cells
+from glassfold.verification.solver.prover import Prover
+
+CONSTANTS = """float zero = {0}, float half = {0.5}, float two = {2}, float ten = {10},
+    float[3] v = {0.25, -1, 2}, float[3,3] w = {1, -2, 0.5, 0.75, 0.25, -1, -0.375, 1, 0.875},
+    float[1,3] ones = {1, 1, 1}, float[3,2,2] cube = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12},
+    int64[1] i0 = {0}, int64[1] i1 = {1}, int64[1] i2 = {2}, int64[1,1] row = {0},
+    int64[2,2] places = {0, 2, 0, -3}, float[2] pair = {5, -7}"""
+# Each takes three numbers. These treat each example of a batch alone.
+BATCHED = [
+    *(f"h = MatMul(x, w); y = {op}(h)" for op in ("Sign", "Floor", "Ceil", "Round")),
+    "h = Mul(x, two); i = Cast<to=7>(h); j = Add(i, i1); k = Mul(j, i); y = Cast<to=1>(k)",
+    "h = Div(x, half); f = Floor(h); y = Sub(h, f)",
+    "h = MatMul(x, w); c = Greater(h, zero); y = Where(c, h, x)",
+    "c = LessOrEqual(x, v); y = Where(c, v, two)",
+    "f = Floor(x); r = Round(x); c = Equal(f, r); d = Less(half, x); e = Or(c, d);"
+    "y = Cast<to=1>(e)",
+    "r = Round(x); c = GreaterOrEqual(r, zero); n = Not(c); b = Cast<to=9>(r); e = And(n, b);"
+    "i = Cast<to=7>(e); y = Cast<to=1>(i)",
+    "h = MatMul(x, w); i = ArgMax<axis=1>(h); y = Cast<to=1>(i)",
+    "r = Round(x); i = ArgMin<axis=-1, select_last_index=1>(r); y = Cast<to=1>(i)",
+    "i = ArgMax<axis=1>(x); c = Equal(i, i2); y = Where(c, x, v)",
+    "i = ArgMax<axis=1, keepdims=0>(x); y = Gather(w, i)",
+    "i = ArgMin<axis=1, keepdims=0>(x); j = Sub(i, i2); y = Gather(cube, j)",
+    "h = MatMul(x, w); i = ArgMax<axis=1>(x); y = GatherElements<axis=1>(h, i)",
+]
+SINGLE = [
+    "y = ScatterND(x, places, pair)",
+    "h = Slice(x, i1, end, i1); u = Squeeze(h, i0); y = ScatterND(ones, places, u)",
+    'y = ScatterND<reduction="add">(x, places, pair)',
+    "i = ArgMax<axis=1>(x); k = Concat<axis=1>(row, i); u = ReduceSum<keepdims=0>(x, i1);"
+    "y = ScatterND(x, k, u)",
+    "i = ArgMin<axis=1, keepdims=0>(x); h = MatMul(x, w); y = Gather<axis=1>(h, i)",
+]
+WINDOW = (  # a mask whose hole moves with the first input, as PyTorch writes it
+    "p = Slice(x, i0, i1, i1); q = Squeeze(p, i0); i = Cast<to=7>(q); j = Add(i, i2);"
+    "r = Slice(all, i, j); k = Unsqueeze(r, i1); s = Shape(r); z = ConstantOfShape(s);"
+    "m = ScatterND(v, k, z); y = MatMul(m, w)"
+)
+
+
+def saved(body, folder, batch=1):
+    constants = CONSTANTS + ", int64[1] end = {3}, int64[3] all = {0, 1, 2}"
+    head = f'<ir_version: 8, opset_import: ["" : 16]> g (float[{batch},3] x) => (float[] y)'
+    model = onnx.parser.parse_model(f"{head} <{constants}> {{ {body.replace(';', ' ')} }}")
+    for i in reversed(range(len(model.graph.initializer))):
+        if not re.search(rf"\b{model.graph.initializer[i].name}\b", body):
+            del model.graph.initializer[i]
+    onnx.save(model, folder / "net.onnx")
+    return folder / "net.onnx", model
+
+
+def points():
+    """Numbers of all kinds, and then ties and jumps."""
+    random = np.random.default_rng(0)
+    return np.float32([*random.normal(size=(10, 3)), *random.integers(-4, 5, (20, 3)) / 2])
+
+
+@pytest.mark.parametrize("body", BATCHED + SINGLE)
+def test_both_readings_of_a_file_compute_what_onnxruntime_does(body, tmp_path):
+    path, model = saved(body, tmp_path, "N" if body in BATCHED else 1)
+    expected = np.array([*map(runner(model), points())])
+    net = gf.from_onnx(path)
+    imported = [reference.run(net, x).ravel() for x in points()]
+    for found in imported, lowering.lower_model(model).graph.evaluate(points()):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_comparison_with_nan_is_false(tmp_path):
+    body = "h = Log(x); c = LessOrEqual(h, zero); y = Where(c, two, ten)"
+    assert gf.from_onnx(saved(body, tmp_path)[0])([-1.0, 0.5, 3]).tolist() == [10, 2, 10]
+
+
+def verify(path, low, high, unsafe, outputs):
+    names = [f"X_{i}" for i in range(3)] + [f"Y_{i}" for i in range(outputs)]
+    text = "".join(f"(declare-const {name} Real)" for name in names)
+    for i, ends in enumerate(zip(low, high, strict=True)):
+        text += f"(assert (>= X_{i} {ends[0]})) (assert (<= X_{i} {ends[1]}))"
+    path.with_suffix(".vnnlib").write_text(f"{text} (assert {unsafe})")
+    return competition.prove_file(path, path.with_suffix(".vnnlib"), 8, 0)
+
+
+def turn_search_off(monkeypatch):
+    """So that a false proof is not hidden by a counterexample that is found first."""
+    monkeypatch.setattr(Prover, "search", lambda *_: None)
+    monkeypatch.setattr(listing_cells, "_MOST_CELLS", 0)
+
+
+@pytest.mark.parametrize("body", BATCHED + SINGLE)
+def test_the_range_of_an_output_is_decided_on_both_sides(body, tmp_path, monkeypatch):
+    path, model = saved(body, tmp_path)
+    low, high = [-1.25, -0.75, 0], [1.5, 1, 1.25]
+    grid = itertools.product(*(np.linspace(*ends, 12) for ends in zip(low, high, strict=True)))
+    run = runner(model)
+    ys = np.array([run(np.array(x)) for x in grid])
+    most, count = ys[:, 0].max(), ys.shape[1]
+    turn_search_off(monkeypatch)
+    assert verify(path, low, high, f"(>= Y_0 {most + 0.6})", count).verdict == "proved"
+    proofs = verify(path, low, high, f"(>= Y_0 {most - 0.1})", count)
+    assert proofs.verdict == "refuted" and run(proofs.counterexample)[0] >= most - 0.1
+
+
+@pytest.mark.parametrize(
+    ("body", "unsafe"),
+    [
+        ("y = Floor(x)", "(and (> Y_0 0.1) (< Y_0 0.9))"),
+        ("h = MatMul(x, w); y = Sign(h)", "(and (> Y_0 0.1) (< Y_0 0.9))"),
+        ("s = Sign(x); h = Add(s, half); y = Sign(h)", "(and (> Y_0 -1) (< Y_0 1))"),
+        ("c = Greater(x, zero); y = Where(c, x, zero)", "(< Y_0 0)"),
+        ("c = Greater(x, zero); y = Where(c, two, ten)", "(and (> Y_1 2) (< Y_1 10))"),
+    ],
+)
+def test_no_output_lies_within_a_jump(body, unsafe, tmp_path):
+    assert verify(saved(body, tmp_path)[0], [-2] * 3, [2] * 3, unsafe, 3).verdict == "proved"
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_moving_window_is_decided_by_its_cells(is_listed, tmp_path, monkeypatch):
+    path, model = saved(WINDOW, tmp_path)
+    firsts = [runner(model)(np.array([x, 0, 0]))[0] for x in range(4)]
+    assert np.allclose(firsts, [-0.75, 0.25, -0.5, -1.25])
+    if not is_listed:
+        turn_search_off(monkeypatch)
+    for high, unsafe, verdict in [
+        (3.5, "(>= Y_0 0.3)", "proved"),
+        (3.5, "(>= Y_0 0.2)", "refuted"),
+        (2.9, "(<= Y_0 -1)", "proved"),
+        (3, "(<= Y_0 -1)", "refuted"),  # only at the very end of the box
+    ]:
+        proofs = verify(path, [0.5, 0, 0], [high, 0, 0], unsafe, 3)
+        assert proofs.verdict == verdict
+        assert verdict == "proved" or 0.5 <= proofs.counterexample[0] <= high
+
+
+def test_an_input_that_is_also_read_as_it_is_has_no_cells(tmp_path):
+    path, _ = saved("f = Floor(x); y = Sub(x, f)", tmp_path)
+    assert verify(path, [0, 0, 0], [3, 0, 0], "(>= Y_0 0.5)", 3).verdict == "refuted"
+
+
+@pytest.mark.parametrize(
+    ("body", "strict", "loose"),
+    [
+        ("h = Relu(x); y = Neg(h)", "(> Y_0 0)", "(>= Y_0 0)"),
+        ("y = Relu(x)", "(> (* -3 Y_0) 0)", "(>= (* -3 Y_0) 0)"),
+        ("g = MatMul(x, w); h = Relu(g); y = Sub(half, h)", "(> Y_0 0.5)", "(>= Y_0 0.5)"),
+        ("h = Relu(x); a = Mul(w, w); y = MatMul(h, a)", "(< (+ Y_0 Y_1) 0)", "(<= (+ Y_0 Y_1) 0)"),
+        ("h = Relu(x); y = Mul(h, h)", "(< Y_0 0)", "(<= Y_0 0)"),
+        ("y = Clip(x, zero, half)", "(> Y_0 0.5)", "(>= Y_0 0.5)"),
+        ("h = Relu(x); y = Neg(h)", "(or (> Y_0 0) (>= Y_1 1))", "(or (>= Y_0 0) (>= Y_1 1))"),
+    ],
+)
+def test_a_tie_meets_only_the_inequality_that_is_not_strict(body, strict, loose, tmp_path):
+    path, _ = saved(body, tmp_path)
+    verdicts = [verify(path, [-1] * 3, [1] * 3, unsafe, 3).verdict for unsafe in (strict, loose)]
+    assert verdicts == ["proved", "refuted"]
