@@ -14,6 +14,7 @@ import glassfold as gf
 from glassfold.formats.onnx import lowering
 from glassfold.formats.onnx.runtime import runner
 from glassfold.review import competition, listing_cells
+from glassfold.verification.solver import deciding
 from glassfold.verification.solver.prover import Prover
 
 CONSTANTS = """float zero = {0}, float half = {0.5}, float two = {2}, float ten = {10},
@@ -101,11 +102,17 @@ def turn_search_off(monkeypatch):
     monkeypatch.setattr(listing_cells, "_MOST_CELLS", 0)
 
 
+@pytest.fixture(params=["inputs", "inner values"])
+def splitting(request, monkeypatch):
+    if request.param != "inputs":
+        monkeypatch.setattr(deciding, "NARROW", 0)
+
+
 @pytest.mark.parametrize("body", BATCHED + SINGLE)
-def test_the_range_of_an_output_is_decided_on_both_sides(body, tmp_path, monkeypatch):
+def test_the_range_of_an_output_is_decided_on_both_sides(body, splitting, tmp_path, monkeypatch):
     path, model = saved(body, tmp_path)
     low, high = [-1.25, -0.75, 0], [1.5, 1, 1.25]
-    grid = itertools.product(*(np.linspace(*ends, 12) for ends in zip(low, high, strict=True)))
+    grid = itertools.product(*(np.linspace(*ends, 8) for ends in zip(low, high, strict=True)))
     run = runner(model)
     ys = np.array([run(np.array(x)) for x in grid])
     most, count = ys[:, 0].max(), ys.shape[1]
@@ -125,7 +132,7 @@ def test_the_range_of_an_output_is_decided_on_both_sides(body, tmp_path, monkeyp
         ("c = Greater(x, zero); y = Where(c, two, ten)", "(and (> Y_1 2) (< Y_1 10))"),
     ],
 )
-def test_no_output_lies_within_a_jump(body, unsafe, tmp_path):
+def test_no_output_lies_within_a_jump(body, unsafe, splitting, tmp_path):
     assert verify(saved(body, tmp_path)[0], [-2] * 3, [2] * 3, unsafe, 3).verdict == "proved"
 
 

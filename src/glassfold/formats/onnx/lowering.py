@@ -150,6 +150,7 @@ def _composed(at: Target, node: OnnxNode, operands: list[Any]) -> Ids:
         moved = np.asarray(function(_array(x)))
         return Ids(moved) if isinstance(x, Ids) else moved
 
+    need(all(map(stepwise.is_whole, operands[1:2])))
     algebra, data = choosing.Algebra(apply, move, at.dtype), operands[0]
     y = choosing.RULES[node.kind](algebra, *(_as_floats(at, x) for x in operands), **node.attributes)
     return Ids(_ids(y), node.kind.startswith("Arg") or stepwise.is_whole(data))

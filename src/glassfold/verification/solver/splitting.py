@@ -236,8 +236,10 @@ class NetworkSplitting(Strategy):
         may_split = is_due | ~is_due.any(1, keepdims=True)
         if not self.by_inputs and len(at := np.flatnonzero(~is_due.any(1))):
             positions[at], points[at] = self._inner_choice(select(parts, at), scores.of(at))
-        elif self.by_inputs and self.graph.steps:
-            positions = step_splits.due_steps(self.graph, parts, scores.possible)
+        if self.graph.steps:
+            due = step_splits.due_steps(self.graph, parts, scores.possible)
+            has_turn = (due >= 0) & ((positions < 0) | (parts["depth"] % 4 == 3))
+            positions = np.where(has_turn, due, positions)
         if len(rest := np.flatnonzero(positions < 0)):
             box = ends[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))

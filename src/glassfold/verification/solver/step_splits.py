@@ -13,7 +13,7 @@ from glassfold.flat_graph.operations import GatherOp
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.pool import Subproblems
 
-_FEW, _EVERY = 4, 3  # among splits of the input, so few open steps get a turn at so many levels
+_FEW = 4
 
 
 @functools.lru_cache(16)
@@ -30,12 +30,17 @@ def _operands(graph: FlatGraph) -> dict[int, Ints]:
 
 
 def due_steps(graph: FlatGraph, parts: Subproblems, costs: Floats) -> Ints:
-    """Choose the step to split in each subproblem whose inputs are being split, or −1. Its turn
-    comes once those splits have left few steps open, as happens along a jump."""
-    entries = np.hstack([np.r_[graph.sites[i].entries] for i in graph.steps])
-    is_open = (parts["lower"] < parts["upper"])[:, entries] & (costs[:, entries] > 0)
-    is_due = is_open.any(1) & (is_open.sum(1) <= _FEW) & (parts["depth"] % _EVERY == _EVERY - 1)
-    return np.where(is_due, entries[np.where(is_open, costs[:, entries], 0).argmax(1)], -1)
+    """Choose a step to split in place of an input in each subproblem, or −1. It is of the first
+    node that still has open steps, since those may settle the later ones. Its turn comes once few
+    are open there, as happens along a jump."""
+    chosen, depths = np.full(len(costs), -1), parts["depth"]
+    for i in reversed(graph.steps):
+        span = graph.sites[i].entries
+        is_open = parts["lower"][:, span] < parts["upper"][:, span]
+        best = span.start + np.where(is_open, costs[:, span], -1).argmax(1)
+        is_due = (is_open.sum(1) <= _FEW + depths // 8) & (depths % 2 == 1)
+        chosen = np.where(is_open.any(1), np.where(is_due, best, -1), chosen)
+    return chosen
 
 
 def split_steps(graph: FlatGraph, parts: Subproblems, halves: Subproblems, positions: Ints) -> None:
