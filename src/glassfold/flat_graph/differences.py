@@ -151,12 +151,13 @@ def side_by_side(
     graphs: tuple[FlatGraph, FlatGraph],
     inputs: tuple[Ints, Ints],
     plain: Collection[int] | None = (),
+    change: Ints | None = None,
 ) -> tuple[Ints, Ints, Ints]:
     """Add both graphs to the builder, and return the ids of their outputs and of second − first.
 
     The difference is tracked through each pair of nodes, except that those listed in `plain` are
     simply subtracted. If `plain` is None, only the outputs are subtracted, so the graphs need not
-    match.
+    match. `change` is the second input less the first, if the builder has that already.
     """
     first, second = (builder.copy_graph(*each) for each in zip(graphs, inputs, strict=True))
     if plain is None:
@@ -167,7 +168,9 @@ def side_by_side(
         delta = None
         if not i and np.array_equal(*inputs):
             delta = builder.constant(np.zeros(one.size))
-        elif i and i not in plain:
+        elif not i:
+            delta = change
+        elif i not in plain:
             is_shared = np.array_equal(*inputs)
             delta = _difference(builder, (one, other), xs, others, deltas, is_shared)
         differences.append(_subtract(builder, first[i], second[i]) if delta is None else delta)

@@ -3,9 +3,9 @@
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, final
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, TypeVar, final
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from glassfold.files import PathLike, check_writable, read_unzipped
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
-from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Witness
+from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Variables, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.certificates import status
@@ -30,9 +30,13 @@ from glassfold.verification.specifications import Margins, Specification
 if TYPE_CHECKING:
     from glassfold.core.term import Network
     from glassfold.review.certificates.properties import PropertyCertifier
+    from glassfold.review.joint_runs import JointRuns
 
+T = TypeVar("T")
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
 _NO_VERDICT, _NOT_LINEAR = "there is no verdict", "the network is not piecewise linear"
+_RELATED = "the property relates several networks, or compares inputs"
+_FOR_ORDERS = 0.5  # the share of the time that a proof by monotonicity may take
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
 
@@ -44,6 +48,7 @@ class _FlatNet(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     in_runtime: Callable[[Floats], Floats | None] = lambda _: None  # its file, in onnxruntime
+    joint: "JointRuns | None" = None  # if it stands for several runs
 
 
 def is_property(data: object) -> TypeGuard[PathLike]:
@@ -77,20 +82,26 @@ def prove_file(
     seed: int,
     started: float | None = None,
     certificate: PathLike | None = None,
+    networks: Mapping[str, Any] | None = None,
 ) -> Proofs:
     """Verify the VNN-LIB property at `path` for a network or an ONNX file.
 
     The property describes the unsafe outputs, so the result "unsat" means that the network is
-    proved safe.
+    proved safe. `networks` has its further networks by name, where "" stands for any name.
     """
     with progress_clock(timeout, started=started) as clock:
         certifier = None if certificate is None else _certifier(net, certificate, path)
         subject, prop = _read(net, path, certifier)
-        verdict, values, share = _decide_property(subject, prop, clock, seed, certifier)
+        subject = _with_others(subject, prop, net, networks or {})
+        verdict, values, share, how = _decide(subject, prop, clock, seed, certifier)
         is_late = verdict == UNKNOWN and clock.is_up
     x = None if values is None else values[: subject.graph.inputs]
-    check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED, x)
-    claim, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
+    check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED and not how, x)
+    if subject.joint and values is not None:
+        x, y = np.split(values, [subject.graph.inputs])
+        values = np.append(x := subject.joint.inputs_at(x), y[: prop.variables.counts[1]])
+    claim = f"the unsafe case in {path} cannot occur{how}"
+    region = ["the file's bounds on the inputs"]
     rows, details = [{"verdict": verdict}], {"result": _WORDS[verdict]}
     proofs = Proofs(
         verdict, claim, region, rows, None, details, proved_share=share, _is_late=is_late
@@ -99,6 +110,8 @@ def prove_file(
         content = None if verdict == UNKNOWN else certifier.content(x)
         written = status.write_certificate(certificate, content, [_NO_VERDICT] * (content is None))
         proofs = replace(proofs, certificate=written)
+    elif subject.joint:
+        proofs = replace(proofs, certificate=status.without_certificate(_RELATED))
     elif not subject.graph.is_piecewise_linear:
         proofs = replace(proofs, certificate=status.without_certificate(_NOT_LINEAR))
     if values is None:
@@ -130,20 +143,62 @@ def _read(
 
     def with_property(subject: _FlatNet) -> tuple[_FlatNet, vnnlib.Property]:
         prop = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
-        prop.variables.check_fits(subject.inputs, subject.outputs)
+        variables = prop.variables
+        first = variables.networks[0].variables if variables.networks else variables
+        first.check_fits(subject.inputs, subject.outputs)
+        if certifier and prop.links:
+            raise status.refusal(_RELATED)
         if certifier:
             certifier.take_property(raw, prop)
         return subject, prop
 
+    return _fitted(net, with_property, certifier)
+
+
+def _fitted(
+    net: "Network | PathLike",
+    fit: Callable[[_FlatNet], T],
+    certifier: "PropertyCertifier | None" = None,
+) -> T:
+    """Read a network in the first way whose shapes `fit` accepts, and return what that gives."""
     if not isinstance(net, str | os.PathLike):
-        return with_property(_of_network(net))
+        return fit(_of_network(net))
     quick, imported = _of_onnx(net, certifier)
     try:
-        return with_property(quick or imported())
+        return fit(quick or imported())
     except ShapeMismatch:
         if certifier or not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
             raise
-    return with_property(imported())  # the first axis may be a batch of a fixed size
+    return fit(imported())  # the first axis may be a batch of a fixed size
+
+
+def _with_others(
+    first: _FlatNet, prop: vnnlib.Property, net: "Network | PathLike", given: Mapping[str, Any]
+) -> _FlatNet:
+    """Join a network with the others that a property relates it to, and with its own inputs."""
+    if given and not prop.variables.networks:
+        raise GlassfoldError("--network was given, but the property has only one network.")
+    if prop.links is None:
+        return first
+    from glassfold.review import joint_runs, network_files  # which most properties need not load
+
+    declared, nets = prop.variables.networks, [first]
+    sources = network_files.match(declared, net, given) if declared else []
+    for network, source in zip(declared[1:], sources[1:], strict=True):
+
+        def fit(subject: _FlatNet, variables: Variables = network.variables) -> _FlatNet:
+            variables.check_fits(subject.inputs, subject.outputs)
+            return subject
+
+        read = [n for n, s in zip(nets, sources, strict=False) if network_files.is_same(s, source)]
+        try:
+            nets.append(fit(read[0]) if read else _fitted(source, fit))
+        except GlassfoldError as error:
+            raise GlassfoldError(f"For the network {network.name}: {error}") from None
+    joint = joint_runs.JointRuns([each.graph for each in nets], prop.links)
+    run: Any = functools.partial(joint.run_by, [each.run for each in nets])
+    in_runtime = functools.partial(joint.run_by, [each.in_runtime for each in nets])
+    return _FlatNet(joint.graph, run, [], [], in_runtime, joint)
 
 
 def _of_onnx(
@@ -216,6 +271,28 @@ def _of_network(net: "Network") -> _FlatNet:
     return _FlatNet(graph, run, inputs, outputs)
 
 
+def _decide(
+    subject: _FlatNet,
+    prop: vnnlib.Property,
+    clock: Clock,
+    seed: int,
+    certifier: "PropertyCertifier | None",
+) -> tuple[str, Floats | None, float, str]:
+    """Decide a property by the method that suits it. Return what `_decide_property` does, and the
+    words that narrow the claim, if a proof does not cover every way of rounding."""
+    if cells := find_cells(subject.graph, prop.boxes):
+        verdict, values, share = run_cells(subject.graph, cells, subject.in_runtime, clock, seed)
+        return verdict, values, share, ", in a run of each of its cells" * (verdict == PROVED)
+    if joint := subject.joint:
+        if joint.is_one_network_shifted:
+            from glassfold.review.ordered_runs import OrderProof  # slow to import
+
+            if (order := OrderProof(joint, prop, clock.share(_FOR_ORDERS), seed)).holds():
+                return PROVED, None, 1.0, ", in exact arithmetic" * order.ignores_rounding
+        prop = replace(prop, boxes=[*map(joint.on_differences, prop.boxes)])
+    return *_decide_property(subject, prop, clock, seed, certifier), ""
+
+
 def _decide_property(
     subject: _FlatNet,
     prop: vnnlib.Property,
@@ -228,8 +305,6 @@ def _decide_property(
     The counterexample is a vector of inputs and then outputs. The share proved is the fraction of
     the property's input region that is proved safe.
     """
-    if cells := find_cells(subject.graph, prop.boxes):
-        return run_cells(subject.graph, cells, subject.in_runtime, clock, seed)
     alike: dict[object, list[Unsafe]] = {}  # boxes that differ only in constants are one problem
     for unsafe in prop:
         form = unsafe.coefficients.shape, unsafe.coefficients.tobytes(), _is_strict(unsafe)

@@ -62,7 +62,8 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Propert
     rounding = np.fmin(8 * (bounds.upper - bounds.lower), _FAR * np.maximum(sizes, 1))
     for i in graph.steps:  # at a jump, a rounding may change an output by any amount
         rounding[(boxes[i].lower != boxes[i].upper).any(1)] = np.inf
-    for point, output in np.argwhere(~(gaps <= _CLOSE * sizes + rounding))[:1]:
+    is_far = ~(gaps <= _CLOSE * sizes + rounding)
+    for point, output in np.argwhere(is_far[:, : prop.variables.counts[1]])[:1]:
         name = prop.variables.names()[graph.inputs + output]
         raise _refusal(
             f"{name} is {theirs[point, output]:.6g}, and in glassfold {ours[point, output]:.6g}"

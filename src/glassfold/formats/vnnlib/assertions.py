@@ -32,7 +32,8 @@ class Limit(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """A linear constraint on the outputs: `Σ coefficient · y + constant ≤ 0`, or `< 0`."""
+    """A linear constraint on the outputs: `Σ coefficient · y + constant ≤ 0`, or `< 0`. Inputs that
+    it reads are counted on from the last output."""
 
     terms: tuple[tuple[int, Fraction], ...]
     constant: Fraction
@@ -62,9 +63,10 @@ class SizeLimit(NamedTuple):
 
 @final
 class Assertions:
-    def __init__(self, variables: Variables, inputs: int, limit: SizeLimit) -> None:
+    def __init__(self, variables: Variables, limit: SizeLimit) -> None:
         """Number the variables: first the inputs, and then the outputs."""
-        self.variables, self.inputs = variables.numbered(), inputs
+        self.variables, self.inputs = variables.numbered(), variables.counts[0]
+        self.compares_inputs = False  # with other variables
         self.types, self.limit = variables.float_types(), limit
         self._read: dict[int, list[Case]] = {}  # by the `id` of a formula, which may be repeated
 
@@ -137,15 +139,17 @@ class Assertions:
                 rounded = Inequality(relation, frozen(left), frozen(right), dtype, tuple(places))
         constant = terms.pop(ONE, Fraction())
         read = [place for _, place in places] if rounded else list(terms)
-        if all(variable >= self.inputs for variable in read):
-            rounded = rounded and rounded.counted_from(self.inputs)
+        on_inputs = any(variable < self.inputs for variable in read)
+        if not on_inputs or len(set(read)) > 1:
+            self.compares_inputs |= on_inputs
+            rounded = rounded and rounded.counted_from(self.inputs, len(self.variables))
             return Condition(
                 self.on_outputs(terms), constant, is_strict, rounded, self.on_outputs(error)
             )
         if len(read) > 1 or not terms:
             raise GlassfoldError(
-                f"{excerpt([relation, left, right])} must compare an input with a number: "
-                "glassfold supports only a lower and an upper bound on each input."
+                f"{excerpt([relation, left, right])} does not bound its input in a way that "
+                "glassfold can read. Write the input once, and compare it with a number."
             )
         entry, coefficient = terms.popitem()
         if rounded:
@@ -166,7 +170,8 @@ class Assertions:
 
     def on_outputs(self, terms: Sum) -> tuple[tuple[int, Fraction], ...]:
         """Return a linear sum's (variable index, coefficient) pairs, with the first output as 0."""
-        return tuple(sorted((i if i == ONE else i - self.inputs, c) for i, c in terms.items()))
+        places = (i if i == ONE else (i - self.inputs) % len(self.variables) for i in terms)
+        return tuple(sorted(zip(places, terms.values(), strict=True)))
 
     def rounded_sum(self, term: Expression, dtype: type[np.floating]) -> tuple[Sum, Sum]:
         """Return a term as a linear sum, and a bound on its rounding error when run in `dtype`."""

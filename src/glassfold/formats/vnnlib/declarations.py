@@ -1,5 +1,6 @@
 """Reads the variables that a VNN-LIB property declares, and writes counterexamples for them."""
 
+import functools
 import itertools
 import math
 import re
@@ -12,6 +13,7 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.vnnlib.expressions import Expression, excerpt
+from glassfold.limits import PROPERTY_TERMS, check_limit
 from glassfold.ndarrays import Floats
 
 _CONSTANT = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
@@ -37,12 +39,24 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
 
+class DeclaredNetwork(NamedTuple):
+    name: str
+    equal_to: str | None  # the earlier network that it is another run of
+    variables: "Variables"
+
+
 @final
 @dataclass(frozen=True)
 class Variables:
     version: int
     inputs: list[Tensor]
     outputs: list[Tensor]
+    networks: Sequence[DeclaredNetwork] = ()  # if there are several, whose tensors are then joined
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many entries the inputs have, and the outputs."""
+        return sum(t.size for t in self.inputs), sum(t.size for t in self.outputs)
 
     def names(self) -> list[str]:
         """List the name of every entry: those of the inputs, and then those of the outputs."""
@@ -115,25 +129,27 @@ class Witness(NamedTuple):
 
     def text(self) -> str:
         """Write the values in the competition's syntax, so each reads back as the same float64."""
-        numbers = (np.format_float_positional(value, trim="0") for value in self.values)
+        spelt = functools.partial(np.format_float_positional, trim="0")
         if self.variables.version == 1:
-            pairs = zip(self.variables.names(), numbers, strict=True)
+            pairs = zip(self.variables.names(), map(spelt, self.values), strict=True)
             return "(" + "\n ".join(f"({name} {number})" for name, number in pairs) + ")\n"
-        lines = []
-        for tensor in self.variables.inputs + self.variables.outputs:
+        lines, arrays = [], self.arrays()
+        each = [network.variables for network in self.variables.networks] or [self.variables]
+        for tensor in (tensor for own in each for tensor in own.inputs + own.outputs):
             lines.append(f"{tensor.name} {tensor.element} [{','.join(map(str, tensor.shape))}]")
-            lines += itertools.islice(numbers, tensor.size)
+            lines += map(spelt, arrays[tensor.name].flat)
         return "\n".join(lines) + "\n"
 
 
 def read_declarations(
     commands: list[Expression], inputs: int, outputs: int
 ) -> tuple[Variables, list[Expression]]:
-    """Return the declared variables, and the formulas that are asserted of them."""
+    """Return the declared variables, and the formulas that are asserted of them. The numbers
+    of `inputs` and `outputs` are those of the first network."""
     if not commands:
         raise GlassfoldError("the property is empty.")
     constants: set[str] = set()
-    networks: list[list[Expression]] = []
+    networks: list[DeclaredNetwork] = []
     formulas: list[Expression] = []
     for command in commands:
         match command:
@@ -141,8 +157,8 @@ def read_declarations(
                 formulas.append(formula)
             case ["declare-const", str(name), "Real"] if _CONSTANT.fullmatch(name):
                 constants.add(name)
-            case ["declare-network", str(), *parts]:
-                networks.append(parts)
+            case ["declare-network", str(name), *parts]:
+                networks.append(_of_network(name, parts, networks))
             case ["vnnlib-version", str(version)]:
                 if not _VERSION.fullmatch(version):
                     raise GlassfoldError(
@@ -154,17 +170,13 @@ def read_declarations(
                 raise GlassfoldError(
                     f"{excerpt(command)} is not an assertion and declares no X_n, Y_n or network."
                 )
-    if len(networks) > 1:
-        raise GlassfoldError(
-            f"the property relates {len(networks)} networks, but only one can be verified."
-        )
     if networks and constants:
         raise GlassfoldError(
             "the property mixes declare-const, of version 1, with declare-network, of version 2. "
             "Use only one of them."
         )
     if networks:
-        return _of_network(networks[0], inputs, outputs), formulas
+        return _of_networks(networks, inputs, outputs), formulas
     x, y = _flat(constants, "X", "input", inputs), _flat(constants, "Y", "output", outputs)
     return Variables(1, [x], [y]), formulas
 
@@ -179,10 +191,20 @@ def _flat(constants: set[str], letter: str, noun: str, size: int) -> Tensor:
     return Tensor(letter, "Real", (size,))
 
 
-def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables:
+def _of_network(
+    name: str, parts: list[Expression], earlier: list[DeclaredNetwork]
+) -> DeclaredNetwork:
     by_side: dict[str, list[Tensor]] = {"input": [], "output": []}
+    names, equal_to = [network.name for network in earlier], None
+    if name in names:
+        raise GlassfoldError(f"two networks are named {excerpt(name)}.")
     for part in parts:
         match part:
+            case ["equal-to" | "isomorphic-to" as word, str(other)]:
+                if other not in names:
+                    raise GlassfoldError(f"{excerpt(part)} must name a network declared before it.")
+                # The files themselves show whether two networks have one shape.
+                equal_to = other if word == "equal-to" else equal_to
             case ["declare-input" | "declare-output" as word, *_]:
                 by_side[word.removeprefix("declare-")].append(_tensor(part))
             case ["declare-hidden", *_]:
@@ -195,16 +217,27 @@ def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables
                     f"{excerpt(part)} does not declare an input or an output, as each entry of "
                     "declare-network must."
                 )
-    names = [tensor.name for tensors in by_side.values() for tensor in tensors]
-    if len(set(names)) < len(names):
+    for noun in (noun for noun, tensors in by_side.items() if not tensors):
+        raise GlassfoldError(f"the network {excerpt(name)} declares no {noun}.")
+    return DeclaredNetwork(name, equal_to, Variables(2, by_side["input"], by_side["output"]))
+
+
+def _of_networks(networks: list[DeclaredNetwork], inputs: int, outputs: int) -> Variables:
+    each = [network.variables for network in networks]
+    xs, ys = [t for own in each for t in own.inputs], [t for own in each for t in own.outputs]
+    if len({tensor.name for tensor in xs + ys}) < len(xs + ys):
         raise GlassfoldError("two of the property's variables have the same name.")
-    for (noun, tensors), size in zip(by_side.items(), (inputs, outputs), strict=True):
-        if (total := sum(tensor.size for tensor in tensors)) != size:
+    sides = zip(("input", "output"), each[0].counts, (inputs, outputs), strict=True)
+    for noun, total, size in sides:
+        if total != size:
             raise ShapeMismatch(
                 f"the property declares {counted(total, 'entry')} of {noun}, but the network has "
                 f"{size:,}."
             )
-    return Variables(2, by_side["input"], by_side["output"])
+    if len(each) == 1:
+        return each[0]
+    check_limit("the property", sum(t.size for t in xs + ys), PROPERTY_TERMS, "variables")
+    return Variables(2, xs, ys, networks)
 
 
 def _tensor(declaration: Expression) -> Tensor:

@@ -61,8 +61,9 @@ class Inequality(NamedTuple):
             sides = (value_of(side, self.dtype, values) for side in (self.left, self.right))
             return bool(_RELATIONS[self.relation](*sides))
 
-    def counted_from(self, first: int) -> "Inequality":
-        return self._replace(entries=tuple((name, entry - first) for name, entry in self.entries))
+    def counted_from(self, first: int, count: int) -> "Inequality":
+        """Number the variables again, starting at `first` and wrapping around after `count`."""
+        return self._replace(entries=tuple((name, (i - first) % count) for name, i in self.entries))
 
     def last_float(self, is_upper: bool) -> Fraction:
         """Return the greatest float that satisfies this inequality, which has a single variable.

@@ -78,7 +78,7 @@ def group_by_box(
 
     The `shared` constraints apply to every case.
     """
-    inputs, outputs = (sum(t.size for t in side) for side in (variables.inputs, variables.outputs))
+    inputs, outputs = variables.counts
     ends, always = _Ends([shared, *cases]), _conditions(shared)
     common = ends.tighter(np.full((2, inputs), _UNBOUNDED), ends.numbers(shared))
     by_bounds: dict[bytes, list[Conditions]] = {}
