@@ -10,11 +10,11 @@ import pytest
 
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx import stepwise
+from glassfold.formats.onnx.choosing import COMPARISONS
 from glassfold.formats.onnx.importing.protobuf import read_model
 from glassfold.formats.onnx.lowering import RULES, lower_model
 from glassfold.formats.onnx.moves import MOVES
 from glassfold.formats.onnx.runtime import runner
-from glassfold.formats.onnx.choosing import COMPARISONS
 
 
 def model_of(inputs, body, opset=18):

@@ -171,6 +171,9 @@ def verify(
         Path | None,
         option("FILE", "Write a counterexample: .csv, .json, .npy, .npz, .png or .txt."),
     ] = None,
+    network: Annotated[
+        Columns, option("NAME=FILE", "For a .vnnlib property: a further network that it declares.")
+    ] = None,
     results: Annotated[
         Path | None, option("FILE", "For a .vnnlib property: write the competition's result file.")
     ] = None,
@@ -185,7 +188,7 @@ def verify(
     """
     options: Any = {"row": row, "vary": vary or None, "radius": radius, "within": within}
     options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
-    options |= {"range": range_, "always": always, "agrees_with": agrees_with}
+    options |= {"range": range_, "always": always, "agrees_with": agrees_with, "network": network}
     options |= {"where": where, "output": output, "step": step, "claims": claims}
     raise Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
 

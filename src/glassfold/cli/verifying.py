@@ -4,7 +4,7 @@ That parser avoids importing Click and every command, which an easy VNN-COMP que
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,10 +61,11 @@ def run_verify(
     started = time.monotonic()
     from glassfold.review import competition, proof_files  # `--help` needs neither
 
+    model, networks = _networks(model, data, options.pop("network", None) or [])
     timeout = TIMEOUT if timeout is None else timeout
     competition.check_options(data, options.values(), results)
     for path in filter(None, (out, results)):
-        files = options.get("agrees_with"), *(options.get("vary") or ())
+        files = options.get("agrees_with"), *networks.values(), *(options.get("vary") or ())
         check_writable(path, [model, data, *files, *files_of_claims(options.get("claims"))])
     if out and results and out.resolve() == results.resolve():
         raise GlassfoldError("--out and --results name the same file. Give them a file each.")
@@ -75,7 +76,7 @@ def run_verify(
         if results is not None:
             proof_files.remove_old_results(results)
         net = model if is_onnx(model) else load_any_model(model).net
-        result = competition.prove_file(net, data, timeout, seed, started)
+        result = competition.prove_file(net, data, timeout, seed, started, networks=networks)
     else:
         result = load_any_model(model)._verify(data, timeout=timeout, seed=seed, out=out, **options)
     try:
@@ -85,6 +86,18 @@ def run_verify(
     finally:  # a file that cannot be written must not cost the result
         print_result(result, as_json)
     return _EXIT_STATUS.get(str(result.verdict), 0)
+
+
+def _networks(model: Path, data: Path | None, named: list[str]) -> tuple[Path, Mapping[str, Any]]:
+    """Return the first network's file, and a property's further networks by name."""
+    from glassfold.review.competition import further_networks
+
+    if str(model).startswith("[(") and str(model).endswith(")]"):
+        from glassfold.review.network_files import listed_files
+
+        model, listed = listed_files(model)
+        named = listed + named
+    return model, further_networks(data, named, lambda path: load_any_model(Path(path)).net)
 
 
 def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], None]) -> None:

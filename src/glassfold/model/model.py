@@ -472,6 +472,11 @@ class Model:
         timeout: float = TIMEOUT,
         seed: int = 0,
         results: PathLike | None = None,
+        network: Mapping[str, Model | Network | PathLike]
+        | Model
+        | Network
+        | PathLike
+        | None = None,
         increasing: Columns = None,
         decreasing: Columns = None,
         ignores: Columns = None,
@@ -507,6 +512,8 @@ class Model:
                 of one row, its range narrows until then.
             seed: The seed of the search for counterexamples.
             results: For a VNN-LIB file, where to write the competition's result file.
+            network: For a VNN-LIB file with several networks, of which this model is the first:
+                the others by name, as in `{"g": "pruned.onnx"}`. A lone one needs no name.
             increasing, decreasing: Columns, as each of which rises the quantity or the positive
                 class's probability never falls, or never rises.
             ignores: Columns, each of which never changes the decision, or the quantity.
@@ -540,7 +547,10 @@ class Model:
             >>> model.verify(always="dog", where="kg>=12").verdict
             'proved'
         """
+        from glassfold.review.competition import further_networks
+
         options: dict[str, Any] = {"row": row, "vary": vary, "radius": radius, "within": within}
+        options |= {"networks": further_networks(data, network, _as_network)}
         options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
         options |= {"range": range, "always": always, "agrees_with": agrees_with, "where": where}
         options |= {"output": output, "step": step, "claims": claims}
@@ -1074,6 +1084,13 @@ def _as_model(given: Model | PathLike, argument: str) -> Model:
     if not isinstance(given, Model | str | os.PathLike):
         raise GlassfoldError(f"{argument} must be a Model or its file, not {type(given).__name__}.")
     return given if isinstance(given, Model) else Model.load(given)
+
+
+def _as_network(given: Model | Network | PathLike) -> Network:
+    if not isinstance(given, Model | Network | str | os.PathLike):
+        raise GlassfoldError(f"network must be a network or its file, not {type(given).__name__}.")
+    opened = given if isinstance(given, Model | Network) else load_model_or_network(given)
+    return opened.net if isinstance(opened, Model) else opened
 
 
 def load_reference(other: Model | PathLike) -> Reference:

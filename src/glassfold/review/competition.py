@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, TypeVar, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable, read_unzipped
+from glassfold.files import PathLike, check_writable, is_onnx, read_unzipped
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
@@ -36,6 +36,7 @@ T = TypeVar("T")
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
 _NO_VERDICT, _NOT_LINEAR = "there is no verdict", "the network is not piecewise linear"
 _RELATED = "the property relates several networks, or compares inputs"
+_EXACTLY, _BY_CELLS = ", in exact arithmetic", ", in a run of each of its cells"
 _FOR_ORDERS = 0.5  # the share of the time that a proof by monotonicity may take
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
@@ -75,6 +76,23 @@ def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None
         check_writable(results, [data])
 
 
+def further_networks(data: Any, given: Any, load: Callable[[Any], "Network"]) -> Mapping[str, Any]:
+    """Read the option `network`, as `prove_file` takes it. `load` opens what is no ONNX file."""
+    if given is None or (isinstance(given, list | Mapping) and not given):
+        return {}
+    if not is_property(data):
+        raise GlassfoldError(
+            "--network gives a further network of a .vnnlib property. Leave it out, or give such a "
+            "property as the data."
+        )
+    from glassfold.review.network_files import by_name
+
+    return {
+        name: each if isinstance(each, str | os.PathLike) and is_onnx(each) else load(each)
+        for name, each in by_name(given).items()
+    }
+
+
 def prove_file(
     net: "Network | PathLike",
     path: PathLike,
@@ -96,7 +114,7 @@ def prove_file(
         verdict, values, share, how = _decide(subject, prop, clock, seed, certifier)
         is_late = verdict == UNKNOWN and clock.is_up
     x = None if values is None else values[: subject.graph.inputs]
-    check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED and not how, x)
+    check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED and how != _EXACTLY, x)
     if subject.joint and values is not None:
         x, y = np.split(values, [subject.graph.inputs])
         values = np.append(x := subject.joint.inputs_at(x), y[: prop.variables.counts[1]])
@@ -282,13 +300,13 @@ def _decide(
     words that narrow the claim, if a proof does not cover every way of rounding."""
     if cells := find_cells(subject.graph, prop.boxes):
         verdict, values, share = run_cells(subject.graph, cells, subject.in_runtime, clock, seed)
-        return verdict, values, share, ", in a run of each of its cells" * (verdict == PROVED)
+        return verdict, values, share, _BY_CELLS * (verdict == PROVED)
     if joint := subject.joint:
         if joint.is_one_network_shifted:
             from glassfold.review.ordered_runs import OrderProof  # slow to import
 
             if (order := OrderProof(joint, prop, clock.share(_FOR_ORDERS), seed)).holds():
-                return PROVED, None, 1.0, ", in exact arithmetic" * order.ignores_rounding
+                return PROVED, None, 1.0, _EXACTLY * order.ignores_rounding
         prop = replace(prop, boxes=[*map(joint.on_differences, prop.boxes)])
     return *_decide_property(subject, prop, clock, seed, certifier), ""
 

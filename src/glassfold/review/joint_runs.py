@@ -68,7 +68,9 @@ class JointRuns:
         is_shift = self.links.bases[origins] == first
         change = np.where(is_shift, origins, builder.constant(np.zeros(len(first))))
         if (is_free := ~is_shift & (first != second)).any():
-            change[is_free] = builder.add([second[is_free], builder.scale(first[is_free], -1.0, 0.0)])
+            change[is_free] = builder.add(
+                [second[is_free], builder.scale(first[is_free], -1.0, 0.0)]
+            )
         return change
 
     def inputs_at(self, x: Floats) -> Floats:

@@ -14,8 +14,8 @@ Networks: TypeAlias = Mapping[str, Any]  # files or networks by name, where "" i
 
 def by_name(given: Any) -> Networks:
     """Read the option `network`: a dict, a lone network, or texts such as `g=other.onnx`."""
-    if given is None or isinstance(given, Mapping):
-        return given or {}
+    if isinstance(given, Mapping):
+        return given
     named: dict[str, Any] = {}
     for each in given if isinstance(given, list | tuple) else [given]:
         name, is_named, path = each.partition("=") if isinstance(each, str) else ("", "", "")
@@ -29,13 +29,13 @@ def by_name(given: Any) -> Networks:
     return named
 
 
-def listed_files(model: Path) -> dict[str, Path] | None:
-    """Read the competition's way to name several files: `[('f', 'a.onnx'), ('g', 'b.onnx')]`."""
-    if not str(model).startswith("[(") or model.exists():
-        return None
+def listed_files(model: Path) -> tuple[Path, list[str]]:
+    """Read the competition's way to name several files, `[('f', 'a.onnx'), ('g', 'b.onnx')]`.
+    Return the first file, and each as `name=file`."""
     try:
-        return {name: Path(path) for name, path in ast.literal_eval(str(model))}
-    except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
+        pairs = [(name, Path(path)) for name, path in ast.literal_eval(str(model))]
+        return pairs[0][1], [f"{name}={path}" for name, path in pairs]
+    except (SyntaxError, LookupError, TypeError, ValueError, MemoryError, RecursionError):
         raise GlassfoldError(
             f"{model} is no file, nor a list such as [('f', 'a.onnx'), ('g', 'b.onnx')]."
         ) from None
@@ -43,9 +43,9 @@ def listed_files(model: Path) -> dict[str, Path] | None:
 
 def is_same(one: Any, other: Any) -> bool:
     if not all(isinstance(each, str | os.PathLike) for each in (one, other)):
-        return one is other
+        return bool(type(one) is type(other) and one == other)
     try:
-        return Path(one).samefile(other) or Path(one).read_bytes() == Path(other).read_bytes()
+        return Path(one) == Path(other) or Path(one).read_bytes() == Path(other).read_bytes()
     except OSError:
         return False
 
@@ -68,7 +68,9 @@ def match(declared: Sequence[DeclaredNetwork], model: Any, given: Networks) -> l
     for name, equal_to, _ in declared:
         if name in given and not is_same(given[name], found[name]):
             why = f"says that it equals {equal_to}" if equal_to else "declares it first, as MODEL"
-            raise GlassfoldError(f"--network gives {name} a file of its own, but the property {why}.")
+            raise GlassfoldError(
+                f"--network gives {name} a file of its own, but the property {why}."
+            )
     if spare and not any(is_same(spare[0], each) for each in found.values()):
         raise GlassfoldError("--network gives a file that the property has no network for.")
     return list(found.values())

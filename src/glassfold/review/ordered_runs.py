@@ -47,7 +47,10 @@ class OrderProof:
     def _holds_in(self, unsafe: Unsafe) -> bool:
         count, links = self.graph.inputs, self.joint.links
         second = links.origins[count:]
-        box, shifts = Box(*unsafe.outer[:, :count]), Box(*unsafe.outer[:, second] * (second >= count))
+        box, shifts = (
+            Box(*unsafe.outer[:, :count]),
+            Box(*unsafe.outer[:, second] * (second >= count)),
+        )
         if ((shifts.lower < 0) & (shifts.upper > 0)).any():
             return False
         reach = Box(box.lower + shifts.lower, box.upper + shifts.upper)
@@ -63,12 +66,19 @@ class OrderProof:
         """Yield each score that must fall for a case to hold, by one of its conditions or by the
         sum of two."""
         count, rows = self.graph.outputs, unsafe.coefficients[case]
-        exact = [(i, c) for i, c in enumerate(unsafe.cases[case]) if not c.error and not rows[i, 2 * count :].any()]
+        exact = [
+            (i, c)
+            for i, c in enumerate(unsafe.cases[case])
+            if not c.error and not rows[i, 2 * count :].any()
+        ]
         pairs = itertools.combinations([each for each in exact if is_short(rows[each[0]]).all()], 2)
         for chosen in itertools.chain(zip(exact), pairs):
             places = [i for i, _ in chosen]
             first, second = np.split(rows[places, : 2 * count].sum(0), 2)
-            room, is_strict = unsafe.constants[case, places].sum(), any(c.is_strict for _, c in chosen)
+            room, is_strict = (
+                unsafe.constants[case, places].sum(),
+                any(c.is_strict for _, c in chosen),
+            )
             if np.array_equal(first, -second) and (room > 0 or (room == 0 and is_strict)):
                 yield second
 
@@ -76,7 +86,10 @@ class OrderProof:
         graph = self.graph
         if graph.is_piecewise_linear:
             # If no path through the network lowers the score, rounding cannot lower it either.
-            ends = (round_toward(box.lower, graph.dtype, -1), round_toward(box.upper, graph.dtype, 1))
+            ends = (
+                round_toward(box.lower, graph.dtype, -1),
+                round_toward(box.upper, graph.dtype, 1),
+            )
             relaxed = tighten_bounds(graph, Box(*np.array(ends, float)), {}, Effort(), self.clock)
             moves = Box(np.minimum(directions, 0), np.maximum(directions, 0))[None]
             if np.all(scores * tangents(relaxed, moves)[-1].corner(scores) >= 0):

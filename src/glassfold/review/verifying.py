@@ -1,6 +1,6 @@
 """Implements `Model.verify`: chooses the kind of proof that its options ask for, and runs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -51,6 +51,7 @@ class VerifyOptions:
     timeout: float = TIMEOUT
     seed: int = 0
     results: PathLike | None = None
+    networks: Mapping[str, Any] | None = None  # the further ones of a VNN-LIB property
     increasing: Columns = None
     decreasing: Columns = None
     ignores: Columns = None
@@ -93,7 +94,7 @@ def verify_model(
     check_options(data, for_rows, options.results)
     if not is_property(data):
         return _verify_near_rows(model, data, options)
-    proofs = prove_file(model.net, data, options.timeout, options.seed)
+    proofs = prove_file(model.net, data, options.timeout, options.seed, networks=options.networks)
     if options.results is not None:
         save_results(proofs, options.results)
     return proofs

@@ -58,7 +58,9 @@ class Algebra(NamedTuple):
         """Add a last axis of flags. A negative index counts from the end."""
         places = np.arange(count, dtype=self.dtype)
         column = self.move(indices, lambda a: a[..., None])
-        return self.apply("Add", *(self.apply("Equal", column, p) for p in (places, places - count)))
+        return self.apply(
+            "Add", *(self.apply("Equal", column, p) for p in (places, places - count))
+        )
 
     def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
         """Take one entry from the last axis of `rows` for each index, with broadcasting."""

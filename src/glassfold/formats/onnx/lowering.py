@@ -152,7 +152,9 @@ def _composed(at: Target, node: OnnxNode, operands: list[Any]) -> Ids:
 
     need(all(map(stepwise.is_whole, operands[1:2])))
     algebra, data = choosing.Algebra(apply, move, at.dtype), operands[0]
-    y = choosing.RULES[node.kind](algebra, *(_as_floats(at, x) for x in operands), **node.attributes)
+    y = choosing.RULES[node.kind](
+        algebra, *(_as_floats(at, x) for x in operands), **node.attributes
+    )
     return Ids(_ids(y), node.kind.startswith("Arg") or stepwise.is_whole(data))
 
 
@@ -277,7 +279,9 @@ def _reduce(how: str, at: Target, x: Operand, axes: Wholes = None, keepdims: int
     axes = list(axes) if axes is not None and len(axes) else list(range(ids.ndim))
     parts = np.moveaxis(ids, axes, range(len(axes)))
     parts = parts.reshape(-1, *parts.shape[len(axes) :])
-    total = at.builder.greatest(parts, 0) if how == "max" else at.builder.sum(parts, 0, how == "mean")
+    total = (
+        at.builder.greatest(parts, 0) if how == "max" else at.builder.sum(parts, 0, how == "mean")
+    )
     return np.expand_dims(total, axes) if keepdims else total
 
 

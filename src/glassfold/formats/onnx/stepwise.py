@@ -84,9 +84,7 @@ def _cast(builder: GraphBuilder, x: Ids, *, to: int) -> Ids:
 def _extreme(is_least: bool, builder: GraphBuilder, *xs: Operand) -> Ids:
     each = np.array(np.broadcast_arrays(*(as_ids(builder, x) for x in xs)))
     if is_least:
-        return Ids(
-            _negated(builder, builder.greatest(_negated(builder, each), 0)), is_whole(xs[0])
-        )
+        return Ids(_negated(builder, builder.greatest(_negated(builder, each), 0)), is_whole(xs[0]))
     return Ids(builder.greatest(each, 0), is_whole(xs[0]))
 
 

@@ -39,22 +39,26 @@ def relate(shared: Case, cases: list[Case], variables: Variables) -> tuple[Case,
     origins, ties = _ties(relations, inputs, outputs)
     is_real = [dtype is None for dtype in variables.float_types()]
 
+    def as_rounded(condition: Condition) -> Condition:
+        """Allow for the rounding of real inputs, which never reverses an order."""
+        if _is_order(condition, outputs) and not condition.is_strict:
+            return condition
+        read = [(i, c) for i, c in condition.terms if i >= outputs and is_real[i - outputs]]
+        errors = ((i, abs(c) * _ROUNDING) for i, c in read)
+        return condition._replace(error=(*condition.error, *errors))
+
     def rewritten(atom: Limit | Condition) -> Limit | Condition:
-        if isinstance(atom, Limit):
-            return atom._replace(entry=origins[atom.entry])
-        if _is_order(atom, outputs) and not atom.is_strict:  # rounding keeps that
-            return atom
-        read = [(i, c) for i, c in atom.terms if i >= outputs and is_real[i - outputs]]
-        return atom._replace(error=(*atom.error, *((i, abs(c) * _ROUNDING) for i, c in read)))
+        return (
+            atom._replace(entry=origins[atom.entry])
+            if isinstance(atom, Limit)
+            else as_rounded(atom)
+        )
 
     shared, *cases = ([rewritten(a) for a in case if a not in ties] for case in (shared, *cases))
-    forms = [
-        _Relation.of(c, origins, outputs)
-        for c in shared
-        if isinstance(c, Condition) and _is_on_inputs(c, outputs)
-    ]
+    others = [condition for condition in relations if condition not in ties]
     ends = _tightest(atom for atom in shared if isinstance(atom, Limit))
-    shared += _implied_limits(forms, ends)
+    shared += _implied_limits([_Relation.of(c, origins, outputs) for c in others], ends)
+    forms = [_Relation.of(as_rounded(condition), origins, outputs) for condition in others]
     first = variables.networks[0].variables.counts[0] if variables.networks else inputs
     shifts = _shifts(forms, ends, _sizes([shared, *cases]), first)
     bases, limits = np.full(inputs, -1), np.array([[-np.inf], [np.inf]]).repeat(inputs, 1)
@@ -63,7 +67,7 @@ def relate(shared: Case, cases: list[Case], variables: Variables) -> tuple[Case,
         if not isinstance(atom, Limit) or atom.entry not in shifts:
             return atom
         sign, place = Fraction(1 if atom.is_upper else -1), outputs + atom.entry
-        return rewritten(Condition(((place, sign),), -sign * Fraction(atom.end), atom.is_strict))
+        return as_rounded(Condition(((place, sign),), -sign * Fraction(atom.end), atom.is_strict))
 
     shared, *cases = ([*map(as_condition, case)] for case in (shared, *cases))
     for entry, (base, *range_) in shifts.items():
@@ -73,7 +77,9 @@ def relate(shared: Case, cases: list[Case], variables: Variables) -> tuple[Case,
             if (stated := ends.get((entry, bool(is_upper)))) is not None:
                 limits[is_upper, entry] = np.nextafter(float(stated), limits[is_upper, entry])
     tied = (entry for entry, origin in enumerate(origins) if entry != origin)
-    shared += [Limit(entry, is_upper, Fraction(), False) for entry in tied for is_upper in (False, True)]
+    shared += [
+        Limit(entry, is_upper, Fraction(), False) for entry in tied for is_upper in (False, True)
+    ]
     return shared, cases, Links(np.array(origins), bases, limits)
 
 
@@ -88,7 +94,9 @@ def _is_order(condition: Condition, outputs: int) -> bool:
     return is_pair and is_bare and _is_on_inputs(condition, outputs)
 
 
-def _ties(relations: list[Condition], inputs: int, outputs: int) -> tuple[list[int], set[Condition]]:
+def _ties(
+    relations: list[Condition], inputs: int, outputs: int
+) -> tuple[list[int], set[Condition]]:
     """Return the first input that each must equal, and the conditions that say so."""
     orders = {
         tuple(i - outputs for i, _ in sorted(c.terms, key=lambda term: term[1])): c
@@ -126,7 +134,9 @@ class _Relation(NamedTuple):
             return {entry: c for entry, c in sums.items() if c}
 
         errors = () if _is_order(condition, outputs) else condition.error
-        return _Relation(by_origin([*condition.terms, (ONE, condition.constant)]), by_origin(errors))
+        return _Relation(
+            by_origin([*condition.terms, (ONE, condition.constant)]), by_origin(errors)
+        )
 
     def bound(self, entry: int, ends: Ends, sizes: dict[int, Fraction]) -> Limit | None:
         """Return what this says of one input, given the `ends` and `sizes` of the others."""
@@ -161,7 +171,11 @@ def _implied_limits(relations: list[_Relation], ends: Ends) -> list[Limit]:
     """Return the missing bounds on inputs that follow from the others, and add them to `ends`."""
     found: list[Limit] = []
     for _ in range(3):  # for a short chain of comparisons
-        sizes = {i: max(-ends[i, False], end) for (i, up), end in ends.items() if up and (i, False) in ends}
+        sizes = {
+            i: max(-ends[i, False], end)
+            for (i, up), end in ends.items()
+            if up and (i, False) in ends
+        }
         for relation in relations:
             for entry, c in relation.terms.items():
                 is_missing = entry != ONE and (entry, c > 0) not in ends
