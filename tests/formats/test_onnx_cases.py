@@ -12,6 +12,7 @@ REASONS = (
 STANDARD = {name for name in OPERATORS if "." not in name}
 # Alone, these have no case that is a network. test_onnx_masks.py has them within graphs.
 WITHIN_GRAPHS = {"Cast", "CastLike", "SplitToSequence", "SequenceAt", "Where", "And", "Or", "Not"}
+WITHIN_GRAPHS |= {"Equal"}  # its cases are of integers; test_onnx_steps.py has numbers
 
 
 def test_each_node_case_passes_or_is_refused_for_a_stated_reason():

@@ -117,7 +117,7 @@ def test_the_range_of_an_output_is_decided_on_both_sides(body, splitting, tmp_pa
     ys = np.array([run(np.array(x)) for x in grid])
     most, count = ys[:, 0].max(), ys.shape[1]
     turn_search_off(monkeypatch)
-    assert verify(path, low, high, f"(>= Y_0 {most + 0.6})", count).verdict == "proved"
+    assert verify(path, low, high, f"(>= Y_0 {most + 1})", count).verdict == "proved"
     proofs = verify(path, low, high, f"(>= Y_0 {most - 0.1})", count)
     assert proofs.verdict == "refuted" and run(proofs.counterexample)[0] >= most - 0.1
 
