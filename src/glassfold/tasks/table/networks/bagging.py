@@ -38,7 +38,7 @@ _SHORT_RUN = 1500  # steps
 _ENOUGH_TO_CHOOSE = 2000  # rows that the pilot runs are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
 _LEAST_GAIN = 0.001
-_MANY_ROWS, _LONG_RUN = 50_000, 1000  # of a member: its rows, and its steps
+_ENOUGH_ROWS, _MANY_ROWS, _LONG_RUN = 10_000, 50_000, 1000  # of a member: its rows, and its steps
 _WORTH_DOUBLING = 0.005  # the least share of the loss that doubling a long run must save
 _MOST_SCORED = 20_000  # rows of a fold
 
@@ -151,20 +151,23 @@ class Bagging:
                 best, least, members = epochs, loss, tried
             if learner.is_convex:
                 is_done = gain < _LEAST_GAIN
-            elif self._is_costly(epochs):
+            elif self._is_long(epochs, _MANY_ROWS):
                 is_done = gain < _WORTH_DOUBLING * math.log2(epochs / before)
+            elif learner.hyperparameters.shrinks and self._is_long(epochs, _ENOUGH_ROWS):
+                is_done = gain < _LEAST_GAIN  # the penalty delays overfitting, and flattens it
             else:
                 is_done = gain < -0.05 or epochs > 3 * best
             if is_done:
                 break
         return members + self._train_members(learner, best, range(len(members), MEMBERS))
 
-    def _is_costly(self, epochs: int) -> bool:
-        """Tell whether a run is so long that the next is tried only after a clear gain.
+    def _is_long(self, epochs: int, rows: int) -> bool:
+        """Tell whether a run is so long, on over `rows` rows, that the next is tried only after a
+        clear gain.
 
         With many rows the held-out loss is smooth in the length, so a small gain is not bad luck.
         """
-        is_long = self.rows > _MANY_ROWS and epochs * self.batches >= _LONG_RUN
+        is_long = self.rows > rows and epochs * self.batches >= _LONG_RUN
         return is_long and self.options.epochs is None
 
     def _candidate_epochs(self, learner: MemberSpec) -> list[int]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.core.combinators import Named, chain
+from glassfold.core.pytrees import leaves_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph
@@ -28,9 +29,13 @@ from glassfold.tasks.table.networks.bagging import (
 )
 from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights
 from glassfold.tasks.table.networks.optimiser import Hyperparameters
+from glassfold.tasks.table.networks.pruning import prune
 
 RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1
 WIDTH, DEPTH = 128, 3
+# How far a run pulls each layer's weights toward 0. That wipes out what is left of their random
+# start, which cancels out in a prediction but adds up in a bound.
+SHRINKS = (0.375, 0.25, 0.25, 0.0)
 _MARKED_WIDTH = (80, 40, 40)  # of a monotone network: its free, rising and falling units
 _WORK = 1.5e11
 
@@ -65,10 +70,16 @@ def train_ensemble(
         EmbeddingWeights(slopes + directions[: len(slopes), None, None], table),
         [reads * gives for reads, gives in layers],
     )
+    shrinks = _Parameters(
+        EmbeddingWeights(slopes, table),
+        [
+            np.pad(np.full((len(rate), rate.shape[1] - 1), shrink), [(0, 0), (0, 1)])
+            for rate, shrink in zip(rates.transitions, SHRINKS, strict=True)
+        ],
+    )
 
     def learner(parameters: _Parameters) -> Network:
-        *inner, last = (each.astype(np.float32) for each in parameters.transitions)
-        member = Named("member", chain(*(layer(each, "relu") for each in inner), layer(last)))
+        member = _member(parameters.transitions)
         return (
             bins.learner(parameters.embeddings) >> flatten() >> dropout(DROPOUT) >> member
         ).init()
@@ -78,7 +89,7 @@ def train_ensemble(
 
     lines = _linear_slopes(bins, entries)
     hyperparameters = Hyperparameters.of(
-        learner(rates), learner(signs) if directions.any() else None, DECAY
+        learner(rates), learner(signs) if directions.any() else None, DECAY, learner(shrinks)
     )
     members = bagging.train(
         MemberSpec(start, hyperparameters, bins.packed(entries), bagging.priors, _WORK)
@@ -88,15 +99,24 @@ def train_ensemble(
         EmbeddingWeights(*(np.concatenate(part, axis=1) for part in each))
     )
     last, held_out = fit_last_layer(bagging, members)
-    mean = _average_members(
-        [member.net[-1] for member in members], bagging.likelihood.prior, bins.entries
-    )
+    pruned = prune([_transitions(member.net[-1]) for member in members])
+    mean = _average_members([*map(_member, pruned)], bagging.likelihood.prior, bins.entries)
 
     def ambiguity(at: Ints) -> Floats:
         return bagging.ambiguity(members, last, held_out[1][at])
 
     net, history = embeddings >> mean >> last, members[0].history
     return TrainedEnsemble(net, average, held_out, history, bins.knots, ambiguity=ambiguity)
+
+
+def _member(transitions: list[Floats]) -> Network:
+    *inner, last = (each.astype(np.float32) for each in transitions)
+    return Named("member", chain(*(layer(each, "relu") for each in inner), layer(last)))
+
+
+def _transitions(member: Network) -> list[Floats]:
+    leaves = leaves_of(member)
+    return [*map(np.column_stack, zip(leaves[::2], leaves[1::2], strict=True))]
 
 
 def _average_members(members: list[Network], prior: Floats, entries: int) -> Network:
