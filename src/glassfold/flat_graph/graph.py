@@ -25,6 +25,7 @@ from glassfold.flat_graph.operations import (
     MaxOp,
     NonlinearOp,
     Operation,
+    SoftmaxOp,
     is_relu,
 )
 from glassfold.ndarrays import Bools, Floats
@@ -93,6 +94,8 @@ class FlatGraph:
     def sites(self) -> dict[int, Site]:
         is_kinked: dict[int, bool] = {}
         for i, node in reversed(list(enumerate(self.nodes))):
+            if isinstance(node, SoftmaxOp):  # its relaxation rests on its own bounds
+                is_kinked[i] = False
             if isinstance(node, NonlinearOp) or (isinstance(node, GatherOp) and i in is_kinked):
                 only_relus = (
                     is_kinked[i]

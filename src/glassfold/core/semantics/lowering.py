@@ -7,7 +7,7 @@ mapped network only once.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, final
 
@@ -21,7 +21,6 @@ from glassfold.core.types import (
     Tree,
     Type,
     atoms,
-    has_fixed_size,
     map_atoms,
     split_context,
     with_context,
@@ -62,6 +61,13 @@ def _each(function: Callable[..., Ints], *values: Value) -> Value:
             first, [_each(function, *at) for at in zip(*map(items_of, values), strict=True)]
         )
     return function(*values)
+
+
+def _layout(value: Value) -> Hashable:
+    """Return a key that is equal for two values of one type if their lengths and trees are."""
+    if isinstance(value, Nodes):
+        return value.children.tobytes(), _layout(value.items)
+    return tuple(map(_layout, value)) if isinstance(value, tuple | list) else None
 
 
 @final
@@ -105,8 +111,7 @@ class Lowering:
             case "map":
                 container, context = split_context(x)
                 given = [with_context(item, context) for item in items_of(container)]
-                is_even = has_fixed_size(split_context(node.dom)[0].item)
-                return _like(container, self._map(node.each, given, is_even, rows, (*path, "each")))
+                return _like(container, self._map(node.each, given, rows, (*path, "each")))
             case "scan":
                 (state, items, *rest), outputs = x, []
                 for item in items[:: -1 if node.reverse else 1]:
@@ -134,8 +139,8 @@ class Lowering:
             "translated into basic operations, so replace it with built-in layers."
         )
 
-    def _map(self, net: Node, xs: list[Value], is_even: bool, rows: int, path: Path) -> list[Value]:
-        if not (xs and is_even):
+    def _map(self, net: Node, xs: list[Value], rows: int, path: Path) -> list[Value]:
+        if len({*map(_layout, xs)}) != 1:
             return [self.walk(net, x, rows, path) for x in xs]
         ys = self.walk(net, _each(lambda *parts: np.concatenate(parts), *xs), rows * len(xs), path)
         return [
