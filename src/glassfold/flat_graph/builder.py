@@ -116,8 +116,8 @@ class GraphBuilder(NodeList[Operation]):
         return self._diagonal(x, constants, scale, shift)
 
     def times(self, x: Ints, factor: ArrayLike) -> Ints:
-        """Add a product by a constant. It is charged less rounding than a rescaling, so no
-        schedule may rearrange it."""
+        """Add a product by a constant that the network's dtype holds. It is charged one rounding,
+        so no schedule may rearrange it."""
         ids = self.scale(x, factor, 0.0)
         self.nodes[-1] = replace(cast(AffineOp, self.nodes[-1]), only_multiplies=True)
         return ids

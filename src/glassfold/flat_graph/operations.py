@@ -267,7 +267,7 @@ class AffineOp(Operation):
         a runtime may arrange in other ways than as a sum."""
         weights = self.maps.exact
         if self.only_multiplies:
-            return 2, 0  # the constant may be a rounded inverse
+            return 1, 0
         if isinstance(weights, Diagonal):
             is_shift = self.terms == RESCALING_TERMS and np.all(abs(weights.weight) == 1)
             return (1, 1) if is_shift else None
