@@ -14,6 +14,7 @@ import glassfold as gf
 from glassfold.cli import main
 from glassfold.formats.onnx.runtime import runner
 from glassfold.model.bare import bare_model
+from glassfold.review import joint_runs
 from glassfold.verification.solver.prover import Prover
 
 FIRST, BIAS = [[1, -0.5, 0.7, 2], [0.3, 1, -1, 0.4]], [0.1, -0.2, 0.3, -1]
@@ -65,6 +66,13 @@ def apart(amount):
     return f"(or (> G[0] (+ F[0] {amount})) (< G[0] (- F[0] {amount})))"
 
 
+@pytest.fixture(params=["as chosen", "by the difference"])
+def bounding(request, monkeypatch):
+    if request.param != "as chosen":
+        monkeypatch.setattr(joint_runs, "NARROW", 0)
+
+
+@pytest.mark.usefixtures("bounding")
 @pytest.mark.parametrize("element", ["real", "float32"])
 @pytest.mark.parametrize("other", [{"scale": 1.02}, {"activation": "Tanh"}], ids=["near", "unlike"])
 def test_equivalence_is_decided_at_the_greatest_difference(verify, element, other, monkeypatch):
@@ -112,6 +120,7 @@ def test_monotonicity(verify, weights, element, unsafe, result, is_exact):
         assert found["counterexample_prediction"] == [*f(a), *f(b)]
 
 
+@pytest.mark.usefixtures("bounding")
 @pytest.mark.parametrize("bounded", ["A", "B", "AB"])
 def test_the_change_between_near_inputs_is_decided(verify, bounded):
     f = save("f.onnx")

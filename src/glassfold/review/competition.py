@@ -110,7 +110,7 @@ def prove_file(
     with progress_clock(timeout, started=started) as clock:
         certifier = None if certificate is None else _certifier(net, certificate, path)
         subject, prop = _read(net, path, certifier)
-        subject = _with_others(subject, prop, net, networks or {})
+        subject = _with_others(subject, prop, net, networks or {}, clock.share(_FIRST_LOOK))
         verdict, values, share, how = _decide(subject, prop, clock, seed, certifier)
         is_late = verdict == UNKNOWN and clock.is_up
     x = None if values is None else values[: subject.graph.inputs]
@@ -191,7 +191,7 @@ def _fitted(
 
 
 def _with_others(
-    first: _FlatNet, prop: vnnlib.Property, net: "Network | PathLike", given: Mapping[str, Any]
+    first: _FlatNet, prop: vnnlib.Property, net: "Network | PathLike", given: Mapping[str, Any], clock: Clock
 ) -> _FlatNet:
     """Join a network with the others that a property relates it to, and with its own inputs."""
     if given and not prop.variables.networks:
@@ -213,7 +213,7 @@ def _with_others(
             nets.append(fit(read[0]) if read else _fitted(source, fit))
         except GlassfoldError as error:
             raise GlassfoldError(f"For the network {network.name}: {error}") from None
-    joint = joint_runs.JointRuns([each.graph for each in nets], prop.links)
+    joint = joint_runs.join([each.graph for each in nets], prop, clock)
     run: Any = functools.partial(joint.run_by, [each.run for each in nets])
     in_runtime = functools.partial(joint.run_by, [each.in_runtime for each in nets])
     return _FlatNet(joint.graph, run, [], [], in_runtime, joint)

@@ -1,5 +1,7 @@
 """Joins the runs that a VNN-LIB property relates into one graph, so that one proof covers them."""
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import final
@@ -7,14 +9,20 @@ from typing import final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.flat_graph.graph import FlatGraph
+from glassfold.formats.vnnlib import Property
 from glassfold.formats.vnnlib.relations import Links
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.bounding.alpha_crown import NARROW, Effort, tighten_bounds
+from glassfold.verification.clock import Clock, OutOfTime
 
 Run = Callable[[Floats], Floats | None]
+_PROBES, _HALVINGS = 8, 12
+_COST = 4  # of a bound on a tracked difference, against one on the two runs alone
 
 
 @final
@@ -22,24 +30,23 @@ class JointRuns:
     """Several networks, or one whose inputs are compared, as one `graph`.
 
     Its inputs are the entries of the property's boxes. Its outputs are those of every network, then
-    their inputs, and for two networks that are alike, the second's outputs less the first's. That
-    difference is tracked from layer to layer, which bounds it far better than subtracting would.
+    their inputs, and if it `has_difference`, the second network's outputs less the first's. That
+    difference is tracked from layer to layer, so the two must be alike.
     """
 
-    def __init__(self, graphs: Sequence[FlatGraph], links: Links) -> None:
+    def __init__(self, graphs: Sequence[FlatGraph], links: Links, has_difference: bool) -> None:
         if len({graph.dtype for graph in graphs}) > 1:
             raise GlassfoldError(
                 "The property's networks must have the same precision, but one is float32 and "
                 "another float64."
             )
-        self.graphs, self.links = graphs, links
+        self.graphs, self.links, self.has_difference = graphs, links, has_difference
         self._starts = np.cumsum([graph.inputs for graph in graphs])[:-1]
         builder = GraphBuilder(len(links.origins), graphs[0].dtype)
         ids, is_shift = builder.inputs.copy(), links.is_shift
         if is_shift.any():
             ids[is_shift] = builder.add([ids[links.bases[is_shift]], ids[is_shift]])
         xs = np.split(ids[links.origins], self._starts)
-        self.has_difference = len(graphs) == 2 and are_near(*graphs)
         if not self.has_difference:
             ys = [builder.copy_graph(*run)[-1] for run in zip(graphs, xs, strict=True)]
             differences = []
@@ -98,3 +105,42 @@ class JointRuns:
         moved = np.where(first == -second, second, 0)
         parts = first + moved, second - moved, inputs, moved
         return replace(unsafe, coefficients=np.concatenate(parts, -1))
+
+    def count_safe(self, unsafe: Unsafe, boxes: Box, clock: Clock) -> int:
+        """Count the boxes in which one pass of CROWN rules out every unsafe case."""
+        relaxed = tighten_bounds(self.graph, boxes, {}, Effort(work=2e9), clock)
+        rows = self.on_differences(unsafe).coefficients.reshape(-1, 1, self.graph.outputs)
+        a = rows.repeat(len(boxes.lower), 1)
+        least = relaxed.crown(relaxed.query(len(self.graph.nodes) - 1, a)).least
+        least = np.maximum(least, least_over(relaxed.boxes[-1], a))
+        margins = least.reshape(*unsafe.constants.shape, -1) + unsafe.constants[..., None]
+        return int((margins.max(1) >= 0).all(0).sum())
+
+
+def join(graphs: Sequence[FlatGraph], prop: Property, clock: Clock) -> JointRuns:
+    """Join a property's networks, with their difference if that is likely to pay.
+
+    With many free inputs it does. With few, splitting them soon makes both networks nearly linear,
+    and then they cancel by themselves. So both ways are tried on some ever smaller boxes.
+    """
+    assert prop.links is not None
+    if len(graphs) != 2 or not are_near(*graphs):
+        return JointRuns(graphs, prop.links, False)
+    tracked, unsafe = JointRuns(graphs, prop.links, True), prop.boxes[0]
+    low, high = unsafe.outer
+    free = np.count_nonzero(unsafe.nearest[0] != unsafe.nearest[1])
+    if not 0 < free <= NARROW or tracked.graph.has_forests:
+        return tracked
+    plain, lead = JointRuns(graphs, prop.links, False), 0
+    places = np.random.default_rng(0).random((_PROBES, len(low)))
+    # A lead of one halving, in every probe, saves a factor of 2 in boxes for each free input.
+    enough = _PROBES * min(1, math.log2(_COST) / free)
+    with contextlib.suppress(OutOfTime), np.errstate(all="ignore"):
+        for share in 0.5 ** np.arange(_HALVINGS):
+            first = low + places * (1 - share) * (high - low)
+            boxes = Box(first, first + share * (high - low))
+            counts = [joint.count_safe(unsafe, boxes, clock) for joint in (tracked, plain)]
+            lead += counts[0] - counts[1]
+            if counts[1] == _PROBES or lead >= enough:
+                break
+    return tracked if lead >= enough else plain
