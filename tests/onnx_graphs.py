@@ -206,6 +206,8 @@ class Maker:
     def model(self, y, shape=None):
         given = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, self.x.shape)
         result = helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, shape)
+        if shape is None:  # on trial, and perhaps of flags or integers
+            result = helper.make_empty_tensor_value_info(y)
         graph = helper.make_graph(self.nodes, "random", [given], [result], self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9)
@@ -244,10 +246,33 @@ class Maker:
         row, _ = self.applied("Reshape", tensor[0], [np.array([1, -1])])
         return self.applied(self.pick(["Add", "Mul"]), row, [column]) or tensor
 
+    def with_jumps(self, tensor):
+        """Round, compare or cut a tensor. The jumps lie at no number that rounding would decide."""
+        (name, shape), how = tensor, self.pick(["round", "choose", "window"])
+        with contextlib.suppress(TypeError):  # the opset lacks one of these operators
+            if how == "round":
+                moved, _ = self.applied("Add", name, [self.normal(*shape)])
+                name, shape = self.applied(self.pick(["Sign", "Floor", "Ceil", "Round"]), moved)
+            elif how == "choose":
+                test = self.pick(["Greater", "Less", "GreaterOrEqual", "LessOrEqual"])
+                flags, _ = self.applied(test, name, [self.normal(*shape)])
+                name, shape = self.applied("Where", name, [flags, self.normal(*shape)])
+            else:
+                flat, (size,) = self.applied("Reshape", name, [np.array([-1])])
+                first, _ = self.applied("Gather", flat, [np.array([0])])
+                wave, _ = self.applied("Sigmoid", first)
+                place, _ = self.applied("Mul", wave, [np.float32(size - 0.13)])
+                start, _ = self.applied("Cast", place, [], {"to": onnx.TensorProto.INT64})
+                end, _ = self.applied("Add", start, [np.array([1])])
+                name, shape = self.applied("Slice", flat, [start, end])
+        return name, shape
+
 
 def random_model(random):
     maker = Maker(random)
     tensor = maker.grown(("x", maker.x.shape), maker.pick([1, 1, 2, 3]))
     if maker.pick([True, True, False]):
         tensor = maker.with_constant_subgraph(tensor)
+    if maker.pick([True, False, False]):
+        tensor = maker.with_jumps(tensor)
     return maker.model(*tensor)

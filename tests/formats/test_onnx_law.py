@@ -24,7 +24,10 @@ pytest.importorskip("onnxruntime")
 from onnx_graphs import random_model, session_of  # noqa: E402
 
 GRAPHS = 8  # for each example
-FAIR_REFUSALS = r"training.mode|runtimes disagree|empty tensor|as wide as its window|wider than its"
+FAIR_REFUSALS = (
+    r"training.mode|runtimes disagree|empty tensor|as wide as its window|wider than its"
+    r"|its bounds must be constant"
+)
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -76,6 +79,10 @@ def outcome(seed, folder):
     def run(x):
         return session.run(None, {"x": np.float32(x).reshape(shapes[0])})[0]
 
+    def refused(error):
+        assert re.search(FAIR_REFUSALS, str(error)), f"{error} On {where}"
+        return "refused"
+
     low = np.round(random.normal(size=np.prod(shapes[0])) * 64) / 64  # which float32 holds exactly
     high = low + random.choice([2**-8, 2**-4, 2**-1])
     shares = random.random((100, len(low)))
@@ -85,15 +92,17 @@ def outcome(seed, folder):
     (folder / "p.vnnlib").write_text(as_vnnlib(random, shapes, low, high, cases))
     try:
         proofs = prove_file(path, folder / "p.vnnlib", 5, 0)
-        net = gf.from_onnx(path, batch_axis=None)
     except gf.GlassfoldError as error:
-        assert re.search(FAIR_REFUSALS, str(error)), f"{error} On {where}"
-        return "refused"
+        return refused(error)
     if proofs.verdict == "proved":
         assert not any(is_unsafe(cases, y) for y in ys), f"A false proof, on {where}"
     if (x := proofs.counterexample) is not None:
         is_inside = np.all((low <= x) & (x <= high))
         assert is_inside and is_unsafe(cases, run(x).ravel()), f"A false witness, on {where}"
+    try:
+        net = gf.from_onnx(path, batch_axis=None)
+    except gf.GlassfoldError as error:
+        return refused(error)
     found, expected = reference.run(net, xs[0].reshape(shapes[0])), run(xs[0])
     margin = 1e-4 * max(1, abs(expected).max())
     assert found.shape == expected.shape, f"Another shape, on {where}"

@@ -191,7 +191,11 @@ def _fitted(
 
 
 def _with_others(
-    first: _FlatNet, prop: vnnlib.Property, net: "Network | PathLike", given: Mapping[str, Any], clock: Clock
+    first: _FlatNet,
+    prop: vnnlib.Property,
+    net: "Network | PathLike",
+    given: Mapping[str, Any],
+    clock: Clock,
 ) -> _FlatNet:
     """Join a network with the others that a property relates it to, and with its own inputs."""
     if given and not prop.variables.networks:
