@@ -168,7 +168,8 @@ def relax_max(axis: Axis, x: Box) -> Relaxation:
 
 
 def relax_softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
-    """Return linear bounds on a softmax, by composing those of log-softmax and of `exp`."""
+    """Return linear bounds on each entry of a softmax, by composing those of log-softmax and of
+    `exp`. They serve JAX's bounds; a flat graph's softmax has a `SoftmaxEnvelope`."""
     axis, x = (axis, x) if is_log else log_softmax.without_hidden(axis, x)
     tangent, xp = log_softmax.tangent(axis, x, rounding), x.xp
     weights, rest = tangent.weights, tangent.rest
