@@ -125,7 +125,8 @@ def sufficient_columns(
     clock.restart()
     if frontier.forests and not clock.is_chosen:  # listing the leaves is part of the wait
         clock = clock.share(0.85)
-    kept, needed = find_sufficient(frontier, specification, row, [*columns.values()], clock, seed)
+    found = find_sufficient(frontier, specification, row, [*columns.values()], clock, seed)
+    kept, needed = found.kept, found.needed
     values = {
         names[i]: [space.fields[at].written(row[at]) for at in columns[names[i]]] for i in kept
     }
@@ -170,7 +171,8 @@ def sufficient_pixels(
         how: Any = {"timeout": seconds, "seed": seed, "progress": False}
         return str(verifier.verify(region, keeps_class(label), **how).verdict)
 
-    kept, needed = free_features(np.argsort(harms, axis=None, kind="stable").tolist(), ask, clock)
+    order = np.argsort(harms, axis=None, kind="stable").tolist()
+    kept, needed, _ = free_features(order, ask, clock)
     features, classes = subject.picture(position).features(), subject.outputs.labels
     prediction = label if classes is None else classes.values()[label]
     return SufficientReason(

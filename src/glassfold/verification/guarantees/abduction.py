@@ -8,29 +8,35 @@ minimal if each feature in it has a counterexample.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from types import MappingProxyType
+from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Floats
-from glassfold.verification.branch_and_bound import branch_and_bound
+from glassfold.ndarrays import Bools, Floats
+from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
 from glassfold.verification.guarantees.descent import along
 from glassfold.verification.guarantees.problems import SpecProblem
 from glassfold.verification.guarantees.splitting import search_tree
+from glassfold.verification.problem import ProofState
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 from glassfold.verification.specifications import Specification
 
 _FEWEST_TURNS = 24  # a query gets at least 1/24 of the time, however many are waiting
+_DESCENTS, _STEPS, _REMEMBERED = 32, 12, 4
 
 
 class SufficientSet(NamedTuple):
     kept: list[int]
     needed: list[int]  # the kept features that are proved necessary
+    # For each of those, a counterexample that changes no other kept feature.
+    witnesses: Mapping[int, Floats] = MappingProxyType({})
 
 
 def free_features(
@@ -49,18 +55,101 @@ def free_features(
         undecided, size, spent, is_late = list[int](), 1, 0.0, False
         while waiting and (left := clock.left) > 0:
             run = waiting[:size]
-            seconds = min(left, max(shortest, left * len(run) / len(waiting)))
+            share = min(len(run) / len(waiting), 1 if len(run) == 1 else 1 / 8)
+            seconds = min(left, max(shortest, left * share))
             verdict = ask([*free, *run], seconds)
             if verdict == UNKNOWN and len(run) == 1:
                 spent, is_late = spent + left - clock.left, is_late or left - clock.left >= seconds
             if verdict == PROVED or len(run) == 1:
                 {PROVED: free, REFUTED: needed}.get(verdict, undecided).extend(run)
                 del waiting[: len(run)]
-            size = 2 * len(run) if verdict == PROVED else max(1, len(run) // 2)
+            is_easy = verdict == PROVED and left - clock.left < max(shortest, seconds / 8) / 2
+            size = 2 * len(run) if is_easy else max(1, len(run) // 2)
         waiting += undecided
         if not is_late:
             break
     return SufficientSet(sorted([*needed, *waiting]), sorted(needed))
+
+
+@final
+class _Questions:
+    """Asks whether a specification holds when some features of a point vary. It keeps each
+    question's counterexample, worst inputs and unfinished proof for those that follow."""
+
+    def __init__(
+        self,
+        frontier: Frontier,
+        specification: Specification,
+        point: Floats,
+        features: Sequence[Sequence[int]],
+        clock: Clock,
+        seed: int,
+    ) -> None:
+        self.domain, self.point, self.clock, self.seed = frontier.domain, point, clock, seed
+        given = frontier, choose_bounder(frontier), replace(specification, slack=None)
+        self.problem, self.random = partial(SpecProblem, *given), np.random.default_rng(seed)
+        self.overall = self.problem(self.domain.box)
+        self.owns = np.array([np.isin(np.arange(len(point)), each) for each in features])
+        self.grids = [[(i, frontier.grid(i, 8)) for i in each] for each in features]
+        self.counterexamples, self.jointly = np.zeros((0, len(point))), point.copy()
+        self.harms = np.zeros(len(features))
+        for feature, is_own in enumerate(self.owns):
+            violations = self.overall.violations(tried := self._lines(point[None], [feature]))
+            self.harms[feature] = violations.max()
+            self.jointly[is_own] = tried[violations.argmax(), is_own]
+        self.worst, self.unfinished = np.array([point]), dict[frozenset[int], SearchTree]()
+
+    def _lines(self, points: Floats, features: Sequence[int]) -> Floats:
+        """Return the points with one variable of these features changed, in many ways."""
+        grids = (grid for feature in features for grid in self.grids[feature])
+        return self.domain.tied(np.vstack([along(points, *grid) for grid in grids]))
+
+    def _is_free(self, free: list[int]) -> Bools:
+        return self.owns[free].any(0) | self.domain.is_tied
+
+    def witness(self, free: list[int]) -> Floats | None:
+        """Return a known counterexample that changes only these features."""
+        fits = ((self.counterexamples == self.point) | self._is_free(free)).all(1)
+        return self.counterexamples[fits.argmax()] if fits.any() else None
+
+    def _start(self, free: list[int]) -> SpecProblem:
+        """Pose a question. The worst inputs so far, with the last feature at its worst, are often a
+        counterexample."""
+        is_free = self._is_free(free)
+        root = self.domain.box.mapped(lambda end: np.where(is_free, end, self.point))
+        problem = self.problem(self.domain.narrow(root))
+        starts = np.where(is_free, np.vstack([self.worst, self.jointly]), self.point)
+        problem.offer_for_all(self._lines(starts, free[-1:]))
+        return problem
+
+    def _learn(self, problem: ProofState) -> str:
+        if not problem.counterexamples and problem.witnesses:
+            self.worst = np.array([*problem.witnesses.values()])[:_REMEMBERED]
+        self.counterexamples = np.vstack([self.counterexamples, *problem.counterexamples.values()])
+        return problem.result().verdict
+
+    def guess(self, free: list[int], seconds: float) -> str:
+        """Search for a counterexample, and answer `proved` if there seems to be none."""
+        if self.witness(free) is not None:
+            return REFUTED
+        if not (problem := self._start(free)).counterexamples:
+            clauses = np.resize(np.arange(len(problem.needed)), _DESCENTS)
+            problem.search(0 * clauses, clauses, _STEPS, self.random, Clock(seconds))
+        return REFUTED if self._learn(problem) == REFUTED else PROVED
+
+    def decide(self, free: list[int], seconds: float) -> str:
+        """Run branch and bound, from where it stopped if the question was asked lately."""
+        if self.witness(free) is not None:
+            return REFUTED
+        key, turn = frozenset(free), Clock(seconds)
+        tree = self.unfinished.pop(key, None) or search_tree(self._start(free), self.seed)
+        with contextlib.suppress(OutOfTime):
+            tree.step(False, self.clock)  # on a slow machine, one bound may take longer than a turn
+            if not turn.is_up:
+                branch_and_bound([tree], turn, spare_seconds=0)
+        if (verdict := self._learn(tree.problem)) == UNKNOWN:
+            self.unfinished = dict([*self.unfinished.items(), (key, tree)][-_REMEMBERED:])
+        return verdict
 
 
 def find_sufficient(
@@ -74,35 +163,21 @@ def find_sufficient(
     """Find features whose values at `point` are enough to prove the specification, whatever the
     other features are. Each feature is a list of variables. The search first tries to leave out the
     features that, varied alone, bring the output least near to a violation."""
-    domain, bounder = frontier.domain, choose_bounder(frontier)
-    whole = domain.box
-    overall = SpecProblem(frontier, bounder, specification, whole)
-
-    def alone(variables: Sequence[int]) -> Floats:
-        return domain.tied(
-            np.vstack([along(point[None], i, frontier.grid(i, 8)) for i in variables])
-        )
-
-    def ask(free: list[int], seconds: float) -> str:
-        variables = [i for feature in free for i in features[feature]]
-        is_free = (np.isin(np.arange(len(domain)), variables) | domain.is_tied)[None]
-        root = domain.narrow(whole.mapped(lambda end: np.where(is_free, end, point[None])))
-        problem = SpecProblem(frontier, bounder, replace(specification, slack=None), root)
-        # The worst values of the features, all at once, are often a counterexample.
-        tried = np.array([worsts[free[-1]], np.where(is_free[0], jointly, point)])
-        problem.offer_for_all(domain.tied(tried))
-        tree, turn = search_tree(problem, seed), Clock(seconds)
-        with contextlib.suppress(OutOfTime):
-            tree.step(False, clock)  # on a slow machine, one bound may take longer than a turn
-            if not turn.is_up:
-                branch_and_bound([tree], turn, spare_seconds=0)
-        return problem.result().verdict
-
     with on_all_cores():
-        harms, worsts, jointly = [], [], point.copy()
-        for variables in features:
-            violations = overall.violations(tried := alone(variables))
-            harms.append(violations.max())
-            worsts.append(tried[violations.argmax()])
-            jointly[list(variables)] = worsts[-1][list(variables)]
-        return free_features(np.argsort(harms, kind="stable").tolist(), ask, clock)
+        questions = _Questions(frontier, specification, point, features, clock, seed)
+        order, free = np.argsort(questions.harms, kind="stable").tolist(), list[int]()
+        if not questions.overall.is_tight:
+            # Each feature multiplies a proof's work, so the time goes to those that seem droppable.
+            hoped = free_features(order, questions.guess, clock.share(0.25)).kept
+            plan = [feature for feature in order if feature not in hoped]
+            kept = free_features(plan, questions.decide, clock.share(0.6)).kept
+            free = [feature for feature in plan if feature not in kept]
+        kept = free_features(
+            [feature for feature in order if feature not in free],
+            lambda more, seconds: questions.decide([*free, *more], seconds),
+            clock,
+        ).kept
+    free = [feature for feature in order if feature not in kept]
+    each = {feature: questions.witness([*free, feature]) for feature in kept}
+    witnesses = {feature: point for feature, point in each.items() if point is not None}
+    return SufficientSet(kept, [*witnesses], witnesses)

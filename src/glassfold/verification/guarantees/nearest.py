@@ -32,6 +32,7 @@ from glassfold.verification.specifications import Specification
 
 _BISECTIONS, _DUAL_STEPS = 5, 4
 _MOST_LISTED, _MOST_ENTRIES, _RUN_AT_ONCE = 2**15, 2**21, 2**10
+_STAGES = 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 1.0  # as shares of the distance to prove
 _BRIEF_SECONDS = 0.9  # the default seconds to spend after the first step, if the bound is loose
 
 
@@ -48,12 +49,13 @@ class NearestProblem(DomainProblem):
         self.claim, self.metric, self.attack = claim, metric, MinNormAttack(claim, metric)
         self.width, self.is_tight = claim.width, claim.is_tight
         self.attack_ratio = claim.attack_ratio if self.is_tight else 2.0
-        if claim.frontier.is_stepwise:
+        self.is_quick, self.radius = claim.is_quick, np.inf  # beyond which nothing is examined
+        if claim.frontier.is_stepwise or self.is_quick:
             self.attack_ratio = 0.2
         self.lam = 0.0  # the last useful Lagrange multiplier, if any
 
     def aims(self) -> Floats:
-        return np.full((1, len(self.needed)), self.attack.aim)
+        return np.full((1, len(self.needed)), min(self.attack.aim, self.radius))
 
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
         self.attack.offer(points)
@@ -107,6 +109,11 @@ class NearestProblem(DomainProblem):
         is_futile &= self.is_tight and not attack.is_exact and constants.shape[1] == 1
         gains = np.where(is_futile[:, None], -1, gains + 1e-12 * ball.widths)
         gains = favour_ties(self.domain, gains, duals[-1].points[0]) if self.is_tight else gains
+        if self.is_quick:  # a change uses up distance, so first settle whether there is one
+            origin = self.metric.origin[None]
+            sides = np.nextafter(origin, np.where(left.upper > origin, np.inf, -np.inf))
+            is_optional = (left.lower <= origin) & (origin <= left.upper)
+            cuts = np.where(is_optional & np.isnan(cuts), sides, cuts)
         points = np.concatenate([d.points for d in duals])
         return Bound(np.minimum(least, enough), left, gains, points, cuts)
 
@@ -195,6 +202,16 @@ class NearestProblem(DomainProblem):
                 cleared, most = (radius, most) if is_clear else (cleared, radius)
         return cleared
 
+    def clear_in_stages(self, cleared: float, clock: Clock, seed: int) -> None:
+        """Run branch and bound within larger and larger distances, beyond the one that is `cleared`
+        already. The work grows so fast with the distance that the last stage takes most of it."""
+        for share in _STAGES:
+            if (radius := share * self.attack.aim) > 1.02 * cleared or share == 1:
+                self.radius, tree = radius, search_tree(self, seed)
+                tree.attack_seconds = clock.left / 100  # bounds go first
+                while tree.step(True, clock):
+                    pass
+
 
 def _narrowed(problem: NearestProblem) -> NearestProblem:
     """Return the problem again for only the inputs that are as near as the best so far. Most of a
@@ -257,9 +274,11 @@ def find_nearest(
             if frontier.forests and least < problem.attack.aim < np.inf:
                 tree = search_tree(problem := _narrowed(problem), seed)
             attack, briefly = problem.attack, clock.share(min(1, _BRIEF_SECONDS / clock.timeout))
-            if not problem.is_tight and least < attack.aim:
-                least = problem.clear_within(least, (briefly if is_brief else seeking).share(0.5))
             finishing = briefly if is_brief else clock
+            if problem.is_quick and least < attack.aim < np.inf:
+                problem.clear_in_stages(least, finishing, seed)
+            elif not problem.is_tight and least < attack.aim:
+                least = problem.clear_within(least, (briefly if is_brief else seeking).share(0.5))
             while least < attack.aim and tree.step(
                 True, seeking if attack.best is None else finishing
             ):

@@ -41,6 +41,7 @@ class DomainProblem(ProofState, abc.ABC):
 
     width = 1  # how many subproblems to bound at once
     is_tight = False  # whether splitting soon closes the gap
+    is_quick = False  # whether a box takes only as long as running the network a few dozen times
     attack_ratio = 0.5  # the seconds of attack for each second of bounding
     attack_delay = 0.5  # seconds of bounding, which in a forest finds good inputs by itself
     ordered: int | None = None  # a variable whose halves overlap. The last one shares its box
@@ -196,8 +197,9 @@ class SpecProblem(ClaimProblem):
         super().__init__(frontier, roots, specification.needed, specification.is_strict)
         self.bounder, self.specification = bounder, specification
         self.width, self.is_tight = bounder.width, bounder.is_tight
-        if self.is_tight:  # the bound points to the worst inputs itself
-            self.attack_ratio = 0.05
+        self.is_quick = bounder.is_quick
+        if self.is_tight or self.is_quick:  # the bound points to the worst inputs itself
+            self.attack_ratio = 0.05 if self.is_tight else 0.15
 
     def margins(self, points: Floats, clauses: Ints) -> Floats:
         return self.specification.margins(self.frontier.outputs(points), clauses)

@@ -13,6 +13,7 @@ from glassfold.verification.pool import Subproblems, concatenate, select
 
 _DEEPEST = 400
 _WORK_OF_A_LIST = 2e8  # the most multiplications that trying a subproblem's points may take
+_LISTED_IF_QUICK = 16  # points, where a bound takes no longer than trying so many
 _DESCENTS, _STEPS, _IDLE_ATTACKS = 48, 30, 3
 _STALLED_BOOST = 6  # how many times more time attacks get while splitting proves next to nothing
 
@@ -27,6 +28,8 @@ class DomainSplitting(Strategy):
         self.rows, self.random = np.arange(problem.shape[0]), np.random.default_rng(seed)
         self.width, self.entries = problem.width, len(problem.domain)
         self.most_listed = np.clip(_WORK_OF_A_LIST / problem.frontier.body.work, 8, 2048)
+        if problem.is_quick:
+            self.most_listed = min(self.most_listed, _LISTED_IF_QUICK)
         if problem.frontier.is_stepwise:  # its bounds are exact long before a box has few points
             is_small = problem.domain.counts(problem.roots).sum() <= self.most_listed
             self.most_listed *= is_small and len(self.rows) == 1
@@ -58,7 +61,8 @@ class DomainSplitting(Strategy):
         if problem.aims() is None and not tree.branchings:
             return False
         # A range needs some inputs to aim at first, and random ones will do.
-        if problem.frontier.is_stepwise and tree.branching_seconds < problem.attack_delay:
+        is_quick = problem.frontier.is_stepwise or problem.is_quick
+        if is_quick and tree.branching_seconds < problem.attack_delay:
             return not tree.attacks and problem.aims() is not None
         is_stalled = not problem.is_tight and tree.bounded.sum() > 4
         is_stalled = (

@@ -70,6 +70,7 @@ class MemberSpec(NamedTuple):
     work: float  # the multiplications that the longest run may take, unless the rows are many
     is_convex: bool = False  # if so, the search for a length stops once the gain is small
     keeps_history: bool = True  # whether to record validation loss, which compiles one more program
+    is_penalised: bool = False  # if so, a long run is doubled only after a gain
 
 
 @final
@@ -153,7 +154,7 @@ class Bagging:
                 is_done = gain < _LEAST_GAIN
             elif self._is_long(epochs, _MANY_ROWS):
                 is_done = gain < _WORTH_DOUBLING * math.log2(epochs / before)
-            elif learner.hyperparameters.shrinks and self._is_long(epochs, _ENOUGH_ROWS):
+            elif learner.is_penalised and self._is_long(epochs, _ENOUGH_ROWS):
                 is_done = gain < _LEAST_GAIN  # the penalty delays overfitting, and flattens it
             else:
                 is_done = gain < -0.05 or epochs > 3 * best

@@ -91,9 +91,8 @@ def train_ensemble(
     hyperparameters = Hyperparameters.of(
         learner(rates), learner(signs) if directions.any() else None, DECAY, learner(shrinks)
     )
-    members = bagging.train(
-        MemberSpec(start, hyperparameters, bins.packed(entries), bagging.priors, _WORK)
-    )
+    given = start, hyperparameters, bins.packed(entries), bagging.priors, _WORK
+    members = bagging.train(MemberSpec(*given, is_penalised=True))
     each = zip(*(bins.learnt(member.net[0]) for member in members), strict=True)
     embeddings, average = bins.network(
         EmbeddingWeights(*(np.concatenate(part, axis=1) for part in each))

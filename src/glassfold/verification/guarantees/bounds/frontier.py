@@ -225,11 +225,12 @@ class Frontier:
                 block.append(values[rows < len(vertices), entries])
         return list(map(np.vstack, blocks)), error
 
-    def located(self, points: Floats) -> tuple[Ints, Floats]:
+    def located(self, points: Floats, variables: Ints | None = None) -> tuple[Ints, Floats]:
         """Locate each coordinate of these points among its variable's breakpoints. Return the index
         of the last breakpoint at or below it, and the fraction of the way from there to the
-        next."""
-        at = self._keys.searchsorted(to_keys(np.arange(len(self.domain)), points), "right") - 1
+        next. If given, `variables` says whose each coordinate is."""
+        variables = np.arange(len(self.domain)) if variables is None else variables
+        at = self._keys.searchsorted(to_keys(variables, points), "right") - 1
         rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
 

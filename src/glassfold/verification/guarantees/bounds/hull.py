@@ -165,6 +165,19 @@ class Hull:
         variable. `costs` has each term's values at its breakpoints."""
         return self.coordinates[np.arange(len(self.coordinates))[:, None], self.chosen(costs)]
 
+    def lowest_point(self, costs: Floats) -> Floats:
+        """Return a point of each box at which a sum of terms is about as low as the hull allows."""
+        return self.cheapest(costs)
+
+    def weights(self, points: Floats) -> Floats:
+        """Return the weights of the `vertices` that interpolate at a point of each box."""
+        at, shares = self.frontier.located(points)
+        at, rows = at + (self.starts - self.vertices[self.starts]), np.arange(len(points))[:, None]
+        weights = np.zeros((len(points), len(self.owners)))
+        weights[rows, at + (shares > 0)] = shares
+        weights[rows, at] = 1 - shares
+        return weights
+
     def clipped(self, costs: Floats, room: Floats) -> Box:
         """Shrink each variable's range in each box, by cutting off the ends where its term of a
         lower bound is more than `room` above the term's minimum. `costs` has the terms' values at
@@ -195,21 +208,31 @@ class Ball(Hull):
     ) -> None:
         super().__init__(frontier, parts)
         self.distances = distances(self)
-        self._beyond = self.distances - self.lowest(self.distances)[:, self.owners]
-        self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
+        self.beyond = self.distances - self.lowest(self.distances)[:, self.owners]
+        self.room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
         self.homes = self.cheapest(self.distances)
 
     def least(self, a: Floats) -> Floats:
         """Return a lower bound on `a · z` for inputs within this ball's radius of its centre, where
         `z` is the output of the per-variable layers. It tries a few Lagrange multipliers for the
         limit on distance."""
-        costs, beyond = self.costs(a), self._beyond[None]
+        costs, beyond = self.costs(a), self.beyond[None]
         least = self.lowest(costs).sum(-1)
-        if np.isfinite(self._room).all():
+        if np.isfinite(self.room).all():
             staying = self.lowest(np.where(beyond > 0, np.inf, costs))[..., self.owners]
             # The largest useful multiplier: above it, no move is worth its distance.
             largest = ((staying - costs) / np.where(beyond > 0, beyond, np.inf)).max(-1).clip(0)
             for lam in (largest * share for share in (0.6, 0.2, 0.05)):
                 total = self.lowest(costs + lam[..., None] * beyond).sum(-1)
-                least = np.fmax(least, total - lam * self._room[None] * (1 + 1e-9))
+                least = np.fmax(least, total - lam * self.room[None] * (1 + 1e-9))
         return least + self.least_of_forests(a) - abs(a) @ self.error
+
+    def lowest_point(self, costs: Floats) -> Floats:
+        """Make the moves that lower the sum most for their distance, while the room lasts."""
+        savings = self.lowest(np.where(self.beyond > 0, np.inf, costs))[:, self.owners] - costs
+        price = (savings / np.where(self.beyond > 0, self.beyond, np.inf)).max(1, keepdims=True) / 8
+        for factor in (3, 1.7, 1.3):
+            chosen = self.chosen(costs + price * self.beyond)
+            is_over = np.take_along_axis(self.beyond, chosen, 1).sum(1) > self.room
+            price *= np.where(is_over, factor, 1 / factor)[:, None]
+        return self.cheapest(costs + price * self.beyond)

@@ -43,6 +43,7 @@ class Bounder(abc.ABC):
 
     width: int  # how many parts to take at once
     is_tight: bool  # whether splitting soon closes the gap
+    is_quick = False  # whether a box takes only as long as running the network a few dozen times
 
     @abc.abstractmethod
     def over(self, hull: Hull, clock: Clock) -> LowerBounds: ...
@@ -87,20 +88,24 @@ class _CrownBounds(LowerBounds):
         points = hull.cheapest(costs if tilt is None else costs + tilt)
         bound = LowerBound(constant, costs, hull.widths, points)
         if hull.frontier.forests:
-            bound = _with_forests(hull, bound, a[0, :, hull.frontier.of_forests], is_fixed=False)
+            bound = with_forests(hull, bound, a[0, :, hull.frontier.of_forests], is_fixed=False)
         if tilt is not None and not hull.frontier.is_stepwise:
             return bound
-        # Where planes lie far apart, the output's own box may say more.
-        level = least_over(relaxed.boxes[-1], coefficients[None])[0]
-        gained = level - bound.constant - hull.lowest(costs).sum(1)
-        is_flat = (gained > 0) | (bound.constant == -np.inf)
-        if bound.branching:
-            bound = bound._replace(branching=bound.branching.above(np.where(is_flat, gained, 0)))
-        constant = np.where(is_flat, level, bound.constant)
-        return bound._replace(constant=constant, costs=costs * ~is_flat[:, None])
+        return with_interval(hull, bound, least_over(relaxed.boxes[-1], coefficients[None])[0])
 
 
-def _with_forests(hull: Hull, bound: LowerBound, a: Floats, is_fixed: bool) -> LowerBound:
+def with_interval(hull: Hull, bound: LowerBound, level: Floats) -> LowerBound:
+    """Replace a bound by the `level` that the output's own box gives, where that says more, as it
+    may where planes lie far apart."""
+    gained = level - bound.constant - hull.lowest(bound.costs).sum(1)
+    is_flat = (gained > 0) | (bound.constant == -np.inf)
+    if bound.branching:
+        bound = bound._replace(branching=bound.branching.above(np.where(is_flat, gained, 0)))
+    constant = np.where(is_flat, level, bound.constant)
+    return bound._replace(constant=constant, costs=bound.costs * ~is_flat[:, None])
+
+
+def with_forests(hull: Hull, bound: LowerBound, a: Floats, is_fixed: bool) -> LowerBound:
     """Add to a bound the least that `a · the forests' outputs` can be in each box.
 
     Ranking the leaves for a new `a` is slow. So unless `a` `is_fixed` for the whole proof, they are
@@ -165,4 +170,4 @@ class _LinearBounds(LowerBounds):
         costs = np.nan_to_num(hull.costs(a[None])[0], posinf=0, neginf=0)
         points = hull.cheapest(costs if tilt is None else costs + tilt)
         bound = LowerBound(pulled[:, -1], costs, gains, points)
-        return _with_forests(hull, bound, a[:, hull.frontier.of_forests], is_fixed=True)
+        return with_forests(hull, bound, a[:, hull.frontier.of_forests], is_fixed=True)

@@ -17,6 +17,7 @@ from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees.bounds.ensembles import EnsembleCrown
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
 from glassfold.verification.guarantees.bounds.lower_bounds import (
@@ -27,6 +28,7 @@ from glassfold.verification.guarantees.bounds.lower_bounds import (
     is_linear,
     relax_over,
 )
+from glassfold.verification.guarantees.bounds.members import find_members
 
 _MOST_VERTICES, _KEPT_BYTES = 4096, 2**28
 _MOST_ROUNDS, _WORTH_A_ROUND = 12, 0.1  # the share of the gap that the last round must have closed
@@ -34,6 +36,8 @@ Factors = dict[int, tuple[Ints, Ints]]  # by product: the entries of the frontie
 
 
 def choose_bounder(frontier: Frontier) -> Bounder:
+    if members := find_members(frontier):
+        return EnsembleCrown(frontier, members)
     if frontier.forests:
         return LinearInForests(frontier) if is_linear(frontier.body) else Crown(frontier)
     factors = _factors(frontier)
