@@ -21,10 +21,14 @@ T = TypeVar("T")
 _FAULTS = (*MALFORMED, safetensors.SafetensorError, GlassfoldError, Mismatch, RecursionError)
 
 
-def write_document(path: PathLike, networks: Any, model: Any, tensors: Tensors) -> None:
+def document_bytes(networks: Any, model: Any, tensors: Tensors) -> bytes:
     document = {"format": FORMAT, "networks": networks, "model": model}
     document["checksum"] = _checksum(document, tensors)
-    write_atomically(path, safetensors.numpy.save(tensors, {"glassfold": _text(document)}))
+    return safetensors.numpy.save(tensors, {"glassfold": _text(document)})
+
+
+def write_document(path: PathLike, networks: Any, model: Any, tensors: Tensors) -> None:
+    write_atomically(path, document_bytes(networks, model, tensors))
 
 
 def read_document(path: PathLike, decode: Callable[[Any, Tensors], T]) -> T:

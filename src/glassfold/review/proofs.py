@@ -47,6 +47,7 @@ class Proofs:
     _spread: float = math.inf  # the standard deviation of a numeric target in training
     proved_share: float | None = field(default=None, kw_only=True)  # of the region, from 0 to 1
     certificate: Status | None = field(default=None, kw_only=True)
+    _drafts: tuple[Any, ...] = field(default=(), kw_only=True)  # of a table's certificate
     _witness: Witness | None = field(default=None, kw_only=True)  # for a VNN-LIB property
     _is_late: bool = field(default=False, kw_only=True)  # whether the time ran out
 

@@ -1,6 +1,6 @@
 """Proves that a model's predictions hold when its rows are perturbed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -40,10 +40,12 @@ def prove_rows(
     timeout: float,
     seed: int,
     truths: dict[Any, int] | None = None,
+    drafting: Callable[..., Iterable[Any]] = lambda *_: (),
 ) -> Proofs:
     """Verify that each row's prediction holds under the perturbation.
 
-    `truths` maps a row's key to its true class, where that is known.
+    `truths` maps a row's key to its true class, where that is known. `drafting` is
+    `drafts_near_rows` with its first two arguments, if the result may get a certificate.
     """
     classes, origin = subject.outputs.labels, subject.outputs.origin
     net = apply_threshold(classes, net)
@@ -138,6 +140,7 @@ def prove_rows(
         original,
         spread,
         proved_share=result.proved_share,
+        _drafts=tuple(drafting(within, positions + 1, xs, verdicts, result.counterexamples)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -13,6 +14,7 @@ from glassfold.data.readers.toml import Entries
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.limits import TIMEOUT, DefaultTimeout
+from glassfold.review.certificates.drafts import drafts_near_rows
 from glassfold.review.competition import check_options, is_property, prove_file
 from glassfold.review.guarantees.claims import Claims, Columns, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
@@ -216,9 +218,9 @@ def _verify_near_rows(model: ModelParts, data: Data, options: VerifyOptions) -> 
         if options.out is not None:
             x = example(batch_of(net.dom, subject.inputs(rows[:1])[0]), 0)
             ending_of(options.out, endings_for(near.readable(x, x, subject.picture(rows[0]))))
-        by_step.append(
-            prove_rows(net, subject, rows, near, options.within, seconds, options.seed, labels)
-        )
+        given = options.within, seconds, options.seed, labels
+        drafting = partial(drafts_near_rows, at_step.task, variation)
+        by_step.append(prove_rows(net, subject, rows, near, *given, drafting))
     return merge_proofs(by_step)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, in_prose, listed
+from glassfold.review.certificates.drafts import Json, finite, output_of
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range, range_in_words
 from glassfold.review.guarantees.regions import ClaimRegion, Group, region_of
@@ -237,6 +238,13 @@ class _ClaimProver:
             return f"{column} never changes the decision"
         return f"{column} never moves {self._compared}" + f" by more than {within:g}" * (within > 0)
 
+    def _stated(self, columns: Sequence[str], sign: int = 0) -> Json:
+        """Return an order as a certificate has it, or with no `sign`, that columns are ignored."""
+        if not sign:
+            return {"kind": "ignores", "columns": [*columns], "within": self._within}
+        output = output_of(self.model.task, self.model.label(self.claims.output))
+        return {"kind": "order", "columns": [*columns], "sign": sign, "output": output}
+
     @property
     def _compared(self) -> str:
         if self.model.classes is None or self.model.has_odds:
@@ -258,7 +266,8 @@ class _ClaimProver:
         )
         claim = f"{column} is not an input, so with all inputs fixed, {self._claim(column, sign)}"
         rounding = f"The model never reads {column}. {remark}"
-        result = summarise([self.model], claim, region, Result.no_difference(region.size), rounding)
+        answer, stated = Result.no_difference(region.size), self._stated([column], sign)
+        result = summarise([self.model], claim, region, answer, rounding, stated=stated)
         strengths = [{"column": name, "strength": strength} for name, strength in proxies or ()]
         return replace(result, _details={"is_input": False, "proxies": strengths})
 
@@ -269,7 +278,8 @@ class _ClaimProver:
         prove = partial(pairs.prove_monotone, variables=places, scores=sign * model.scores(label))
         by_cases = partial(lattice.never_falls, variables=places, label=label or 0, sign=sign)
         answer = self._by_cases(region, clock, by_cases) or self._answer(region, clock, prove)
-        result = summarise([self.model], self._claim(column, sign), region, answer, _EXACT, label)
+        claim, stated = self._claim(column, sign), self._stated([column], sign)
+        result = summarise([self.model], claim, region, answer, _EXACT, label, stated)
         if result.verdict != UNKNOWN or answer.greatest_difference is None:
             return result
         # A probability's slope is at most a quarter of that of its log-odds.
@@ -296,9 +306,10 @@ class _ClaimProver:
         if within is None and self.model.classes:
             threshold = threshold_log_odds(self.model.classes)
             by_cases = partial(lattice.keeps_decision, variables=places, threshold=threshold)
+        stated = self._stated(columns)
         if answer := self._by_cases(region, clock, by_cases):
-            return summarise([self.model], claim, region, answer, _SAME_STEPS)
-        return self._prove_close(claim, region, ask, within, clock)
+            return summarise([self.model], claim, region, answer, _SAME_STEPS, stated=stated)
+        return self._prove_close(claim, stated, region, ask, clock)
 
     def _prove_agreement(
         self, region: ClaimRegion, other: ProofModel, within: float | None, clock: Clock
@@ -321,16 +332,17 @@ class _ClaimProver:
             theirs = other.from_origin_of(self.model).encoded_logits(region.space.encoders[1])
             return lattice.stays_near(job, theirs, within)
 
+        stated = {"kind": "agrees", "within": within}
         if answer := self._by_cases(region, clock, by_cases):
-            return summarise([self.model, other], claim, region, answer, _SAME_STEPS)
-        return self._prove_close(claim, region, ask, within, clock, other)
+            return summarise([self.model, other], claim, region, answer, _SAME_STEPS, stated=stated)
+        return self._prove_close(claim, stated, region, ask, clock, other)
 
     def _prove_close(
         self,
         claim: str,
+        stated: Json,
         region: ClaimRegion,
         ask: Callable[[float | None, Clock], Result],
-        within: float | None,
         clock: Clock,
         *others: ProofModel,
     ) -> Guarantee:
@@ -339,11 +351,11 @@ class _ClaimProver:
         If the claim is about the whole domain or just one row, also bound their greatest
         difference.
         """
-        is_one = region.size == 1
+        is_one, within = region.size == 1, self._within
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None and not self.claims.is_named:
             sized = ask(np.inf, clock.share(1, is_chosen=False))
-        result = summarise([self.model, *others], claim, region, answer, EVERY_RUN)
+        result = summarise([self.model, *others], claim, region, answer, EVERY_RUN, stated=stated)
         if result.breach is not None:
             result = replace(result, breach=None if within is None else result.breach - within)
         is_sized = is_one and (within is not None or sized is not answer)
@@ -368,7 +380,9 @@ class _ClaimProver:
         answer = self._by_cases(region, clock, by_cases) if np.isfinite(ends).any() else None
         answer = answer or self._answer(region, clock, prove)
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
-        result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
+        stated = {"kind": "range", "output": output_of(model.task, label)}
+        stated |= {"low": finite(low), "high": finite(high)}
+        result = summarise([self.model], claim, region, answer, EVERY_RUN, label, stated)
         if result.counterexample is not None:
             (value,) = result._answers[-1][1]
             result = replace(result, breach=max(low - value, value - high))
@@ -378,6 +392,8 @@ class _ClaimProver:
         proved = np.nextafter(proved, [-np.inf, np.inf]).clip(
             *(0, 1) if model.classes else (None, np.inf)
         )
+        if np.isinf([low, high]).all():  # then the range that was proved is all that is claimed
+            result = replace(result, _drafts=tuple(d.with_range(*proved) for d in result._drafts))
         return replace(result, found_range=seen.tolist(), proved_range=proved.tolist())
 
     def _prove_class(self, region: ClaimRegion, label: int, clock: Clock) -> Guarantee:
@@ -387,7 +403,8 @@ class _ClaimProver:
         by_cases = self._by_cases(region, clock, partial(lattice.always_chooses, label=label), True)
         answer = by_cases or self._answer(region, clock.share(0.9), prove, decides=True)
         claim = f"the decision is always {target.labels[label]!r}"
-        result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
+        stated = {"kind": "always", "class": target.labels[label]}
+        result = summarise([self.model], claim, region, answer, EVERY_RUN, label, stated)
         if region.size > 1 or by_cases or self.claims.is_named:
             return result
         sized = self._prove_range(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))

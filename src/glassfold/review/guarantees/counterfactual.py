@@ -6,6 +6,7 @@ from typing import Any, final
 
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, format_ids
+from glassfold.review.certificates.drafts import Draft
 from glassfold.review.proofs import as_json, cell, format_range
 
 
@@ -36,6 +37,7 @@ class Counterfactual:
     _is_practical: bool = True  # false if no row was found with the margin and the steps
     _ruled_out: bool = False  # whether it is proved that there is none with those
     _ids: dict[str, Any] = field(default_factory=dict)
+    _drafts: tuple[Draft, ...] = ()  # of its certificate, with those of its alternatives
 
     @property
     def impossible(self) -> bool:

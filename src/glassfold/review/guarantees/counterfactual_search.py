@@ -9,6 +9,7 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats
+from glassfold.review.certificates.drafts import Columns, Draft, finite
 from glassfold.review.guarantees.counterfactual import Counterfactual
 from glassfold.review.guarantees.goals import Goal
 from glassfold.review.guarantees.guarantee import cells_of
@@ -24,6 +25,7 @@ from glassfold.verification.domain import Variable
 from glassfold.verification.guarantees.bounds.metric import CHARGE, Metric
 from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.guarantees.steps import Steps
+from glassfold.verification.result import PROVED
 
 SECONDS = 10.0
 _PATIENCE = (
@@ -172,6 +174,36 @@ def _alternatives(answer: _Answer, clock: Clock) -> Iterator[_Answer]:
         yield (answer := min(tried, key=lambda each: each.distance))
 
 
+def _drafts(answer: _Answer) -> tuple[Draft, ...]:
+    (search, point, least), goal = answer, answer.search.goal.stated
+    if (columns := Columns.of(search.space, search.model.task)) is None:
+        return ()
+    steps, metric, arrays = search.steps, search.metric, columns.rows()
+    variables = [
+        each._replace(starts=steps.values(each.starts, i), stops=steps.values(each.stops, i))
+        for i, each in enumerate(steps.domain.variables)
+    ]
+    given = {"verdict": PROVED, "region": columns.region(variables, steps.sizes)}
+    if not least:  # the row meets the goal as it is
+        return (
+            Draft(
+                given | {"claim": goal | {"kind": "always" if "class" in goal else "range"}}, arrays
+            ),
+        )
+    places, least = columns.places.items(), least * (1 - 1e-9)
+    claim = {"kind": "nearest", "goal": goal, "margin": search.goal.margin * search.is_practical}
+    claim |= {"least": finite(least), "most_changes": finite(metric.most_changes)}
+    claim["scales"] = {
+        name: metric.scales[i] * columns.unit(i) for name, i in places if metric.scales[i]
+    }
+    claim["trends"] = {
+        name: int(metric.directions[i]) for name, i in places if metric.directions[i]
+    }
+    arrays |= {} if point is None else {"witnesses": columns.cells(point[None, None])}
+    weaker = tuple({"least": min(least, len(places)) * share} for share in (0.95, 0.7, 0.4))
+    return (Draft(given | {"claim": claim}, arrays, weaker=weaker),)
+
+
 def _result(answer: _Answer) -> Counterfactual:
     """Write an answer in the user's columns."""
     search, point, least = answer
@@ -212,6 +244,7 @@ def _result(answer: _Answer) -> Counterfactual:
         against_trend=answer.against_trend,
         _is_practical=search.is_practical,
         _ids=ids,
+        _drafts=_drafts(answer),
     )
 
 
@@ -240,4 +273,5 @@ def find_counterfactual(
         answer = practical if is_open and practical.least < np.inf else answer
     others = zip(range(count - 1), _alternatives(answer, clock), strict=False)
     alternatives = [_result(other) for _, other in others]
-    return replace(_result(answer), alternatives=alternatives, _count=count, _ruled_out=ruled_out)
+    result = replace(_result(answer), alternatives=alternatives, _count=count, _ruled_out=ruled_out)
+    return replace(result, _drafts=sum((each._drafts for each in alternatives), result._drafts))

@@ -9,6 +9,7 @@ import scipy  # its `special` is slow to import, and is loaded on first use
 from glassfold.data.schema.targets import Quantity
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats
+from glassfold.review.certificates.drafts import Json, finite, output_of
 from glassfold.review.guarantees.proof_model import ProofModel, parse_range, range_in_words
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification import specifications
@@ -27,6 +28,7 @@ class Goal(NamedTuple):
     cleared: Specification
     margin: float  # in log-odds, or in the units of a quantity
     shortfall: Callable[[Floats], Floats]  # falls as the outputs move from the row's to the goal
+    stated: Json  # as a certificate has it
 
 
 def goal_of(model: ProofModel, space: Space, to: Any, margin: float | None) -> Goal:
@@ -55,7 +57,8 @@ def goal_of(model: ProofModel, space: Space, to: Any, margin: float | None) -> G
     def shortfall(ys: Floats) -> Floats:
         return exact.of_each_clause(ys).min(0)
 
-    return Goal(words, True, exact, cleared if margin else exact, margin, shortfall)
+    stated = {"class": target.labels[label], "is_wanted": to is not None}
+    return Goal(words, True, exact, cleared if margin else exact, margin, shortfall, stated)
 
 
 def _range(model: ProofModel, space: Space, to: Any, margin: float) -> Goal:
@@ -78,4 +81,5 @@ def _range(model: ProofModel, space: Space, to: Any, margin: float) -> Goal:
     now = model.encoded_net(space.encoders[0]).run(space.rows)[0] @ scores
     away = scores if now > ends[1] or ends[0] == -np.inf else -scores
     words = f"{model.measure(positive)} {range_in_words(low, high)}"
-    return Goal(words, False, exact, cleared, margin, lambda ys: ys @ away)
+    stated = {"output": output_of(model.task, positive), "low": finite(low), "high": finite(high)}
+    return Goal(words, False, exact, cleared, margin, lambda ys: ys @ away, stated)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, format_ids
+from glassfold.review.certificates.drafts import Draft
 from glassfold.review.proofs import (
     MOST_LINES,
     as_json,
@@ -71,6 +72,7 @@ class Guarantee:
     _answers: list[tuple[str, list[Any]]] = field(default_factory=list)  # for the counterexample
     _named: int = 0  # how many of the region's columns the claim names
     _all: tuple["Guarantee", ...] = ()
+    _drafts: tuple[Draft, ...] = ()  # of its certificate
 
     @property
     def guarantees(self) -> list["Guarantee"]:

@@ -1,11 +1,13 @@
 """Turns the verifier's result into a guarantee, in the user's terms."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from glassfold.ndarrays import Floats
+from glassfold.review.certificates.drafts import Columns, Draft, Json
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.regions import ClaimRegion
@@ -17,6 +19,16 @@ EVERY_RUN = (
 )
 
 
+def _drafts(
+    models: list[ProofModel], stated: Json, region: ClaimRegion, answer: Result
+) -> Iterator[Draft]:
+    if columns := Columns.of(region.space, *(model.task for model in models)):
+        other = (models[1].task, models[1].net) if models[1:] else None
+        for positions, group in region.groups:
+            given = group.domain.variables, positions, answer.verdicts, answer.counterexamples
+            yield from (replace(draft, other=other) for draft in columns.drafts(stated, *given))
+
+
 def summarise(
     models: list[ProofModel],
     claim: str,
@@ -24,10 +36,12 @@ def summarise(
     answer: Result,
     rounding: str,
     label: int | None = None,
+    stated: Json | None = None,
 ) -> Guarantee:
     """Turn the verifier's result into a `Guarantee`, with any counterexample in the user's columns.
 
     If the counterexample compares two predictions, the guarantee's `breach` is their difference.
+    `stated` is the claim as a certificate has it.
     """
     space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
     numbers = space.numbers.tolist()
@@ -39,6 +53,8 @@ def summarise(
     result = Guarantee(
         str(overall(verdicts)), claim, region.words, rounding, share, rows, _named=region.named
     )
+    if stated is not None:
+        result = replace(result, _drafts=tuple(_drafts(models, stated, region, answer)))
     if not answer.counterexamples:
         return replace(result, _measure=model.measure(label))
     first = min(answer.counterexamples)

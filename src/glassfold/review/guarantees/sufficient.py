@@ -1,5 +1,6 @@
 """`explain --sufficient`: the columns, or the pixels, whose values alone fix a prediction."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -9,6 +10,7 @@ from glassfold.core.term import Network
 from glassfold.drawing.pictures import as_text
 from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
+from glassfold.review.certificates.drafts import Columns, Draft, output_of
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.proofs import as_json, cell
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
@@ -22,6 +24,7 @@ from glassfold.verification.guarantees.abduction import find_sufficient, free_fe
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.inputs import around
+from glassfold.verification.result import PROVED
 from glassfold.verification.specifications import Specification
 from glassfold.verification.verify import Verifier
 
@@ -46,6 +49,7 @@ class SufficientReason:
     _features: int = 0
     _ids: dict[str, Any] = field(default_factory=dict)
     _picture: Floats | None = None  # with the sufficient pixels beside it
+    _drafts: tuple[Draft, ...] = ()  # of its certificate
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold explain --sufficient --json` prints."""
@@ -103,6 +107,34 @@ def include_row(space: Space) -> Space:
     return space.changed(range(len(row)), lambda i, f: f.variable.including(row[i]))
 
 
+def _drafts(
+    model: ProofModel,
+    space: Space,
+    within: float | None,
+    kept: list[int],
+    witnesses: Mapping[int, Floats],
+) -> tuple[Draft, ...]:
+    if (columns := Columns.of(space, model.task)) is None:
+        return ()
+    names, arrays = list(space.columns), columns.rows()
+    claim = {"kind": "steady", "columns": [name for i, name in enumerate(names) if i not in kept]}
+    label = (
+        model.encoded_net(space.encoders[0], True).run(space.rows).argmax()
+        if within is not None
+        else 0
+    )
+    claim |= {
+        "within": None if within is None else float(within),
+        "share": 0.0,
+        "output": output_of(model.task, label),
+    }
+    if witnesses:
+        claim["needed"] = [names[i] for i in witnesses]
+        arrays["witnesses"] = columns.cells(np.array([*witnesses.values()]))[:, None]
+    given = {"verdict": PROVED, "claim": claim, "region": columns.region(space.domain.variables)}
+    return (Draft(given, arrays),)
+
+
 def sufficient_columns(
     model: ProofModel,
     space: Space,
@@ -146,6 +178,7 @@ def sufficient_columns(
         {name: cells[0] if len(cells) == 1 else cells for name, cells in values.items()},
         len(names),
         space.ids(number),
+        _drafts=_drafts(model, space, within, kept, {}),
     )
 
 

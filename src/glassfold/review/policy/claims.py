@@ -147,7 +147,8 @@ def prepare_named(
 
 def _as_one(name: str, parts: list[Guarantee]) -> Guarantee:
     """Return one result for a claim of several parts: the first that fails, or else all in one."""
-    shown = replace(combine_guarantees(parts), name=name, _all=())
+    drafts = tuple(draft.named(name) for part in parts for draft in part._drafts)
+    shown = replace(combine_guarantees(parts), name=name, _all=(), _drafts=drafts)
     if shown.verdict != PROVED:
         return shown
     rounding = " ".join(dict.fromkeys(part.rounding for part in parts))

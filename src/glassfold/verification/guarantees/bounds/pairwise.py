@@ -167,7 +167,9 @@ class _PairwiseBounds(LowerBounds):
         self.fixed = hull.starts[~is_free]
         self.local = functools.cache(self._local)
 
-    def _local(self, coefficients: tuple[float, ...]) -> tuple[Energy, Floats, "_Solver | None"]:
+    def _local(
+        self, coefficients: tuple[float, ...]
+    ) -> tuple[Energy, Floats, "MessagePassing | None"]:
         field, hull = self.bounder.field(coefficients), self.hull
         costs = hull.at_slots(field.singles[None, None, hull.vertices])[0, 0]
         if field.pairs is None:
@@ -180,7 +182,7 @@ class _PairwiseBounds(LowerBounds):
         if len(self.free) < 2:
             return field, costs, None
         owners = self.free.searchsorted(hull.owners[self.slots])
-        return field, costs, _Solver(pairs[self.slots][:, self.slots], owners)
+        return field, costs, MessagePassing(pairs[self.slots][:, self.slots], owners)
 
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         hull, slots = self.hull, self.slots
@@ -203,7 +205,7 @@ class _PairwiseBounds(LowerBounds):
 
 
 @final
-class _Solver:
+class MessagePassing:
     """Minimises a pairwise Markov random field by TRW-S message passing. `messages[s, v]` is the
     cost moved to the state `s` from the pair term that its variable shares with variable `v`."""
 
@@ -234,7 +236,7 @@ class _Solver:
                 belief = singles[block] + taken.sum(1)
                 messages[block] = taken - np.multiply.outer(belief - belief.min(), shares[i])
 
-    def _moved_costs(self, messages: Floats) -> Floats:
+    def moved_costs(self, messages: Floats) -> Floats:
         """Return how much of each pairwise term's cost is moved to each state of its two variables.
         The two take half each of what the messages leave, so that no pairwise cost becomes
         negative."""
@@ -261,7 +263,7 @@ class _Solver:
         chosen: Ints = self.starts
         for _ in range(_MOST_ROUNDS):
             self._sweep(singles, messages)
-            moved = self._moved_costs(messages)
+            moved = self.moved_costs(messages)
             beliefs = singles + moved.sum(1)
             least, tried = self._least(beliefs), self._improve(singles, beliefs)
             cost = singles[tried].sum() + self.pairs[tried][:, tried].sum() / 2

@@ -1,0 +1,1 @@
+"""Certificates: the evidence for an answer, in a file that an independent checker reads."""

@@ -1,0 +1,243 @@
+"""Makes the certificate of an answer about a table's model, by finding a proof for each draft."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from glassfold.errors import counted
+from glassfold.formats.container import MAIN, document_bytes
+from glassfold.formats.term_json import encode
+from glassfold.review.certificates.drafts import Draft, Json
+from glassfold.tasks.records import to_json
+from glassfold.verification.certificates.search import Found, find_tree
+from glassfold.verification.clock import Clock, on_all_cores
+from glassfold.verification.result import PROVED
+from glassfold.verification.specifications import TILTS
+from glassfold_check.claims import cases_of
+from glassfold_check.columns import Region, keys_of
+from glassfold_check.models import Models, enclose
+from glassfold_check.reading import FORMAT, KEY, ModelFile, Rejected, read_model
+from glassfold_check.statements import Statement
+from glassfold_check.trees import LEAF, Case, Tree
+from glassfold_check.witnesses import good_witnesses
+
+SECONDS = 120.0
+_TILTS = [*TILTS.tolist(), 1 / 3, 3.0, 1 / 9, 9.0]  # the last are those of a repair's clamps
+_FEW_VALUES, _FEW_CASES = 512, 2000
+_BY_ROW = "rows", "numbers", "witnesses", "labels"
+
+
+class Certified(NamedTuple):
+    data: bytes | None  # None if nothing could be certified
+    left_out: list[str]
+
+
+def why_not(model: bytes) -> str | None:
+    """Say why no answer about the model in this file can have a certificate, if that is so."""
+    try:
+        file = read_model(model)
+        anything = {"spans": [[0.0, 86_400.0]], "step": 1.0, "missing": False}
+        region = {
+            column["name"]: {"values": [*keys_of(column), None]} if "levels" in column else anything
+            for column in file.task["columns"]
+        }
+        with np.errstate(all="ignore"):
+            _ = Models([file], Region(region, [file.task]), False).forests
+    except Rejected as error:
+        return str(error)
+    return None
+
+
+def _ways(statement: Statement) -> Iterator[tuple[Json, float]]:
+    """Yield the ways to try, the quickest first, each with the most nodes that a root may have."""
+    kind, has_rows, has_steps = (
+        statement.kind,
+        statement.rows is not None,
+        bool(statement.files[0].task.get("steps")),
+    )
+    if kind == "order":
+        leads = [{"leads": True}] * (len(statement.target.labels) > 2)
+        yield from (({"hull": True} | way, 1) for way in [*leads, {}])
+        variables = [
+            statement.region.domain.variables[i] for i in statement.region.places(statement.free)
+        ]
+        is_few = all(
+            each.count(each.starts[:1], each.stops[-1:]) <= _FEW_VALUES for each in variables
+        )
+        yield {"values": is_few}, np.inf
+    elif kind in ("ignores", "agrees"):
+        tilts = {"tilts": _TILTS} if statement.target.labels and statement.claim["within"] else {}
+        if has_steps or has_rows:
+            yield tilts | {"hull": True}, _FEW_CASES if has_steps and not has_rows else 1
+        if has_rows and kind == "ignores" and statement.claim["within"] is None:
+            yield {"labels": True}, np.inf
+        yield tilts | {"carried": True}, np.inf
+    else:
+        yield {"labels": kind == "steady" and statement.claim["within"] is None}, np.inf
+
+
+def _labels(statement: Statement) -> np.ndarray:
+    """Return the decision at each row."""
+    models, count = statement.models(False), len(statement.target.labels)
+    leads = models.leads([(label, 0) for label in range(1, count)])
+    assert statement.rows is not None
+    centres = enclose(models.run(leads), leads, statement.rows, is_tight=False).centre
+    return np.pad(centres, [(0, 0), (1, 0)]).argmax(1).astype(np.int16)
+
+
+class _Proof(NamedTuple):
+    """A statement with a tree for each of its cases, and which of its roots they prove."""
+
+    statement: Statement
+    trees: list[tuple[Case, Found]]
+    is_proved: np.ndarray
+
+    def written(self, is_kept: np.ndarray) -> Draft:
+        """Return the statement for only some of its rows, with its trees."""
+        statement, trees = self.statement, []
+        arrays = dict(statement.arrays)
+        if not is_kept.all():
+            arrays |= {name: arrays[name][is_kept] for name in _BY_ROW if name in arrays}
+        for case, found in self.trees:
+            kept = is_kept if case.rows is None else is_kept[case.rows]
+            if kept.any():
+                trees.append(found.tree if kept.all() else found.of(kept))
+        for k, tree in enumerate(trees):
+            if np.any(tree.kinds != LEAF) or len(tree.places) or tree.tightens.any():
+                arrays |= {f"{k}.{name}": x for name, x in zip(Tree._fields, tree, strict=True)}
+        return Draft(statement.given, arrays)
+
+
+def _try(statement: Statement, clock: Clock, most_nodes: float, goes_on: bool) -> _Proof:
+    is_proved, trees = np.ones(len(statement.roots.lower), bool), []
+    for case in cases_of(statement):
+        trees.append((case, found := find_tree(case, clock, most_nodes)))
+        is_proved[slice(None) if case.rows is None else case.rows] &= found.is_closed
+        if not (is_proved.any() or goes_on):
+            break
+    return _Proof(statement, trees, is_proved)
+
+
+def _prove(draft: Draft, files: list[ModelFile], clock: Clock, keeps_open: bool) -> Draft | None:
+    """Return a draft with its proof, for those of its rows for which one is found."""
+    statement = Statement(draft.given, draft.arrays, files)
+    for way, most_nodes in _ways(statement):
+        labels = {"labels": _labels(statement)} if way.pop("labels", False) else {}
+        statement.way = {key: value for key, value in way.items() if value}
+        statement.given, statement.arrays = (
+            draft.given | {"way": statement.way},
+            draft.arrays | labels,
+        )
+        proof = _try(statement, clock, most_nodes, keeps_open)
+        if proof.is_proved.all() or (keeps_open and most_nodes == np.inf):
+            return proof.written(proof.is_proved | True)
+        if proof.is_proved.any() and most_nodes == np.inf:
+            kept = proof.written(proof.is_proved)
+            if not labels or len(set(kept.arrays["labels"])) == len(set(labels["labels"])):
+                return kept
+            rows = {name: kept.arrays[name] for name in ("rows", "numbers")}  # its graph differs
+            return _prove(replace(draft, arrays=draft.arrays | rows), files, clock, keeps_open)
+    return None
+
+
+def _with_good_witnesses(draft: Draft, files: list[ModelFile], left_out: list[str]) -> Draft | None:
+    """Drop the witnesses that the checker cannot confirm, with the rows or columns that they are for."""
+    if "witnesses" not in draft.arrays:
+        return draft
+    is_good, _ = good_witnesses(Statement(draft.given, draft.arrays, files))
+    if is_good.all():
+        return draft
+    left_out.append(f"{counted(int(np.sum(~is_good)), 'counterexample')} that rounding decides")
+    names = ["witnesses"] if draft.given["verdict"] == PROVED else _BY_ROW
+    arrays = draft.arrays | {
+        name: draft.arrays[name][is_good] for name in names if name in draft.arrays
+    }
+    claim = dict(draft.given["claim"])
+    if needed := claim.pop("needed", None):
+        claim |= {"needed": np.array(needed, object)[is_good].tolist()} if is_good.any() else {}
+    if not is_good.any():
+        del arrays["witnesses"]
+    is_left = is_good.any() or draft.given["verdict"] == PROVED
+    return replace(draft, given=draft.given | {"claim": claim}, arrays=arrays) if is_left else None
+
+
+def _other_file(draft: Draft) -> bytes:
+    assert draft.other is not None
+    (task, net), tensors = draft.other, dict[str, np.ndarray]()
+    kept = {
+        key: value for key, value in to_json(task).items() if key in ("is", "target", "columns")
+    }
+    return document_bytes({MAIN: encode(net, MAIN, tensors)}, {"task": kept}, tensors)
+
+
+def _finished(
+    draft: Draft, file: ModelFile, clock: Clock, keeps_open: bool, left_out: list[str]
+) -> Draft | None:
+    files, what = (
+        [file],
+        f"the proof of {draft.given['name']!r}" if "name" in draft.given else "the proof",
+    )
+    if draft.other is not None:
+        files.append(read_model(other := _other_file(draft)))
+        draft = replace(draft, arrays=draft.arrays | {"other": np.frombuffer(other, np.uint8)})
+    checked = draft if keeps_open else _with_good_witnesses(draft, files, left_out)
+    if checked is None or checked.given["verdict"] != PROVED:
+        return checked
+    for done, change in enumerate([{}, *draft.weaker]):
+        tried = replace(checked, given=checked.given | {"claim": checked.given["claim"] | change})
+        if proved := _prove(
+            tried, files, clock.share(1 if done == len(draft.weaker) else 0.4), keeps_open
+        ):
+            if lost := len(draft.arrays.get("rows", ())) - len(proved.arrays.get("rows", ())):
+                left_out.append(
+                    f"{what} for {counted(lost, 'row')}, for want of time or of room for rounding"
+                )
+            left_out += ["the full extent of the bound, of which a weaker one is certified"] * bool(
+                done
+            )
+            return proved
+    left_out.append(
+        f"{what}, since no tree that the checker accepts was found" + " in time" * clock.is_up
+    )
+    return None
+
+
+def certify(
+    model: bytes, result: Any, seconds: float | None = None, keep_open: bool = False
+) -> Certified:
+    """Make the certificate of a result, given the bytes of its model's file.
+
+    With `keep_open`, a tree is written even if some leaves do not close, for the checker to reject.
+    """
+    file, clock, left_out = read_model(model), Clock(seconds or SECONDS), list[str]()
+    parts = getattr(result, "guarantees", [result])
+    drafts, statements, tensors = [draft for part in parts for draft in part._drafts], [], {}
+    for part in parts:
+        if unknown := getattr(part, "counts", {}).get("unknown"):
+            left_out.append(f"{counted(unknown, 'verdict')} of unknown")
+    for done, draft in enumerate(drafts):
+        try:
+            with on_all_cores(), np.errstate(all="ignore"):
+                turn = clock.share(min(1, 2 / (len(drafts) - done)))
+                finished = _finished(draft, file, turn, keep_open, left_out)
+        except Rejected as error:
+            finished = None
+            left_out.append(
+                ", ".join([f"a statement, since {error}", *getattr(error, "__notes__", ())])
+            )
+        if finished is not None:
+            tensors |= {
+                f"{len(statements)}.{name}": np.ascontiguousarray(x)
+                for name, x in finished.arrays.items()
+            }
+            statements.append(finished.given)
+    if not statements:
+        return Certified(None, left_out or ["it claims nothing"])
+    header = {"format": FORMAT, "kind": "table", "model": file.checksum, "statements": statements}
+    return Certified(
+        safetensors.numpy.save(tensors, {KEY: json.dumps(header, allow_nan=False)}), left_out
+    )

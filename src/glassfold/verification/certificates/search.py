@@ -1,0 +1,314 @@
+"""Grows the tree of a certificate, depth first. Every bound is the checker's own, so a tree that is
+finished here is accepted there. What is searched for is only the hints and the splits."""
+
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.certificates.branching import choose_splits
+from glassfold.verification.certificates.cases import Plan, Planner
+from glassfold.verification.certificates.hints import (
+    Attempt,
+    Hints,
+    attempt,
+    closing_slopes,
+    stored,
+)
+from glassfold.verification.clock import Clock
+from glassfold_check.boxes import Box
+from glassfold_check.parts import Parts
+from glassfold_check.reading import Rejected
+from glassfold_check.trees import (
+    AGAIN,
+    EACH,
+    LEAF,
+    SPLIT,
+    Case,
+    Tree,
+    each_point,
+    halves,
+    hinted_bound,
+    start,
+    take,
+)
+
+_DEEPEST, _MOST_NODES, _MOST_HINTS = 200, 2**20, 2**24
+_FEW_POINTS, _FEW_NEAR = 16, 400  # that are listed; and if a budget rules out most of the box
+_MARGINS_TRIED = 3
+
+
+class Found(NamedTuple):
+    """A tree, with the root that each node comes from, and which roots are wholly closed."""
+
+    tree: Tree
+    roots: Ints
+    is_closed: Bools
+
+    def of(self, is_kept: Bools) -> Tree:
+        """Return the tree of only some of the roots."""
+        tree, is_in = self.tree, is_kept[self.roots]
+        counts, numbers = np.diff(tree.ends, prepend=0), (np.cumsum(is_in) - 1).astype(np.int32)
+        own = (each[is_in] for each in (*tree[:4], numbers[tree.children]))
+        ends, has = counts[is_in].cumsum().astype(np.int32), is_in.repeat(counts)
+        return Tree(*own, ends, tree.places[has], tree.hints[has])
+
+
+@final
+class _Search:
+    def __init__(self, case: Case, clock: Clock, most_nodes: float) -> None:
+        self.case, self.clock, self.most_nodes = case, clock, min(most_nodes, _MOST_NODES)
+        count, self.hint_count = len(case.roots.lower), 0
+        # The fields of each node, and what the search remembers of it.
+        self.kinds, self.tightens, self.ids, self.children = ([0] * count for _ in range(4))
+        self.cuts, self.roots, self.depths = [0.0] * count, [*range(count)], [0] * count
+        self.margins = [0] * count
+        self.hints, self.plans = dict[int, tuple[Ints, Floats]](), dict[int, Plan]()
+        self.is_failed = np.zeros(count, bool)
+        # A margin is a limited value less its upper limit, or its lower limit less the value.
+        self.which, sides = np.nonzero(np.isfinite([case.limits.upper[0], case.limits.lower[0]]).T)
+        self.signs, ends = 1.0 - 2 * sides, np.array([case.limits.upper, case.limits.lower])
+        self.limits = np.broadcast_to(ends[sides, :, self.which].T, (count, len(sides)))
+        self.planner = Planner(case.graph, case.ids[self.which], self.signs)
+
+    def _bear(self, nodes: Ints, kind: int, tightens: Bools | bool) -> Ints:
+        """Give some nodes their children, and return the first child of each."""
+        count = 1 + (kind == SPLIT)
+        firsts, wishes = (
+            len(self.kinds) + count * np.arange(len(nodes)),
+            np.broadcast_to(tightens, len(nodes)),
+        )
+        for node, first, wish in zip(nodes.tolist(), firsts.tolist(), wishes.tolist(), strict=True):
+            self.kinds[node], self.children[node] = kind, first
+            fields = (
+                self.kinds,
+                self.ids,
+                self.children,
+                self.cuts,
+                self.tightens,
+                self.roots,
+                self.depths,
+                self.margins,
+            )
+            own = LEAF, 0, 0, 0.0, wish, self.roots[node], self.depths[node] + 1, self.margins[node]
+            for field, value in zip(fields, own, strict=True):
+                field.extend([value] * count)
+        return firsts
+
+    def _of(self, field: list[int], parts: Parts) -> Ints:
+        return np.array([field[node] for node in parts.tags.tolist()], int)
+
+    def _fail(self, parts: Parts) -> None:
+        self.is_failed[self._of(self.roots, parts)] = True
+
+    def _keep(self, nodes: Ints, hints: Hints, is_kept: Bools) -> None:
+        listed = hints.listed(len(self.case.graph))
+        for row in np.flatnonzero(is_kept).tolist():
+            self.hints[int(nodes[row])] = listed[row]
+            self.hint_count += len(listed[row][0])
+
+    def _multipliers(self, margins: Ints) -> Floats:
+        multipliers = np.zeros((len(margins), len(self.case.graph)))
+        multipliers[np.arange(len(margins)), self.case.ids[self.which[margins]]] = self.signs[
+            margins
+        ]
+        return multipliers
+
+    def _split(self, parts: Parts, ids: Ints, cuts: Floats, tightens: Bools | bool) -> list[Parts]:
+        for node, value, cut in zip(parts.tags.tolist(), ids.tolist(), cuts.tolist(), strict=True):
+            self.ids[node], self.cuts[node] = value, cut
+        return halves(parts, ids, cuts, self._bear(parts.tags, SPLIT, tightens))
+
+    def _follow_plans(self, parts: Parts, is_open: Bools) -> list[Parts]:
+        """Take the next step of each proof by cases. The parts that have one are no longer open."""
+        count, splitting, hints = len(parts.graph), list[tuple[int, Plan]](), Hints(len(parts))
+        hints.blocks = {
+            0: np.zeros((len(parts), count)),
+            count: np.full((len(parts), count), np.nan),
+        }
+        for row in np.flatnonzero(is_open).tolist():
+            node = int(parts.tags[row])
+            plan = self.plans.pop(node, None)
+            if plan is None and not self.tightens[node] and self.depths[node] < 24:
+                plan = self.planner.plan(
+                    parts.box[row], parts.errors[row], self.limits[self.roots[node]]
+                )
+            if plan is not None and plan.split is not None:
+                splitting.append((row, plan))
+                is_open[row] = False
+            elif plan is not None:
+                for block, given in zip(
+                    hints.blocks.values(), (plan.multipliers, plan.slopes), strict=True
+                ):
+                    block[row, [*(given or {})]] = stored(np.array([*(given or {}).values()]))
+        if (has_hints := hints.blocks[0].any(1)).any():
+            is_closed = has_hints & (hinted_bound(parts, hints).least[:, 0] > 0)
+            self._keep(parts.tags, hints, is_closed)
+            is_open &= ~is_closed
+        rows, ids = np.array([(row, plan.split) for row, plan in splitting], int).reshape(-1, 2).T
+        children = self._split(parts[rows], ids, np.zeros(len(ids)), False)
+        for side, half in enumerate(children):
+            self.plans.update(
+                zip(half.tags.tolist(), (plan.halves[side] for _, plan in splitting), strict=True)
+            )
+        return children
+
+    def _list_points(self, parts: Parts, is_open: Bools) -> None:
+        """Close by listing each open part that has few inputs."""
+        domain, inputs = parts.domain, parts.inputs
+        counts = np.array(
+            [domain.variables[i].count(inputs.lower[:, i], inputs.upper[:, i]) for i in domain.free]
+        )
+        is_few = is_open & (counts.prod(0) <= _FEW_POINTS)
+        for row in (
+            np.flatnonzero(is_open & ~is_few & (counts.sum(0) <= _FEW_NEAR))
+            if domain.budgets
+            else ()
+        ):
+            try:
+                is_few[row] = len(domain.points(inputs[row], _FEW_NEAR)) <= _FEW_NEAR
+            except Rejected:
+                continue
+        is_few &= counts.prod(0) > 1
+        is_open &= ~is_few
+        for points in each_point(few := parts[is_few], self._bear(few.tags, EACH, False)):
+            if len(points := points.within_budgets()) and (is_left := points.forward(False)).any():
+                hints = Hints(len(points), {0: self._multipliers(self._of(self.margins, points))})
+                self._keep(points.tags, hints, is_left)
+                self._fail(points[is_left & ~(hinted_bound(points, hints).least[:, 0] > 0)])
+
+    def _values_at(self, parts: Parts, last: Attempt) -> Box:
+        """Bound each margin at the input where a bound is least."""
+        points = last.points(parts)
+        there = start(parts.graph, Box(points, points), parts.tags)
+        there.forward(False)
+        ends = there.box[:, self.case.ids[self.which]].mapped(
+            lambda end: self.signs * (end - self.limits[self._of(self.roots, parts)])
+        )
+        return Box(np.minimum(ends.lower, ends.upper), np.maximum(ends.lower, ends.upper))
+
+    def _bound(self, parts: Parts, is_open: Bools) -> Attempt:
+        """Try the parent's margin, and then any that might be above 0 where the last was least.
+        Keep the hints that close a part, and return the attempt by which to split the others."""
+        margins, none = self._of(self.margins, parts), np.full(parts.box.lower.shape, np.nan)
+        best = last = attempt(parts, self._multipliers(margins), none, is_open)
+        rows, hopes, chosen = (
+            np.arange(len(parts)),
+            np.full((len(parts), len(self.signs)), np.inf),
+            margins,
+        )
+        for _ in range(_MARGINS_TRIED if len(self.signs) > 1 else 0):
+            if not (is_open & (best.least <= 0)).any():
+                break
+            hopes = np.minimum(hopes, self._values_at(parts, last).centre)
+            hopes[rows, chosen] = -np.inf
+            if not (is_hopeful := is_open & (best.least <= 0) & (hopes.max(1) > 0)).any():
+                break
+            last = attempt(parts, self._multipliers(chosen := hopes.argmax(1)), none, is_hopeful)
+            widths = 2 * parts.box[:, self.case.ids[self.which]].radius + 1e-300
+            is_better = is_hopeful & (
+                last.least / widths[rows, chosen] > best.least / widths[rows, margins]
+            )
+            self._keep(parts.tags, last.hints, is_closed := is_hopeful & (last.least > 0))
+            is_open &= ~is_closed
+            if (is_better & is_open).any():
+                margins = np.where(is_better, chosen, margins)
+                best = attempt(parts, self._multipliers(margins), none, is_open)
+        for node, margin in zip(parts.tags.tolist(), margins.tolist(), strict=True):
+            self.margins[node] = margin
+        hints, is_closed = closing_slopes(parts, best, is_open & (best.least <= 0))
+        self._keep(parts.tags, hints, is_closed)
+        is_open &= ~is_closed
+        self._keep(parts.tags, best.hints, is_open)
+        return best
+
+    def _step(self, parts: Parts, tightens: bool) -> list[Parts]:
+        """Make one node of the tree for each part, and return the parts of their children."""
+        if not len(parts := parts.within_budgets()):
+            return []
+        is_open = parts.forward(tightens)
+        children = self._follow_plans(parts, is_open) if self.planner and is_open.any() else []
+        if not len(self.signs) or self.most_nodes <= 1:
+            self._fail(parts[is_open])
+            return children
+        self._list_points(parts, is_open)
+        if not is_open.any():
+            return children
+        best = self._bound(parts, is_open)
+        if not (is_open & ~(best.least > 0)).any():
+            return children
+        choice = choose_splits(parts, best, self.case.ids)
+        best.bound.constant[~is_open] = 1e300
+        left = parts.clipped(best.bound)
+        at = np.flatnonzero(np.isin(parts.tags, left.tags))
+        ids, cuts, is_loose = (each[at] for each in choice)
+        # A cut that clipping has passed is chosen again, and so is one made with loose intervals.
+        ends, before = left.box[np.arange(len(left)), ids], parts.inputs[at]
+        is_cut = ((left.inputs.lower > before.lower) | (left.inputs.upper < before.upper)).any(1)
+        is_inside = (ids >= 0) & (ends.lower <= cuts) & (cuts < ends.upper)
+        is_again = (is_loose & (not tightens)) | (is_cut & ~is_inside)
+        is_stuck = (~is_again & ~is_inside) | (self._of(self.depths, left) >= _DEEPEST)
+        self._fail(left[is_stuck])
+        again, is_split = is_again & ~is_stuck, ~is_again & ~is_stuck
+        children.append(
+            Parts(
+                parts.graph, left.box[again], self._bear(left.tags[again], AGAIN, is_loose[again])
+            )
+        )
+        return children + self._split(
+            left[is_split], ids[is_split], cuts[is_split], is_loose[is_split]
+        )
+
+    def run(self) -> None:
+        width = self.case.width
+        for roots in self.case.batches():
+            waiting = [roots]
+            while waiting:
+                batch = take(waiting, width)
+                batch = batch[~self.is_failed[self._of(self.roots, batch)]]
+                is_large = (
+                    len(self.kinds) > self.most_nodes * len(self.is_failed)
+                    or self.hint_count > _MOST_HINTS
+                )
+                if self.clock.is_up or is_large or len(self.kinds) > _MOST_NODES:
+                    self._fail(batch)
+                    continue
+                for tightens in (False, True):
+                    waiting += filter(
+                        len, self._step(batch[self._of(self.tightens, batch) == tightens], tightens)
+                    )
+
+    def found(self) -> Found:
+        counts = np.zeros(len(self.kinds), np.int32)
+        counts[[*self.hints]] = [len(places) for places, _ in self.hints.values()]
+        given = [self.hints[node] for node in sorted(self.hints)] or [(np.zeros(0), np.zeros(0))]
+        places, hints = map(np.concatenate, zip(*given, strict=True))
+        fields = (
+            self.kinds,
+            self.tightens,
+            self.ids,
+            self.cuts,
+            self.children,
+            counts.cumsum(),
+            places,
+            hints,
+        )
+        types = (
+            "i1",
+            "i1",
+            "i4",
+            "f8",
+            "i4",
+            "i4",
+            "i4" if places.max(initial=0) < 2**31 else "i8",
+            "f4",
+        )
+        return Found(Tree(*map(np.array, fields, types)), np.array(self.roots), ~self.is_failed)
+
+
+def find_tree(case: Case, clock: Clock, most_nodes: float = np.inf) -> Found:
+    """Search for a proof of one case, with at most so many nodes for each root."""
+    search = _Search(case, clock, most_nodes)
+    with np.errstate(all="ignore"):
+        search.run()
+    return search.found()

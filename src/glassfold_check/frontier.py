@@ -1,0 +1,140 @@
+"""Tabulates the first layers of a network, in which each value depends on one column alone.
+
+Such a value is piecewise linear, so it is known from its values at the *vertices* where it bends.
+The vertices that are chosen affect only how tight that is: a kink that is missed adds to the error.
+The nodes after this *frontier* are the *body*.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from glassfold_check.boxes import OWN, Box, Floats, Ints, hull
+from glassfold_check.domains import ABSENT
+from glassfold_check.nodes import Activation, Affine
+from glassfold_check.reading import require
+from glassfold_check.terms import Encoded, Forest, Net
+
+_MOST_NEW_VERTICES, _MOST_ENTRIES = 1024, 2**25
+
+
+class Frontier:
+    """What a network's `outputs` are computed from. Its `domain` has the vertices.
+
+    `values` is vertices × ids: row k has each variable at its vertex k, or at its last. What the
+    network computes is within `errors` of the straight lines between the rows.
+    """
+
+    def __init__(self, net: Net, outputs: Ints, marks: dict[int, Floats]) -> None:
+        self.net, variables = net, net.domain.variables
+        self.vertices = [np.union1d(v.ends, marks.get(i, v.ends)) for i, v in enumerate(variables)]
+        self.reads = np.zeros((len(variables), len(net)), bool)
+        for i, node in enumerate(net.nodes[1:], 1):
+            if isinstance(node, Encoded):
+                self.reads[node.variable, net.span(i)] = np.ptp(node.at_ends, axis=0) != 0
+            else:
+                self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in node.operands])
+        self.owners, self.is_tabulated = self.reads.argmax(0), np.arange(len(net)) == net.zero
+        self.tabulated, self.body = list[int](), list[int]()
+        for i in self._needed(outputs):
+            self.is_tabulated[net.span(i)] = is_plain = self._is_plain(i)
+            (self.tabulated if is_plain else self.body).append(i)
+        self.domain = replace(net.domain, vertices=self.vertices)
+        self.values = self._values()
+        self.errors = self._errors()
+
+    def _needed(self, outputs: Ints) -> list[int]:
+        net, needed = self.net, {route.node for route in self.net.route(outputs)}
+        for i in reversed(range(len(net.nodes))):
+            if i in needed and not isinstance(net.nodes[i], Forest):
+                needed.update(route.node for routes in net.routes(i) for route in routes)
+        return sorted(needed)
+
+    def _is_plain(self, i: int) -> bool:
+        """Tell whether a node is to be tabulated, and if so add its vertices."""
+        node = self.net.nodes[i]
+        if not all(self.is_tabulated[x].all() for x in node.operands):
+            return False
+        if isinstance(node, Activation) and not node.curve.bend:
+            return self._add_kinks(node)
+        is_linear = isinstance(node, Encoded | Affine)
+        return is_linear and bool(self.reads[:, self.net.span(i)].sum(0).max() <= 1)
+
+    def _stacked(self, columns: list[np.ndarray]) -> np.ndarray:
+        rows = np.arange(max(map(len, self.vertices)))
+        return np.column_stack([column.take(rows, mode="clip") for column in columns])
+
+    def _values(self) -> Floats:
+        net, points = self.net, self._stacked(self.vertices)
+        require(len(points) * len(net) <= 4 * _MOST_ENTRIES, "the columns have too many vertices")
+        values = np.zeros((len(net), len(points))).T  # the body's columns then take no memory
+        for i in self.tabulated:
+            node, xs = net.nodes[i], [values[:, x] for x in net.sources(i)]
+            if isinstance(node, Encoded):
+                values[:, net.span(i)] = node.function(points[:, node.variable])
+            elif isinstance(node, Affine):
+                values[:, net.span(i)] = node.apply(node.weight, xs[0]) + node.bias
+            elif isinstance(node, Activation):
+                values[:, net.span(i)] = node.curve.value(xs[0])
+        return values
+
+    def _joins(self) -> np.ndarray:
+        pairs = zip(self.net.domain.variables, self.vertices, strict=True)
+        return self._stacked([variable.joins(vertices) for variable, vertices in pairs])
+
+    def _add_kinks(self, node: Activation) -> bool:
+        (x,), points, vertices = node.operands, self._stacked(self.vertices), [*self.vertices]
+        inputs, owners, crossings = self._values()[:, x], self.owners[x], list[Floats]()
+        is_joined = self._joins()[:-1, owners]
+        for kink in node.curve.turns:
+            heights = inputs - kink
+            signs = np.sign(heights) * (abs(heights) > 4 * node.rounding.unit + 1e-14)
+            row, entry = np.nonzero(is_joined & (signs[:-1] * signs[1:] < 0))
+            first, last = points[row, owners[entry]], points[row + 1, owners[entry]]
+            share = heights[row, entry] / (heights[row, entry] - heights[row + 1, entry])
+            crossings.append(np.array([owners[entry], first + share * (last - first)]))
+        whose, where = np.hstack(crossings)
+        for i in np.unique(whose).astype(int).tolist():
+            variable, found = self.net.domain.variables[i], np.sort(where[whose == i])
+            near = 1e-14 * abs(vertices[i][vertices[i] < ABSENT]).max()
+            found = found[np.diff(found, prepend=-np.inf) > near]
+            if variable.step:
+                found = np.append(variable.down(found + near), variable.up(found - near))
+            found = found[np.isfinite(found) & (variable.up(found) == found)]
+            vertices[i] = np.union1d(vertices[i], found)
+            if len(vertices[i]) > len(self.vertices[i]) + _MOST_NEW_VERTICES:
+                return False
+        self.vertices = vertices
+        return True
+
+    def _errors(self) -> Floats:
+        """On each segment, carry forward how far a run can be from the straight line."""
+        net, values, is_joined = self.net, self.values, self._joins()
+        errors = np.zeros(values.shape[::-1]).T
+
+        def line(ids: Ints | slice) -> Box:
+            here = values[:, ids]
+            return hull(here, np.where(is_joined[:, self.owners[ids]], np.roll(here, -1, 0), here))
+
+        greatest = np.zeros(len(net))
+        for i in self.tabulated:
+            node, span = net.nodes[i], net.span(i)
+            if isinstance(node, Encoded):
+                size, error = line(span).size, node.rounding.tiny + 0 * values[:, span]
+                if node.offset is not None:
+                    error += node.rounding.share(1) * size + OWN * (size + node.offset)
+            else:
+                (x,) = net.sources(i)
+                ends = line(x)
+                box = ends.widened(errors[:, x] + OWN * ends.size)
+                image = node.image([box], None)  # type: ignore[arg-type]
+                size, error = image.box.size + image.size, image.error + 0 * values[:, span]
+                if isinstance(node, Affine):
+                    error += node.apply(node.sizes, errors[:, x]) * (1 + 1e-9)
+                elif isinstance(node, Activation):
+                    error += node.curve.slopes(box).size * errors[:, x]
+                    for kink in node.curve.turns:
+                        error += 2 * np.minimum(kink - ends.lower, ends.upper - kink).clip(0)
+            require(size.max() < node.rounding.most, "the network may overflow")
+            errors[:, span], greatest[span] = error, error.max(0)
+        return greatest

@@ -1,0 +1,140 @@
+"""A computation as a list of nodes, each of which computes a vector from earlier values.
+
+Every number that is computed has an *id*. A node names its operands by arrays of ids, so a reshape
+or a slice is only indexing. The first ids are those of the variables.
+"""
+
+import bisect
+import functools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
+
+from glassfold_check.boxes import Bools, Box, Floats, Ints, Rounding
+from glassfold_check.domains import Domain
+from glassfold_check.reading import Unsupported
+
+if TYPE_CHECKING:
+    from glassfold_check.pairs import Pair
+    from glassfold_check.parts import Parts
+
+MOST_VALUES = 2**22
+
+
+class Image(NamedTuple):
+    """What is known of a node in some parts, as parts × entries."""
+
+    box: Box  # holds every value that is computed
+    error: Floats | float = 0.0  # between that and the exact result of its computed operands
+    size: Floats | float = 0.0  # the sum of the absolute values of its terms
+
+
+class Planes(NamedTuple):
+    """The bounds `Σ below·x + low ≤ y ≤ Σ above·x + high`, with a slope for each operand `x`."""
+
+    below: list[Floats]
+    above: list[Floats]
+    low: Floats
+    high: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operation. Unless a subclass says otherwise, each entry is computed from the same entry
+    of each operand, and a backward pass knows nothing of the node but its interval."""
+
+    operands: tuple[Ints, ...]
+    rounding: Rounding
+
+    def __len__(self) -> int:
+        return len(self.operands[0])
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        raise NotImplementedError
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes | None:
+        """Bound the exact result. `slopes` may give the lower plane's slope, and any will do."""
+        return None
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        """Return the operands whose intervals the planes depend on, and at which entries."""
+        return []
+
+    def reads(self, xs: list[Bools]) -> Bools:
+        """Tell which variables each entry depends on, as variables × entries, given the same of
+        each operand."""
+        return functools.reduce(np.logical_or, xs)
+
+    def on(self, *operands: Ints) -> Self:
+        return replace(self, operands=operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Node):
+    """The variables, and after them the constant 0."""
+
+    count: int
+
+    def __len__(self) -> int:
+        return self.count + 1
+
+
+class Route(NamedTuple):
+    """The entries of an operand that come from one node, and which of that node's they are."""
+
+    node: int
+    places: Ints | slice
+    entries: Ints | slice
+    has_repeats: bool
+
+
+def as_slice(indices: Ints) -> Ints | slice:
+    is_run = len(indices) and bool(np.all(indices[1:] - indices[:-1] == 1))
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
+
+
+class Graph:
+    def __init__(self, domain: Domain, rounding: Rounding) -> None:
+        self.domain, self.zero = domain, len(domain)
+        self.nodes: list[Node] = [Input((), rounding, len(domain))]
+        self.starts = [0, len(domain) + 1]  # the first id of each node, and then the next id
+        self.pairs: dict[int, list[Pair]] = {}  # of the products that have been met
+        self.sources = functools.cache(self._sources)
+        self.routes = functools.cache(lambda i: [*map(self.route, self.nodes[i].operands)])
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def add(self, node: Node) -> Ints:
+        if len(self) + len(node) > MOST_VALUES:
+            raise Unsupported("the network is too large")
+        self.nodes.append(node)
+        self.starts.append(len(self) + len(node))
+        return np.arange(*self.starts[-2:])
+
+    def span(self, i: int) -> slice:
+        return slice(*self.starts[i : i + 2])
+
+    def node_of(self, value: int) -> int:
+        return bisect.bisect_right(self.starts, value) - 1
+
+    def _sources(self, i: int) -> list[Ints | slice]:
+        return [*map(as_slice, self.nodes[i].operands)]
+
+    def route(self, ids: Ints) -> list[Route]:
+        """Say where some ids come from. The constant 0 is left out."""
+        nodes = np.where(ids == self.zero, -1, np.searchsorted(self.starts, ids, "right") - 1)
+        routes = []
+        for node in sorted(set(nodes.tolist()) - {-1}):
+            places = np.flatnonzero(nodes == node)
+            entries = ids[places] - self.starts[node]
+            has_repeats = len(set(entries.tolist())) < len(entries)
+            routes.append(Route(node, as_slice(places), as_slice(entries), has_repeats))
+        return routes
+
+    @property
+    def slack(self) -> float:
+        """Bound the rounding of a backward pass, as a share of its terms. No sum in it has more
+        terms than the graph has values, and a term passes through only a few such sums."""
+        return (len(self) + 64) * 2.0**-50

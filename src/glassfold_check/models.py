@@ -1,0 +1,143 @@
+"""Says what a model predicts, in terms of the values of a graph."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from glassfold_check.boxes import EXACT, Box, Floats, Ints
+from glassfold_check.columns import Region
+from glassfold_check.curves import CURVES, sigmoid
+from glassfold_check.forests import Leaves, leaves_of
+from glassfold_check.frontier import Frontier
+from glassfold_check.graph import Graph
+from glassfold_check.nodes import Max, combination, greatest
+from glassfold_check.reading import ModelFile, number, require
+from glassfold_check.runs import Run
+from glassfold_check.terms import Forest, Net, Translation
+from glassfold_check.trees import start
+
+_AT_ONCE = 2**19
+
+
+def logit(p: Floats | float) -> Floats:
+    p = np.clip(p, 0, 1)
+    return np.log(p) - np.log1p(-p)
+
+
+class Target:
+    """What a model predicts. Its *score* is the quantity less `origin`, or a class's log-odds."""
+
+    def __init__(self, given: Any) -> None:
+        self.name, self.labels = given["name"], given.get("labels", [])
+        self.origin = number(given.get("origin", 0))
+        self.scale = 1.0 if self.labels else number(given["scale"], 0)
+        self.threshold, positive = given.get("threshold"), given.get("positive")
+        self.positive = 1 if positive is None and len(self.labels) == 2 else positive
+
+    def label(self, name: str | None) -> int:
+        """Return the number of a class. A quantity has one output, with no name."""
+        require(name in (self.labels or [None]), f"the model has no output {name!r:.40}")
+        return self.labels.index(name) if self.labels else 0
+
+    def predictions(self, scores: Box) -> Box:
+        """Bound the probabilities of some scores. A quantity is left without its origin."""
+        return scores.mapped(sigmoid).widened(1e-14) if self.labels else scores
+
+    def scores(self, predictions: Floats | float) -> Box:
+        """Bound the scores at which `predict` passes these probabilities, which it has in float64."""
+        if not self.labels:
+            return Box(np.asarray(predictions), np.asarray(predictions))
+        low, high = (np.multiply(predictions, 1 + way * 1e-14) for way in (-1, 1))
+        return Box(logit(low) - 1e-13, logit(high) + 1e-13)
+
+    def limit(self, end: float | None, outward: int) -> Box | None:
+        """Bound the score at which a prediction, as `predict` prints it, passes one end of a range.
+        It prints the shortest decimal for the nearest float32. Return None if none passes it."""
+        if end is None or (self.labels and outward * (number(end) - (outward > 0)) >= 0):
+            return None
+        near, beyond = (
+            np.float32(np.clip(number(end) - self.origin, -1e38, 1e38)),
+            np.float32(outward * np.inf),
+        )
+        if outward * (float(str(near)) + self.origin - end) > 0:
+            near = np.nextafter(near, -beyond)
+        return self.scores((float(near) + float(np.nextafter(near, beyond))) / 2)
+
+
+class Models:
+    """One or two models, on the inputs of a region. The methods give ids of `net`."""
+
+    def __init__(self, files: Sequence[ModelFile], region: Region, is_exact: bool) -> None:
+        self.net, self.targets = (
+            Net(region.domain, EXACT),
+            [Target(f.task["target"]) for f in files],
+        )
+        require(len({tuple(each.labels) for each in self.targets}) == 1, "the classes differ")
+        self._translations = [Translation(self.net, file, is_exact) for file in files]
+        self.outputs, self.histories = list[Ints](), list[list[Ints]]()
+        for translation, inputs in zip(self._translations, region.inputs, strict=True):
+            self.histories.append([])
+            self.net.history = self.histories[-1]
+            self.outputs.append(translation.outputs(*inputs))
+            count = max(1, len(self.targets[0].labels))
+            require(self.outputs[-1].shape == (count,), "the network has the wrong outputs")
+
+    def leads(self, pairs: Sequence[tuple[int, int]], model: int = 0, decides: bool = True) -> Ints:
+        """For each pair of classes, the first's logit less the second's. If it `decides`, the
+        threshold is added first, so that the decision is the first class that no other leads."""
+        self.net.history, target, logits = (
+            self.histories[model],
+            self.targets[model],
+            self.outputs[model],
+        )
+        if decides and target.threshold is not None:
+            shift = np.float32(-math.log(target.threshold / (1 - target.threshold)))
+            shifts = float(shift) * (np.arange(len(logits)) == target.positive)
+            logits = self._translations[model].rescale(logits, 1.0, shifts)
+        own, rivals = np.transpose(pairs)
+        return combination(self.net, (1, logits[own]), (-1, logits[rivals]))
+
+    def scores(self, labels: Sequence[int], model: int = 0) -> Ints:
+        """The scores of some outputs. A quantity is measured from the first model's origin."""
+        self.net.history, outputs = self.histories[model], self.outputs[model]
+        if len(outputs) == 1:
+            shift = self.targets[model].origin - self.targets[0].origin
+            return combination(self.net, (1, outputs), bias=shift)
+        others = np.transpose([np.delete(outputs, label) for label in labels])
+        rest = greatest(self.net, [*others], Max((), EXACT, CURVES["softplus"]))
+        return combination(self.net, (1, outputs[[*labels]]), (-1, rest))
+
+    @property
+    def partners(self) -> Ints:
+        """For each value of the first model, the one that the second made at the same point."""
+        partners = np.arange(len(self.net))
+        for ours, theirs in zip(*self.histories, strict=False):
+            if len(ours) == len(theirs):
+                partners[ours] = theirs
+        return partners
+
+    @cached_property
+    def forests(self) -> dict[int, Leaves]:
+        nodes = enumerate(self.net.nodes)
+        return {i: leaves_of(self.net, node) for i, node in nodes if isinstance(node, Forest)}
+
+    def run(self, ids: Ints) -> Run:
+        """Return a graph with one run, as far as these values."""
+        frontier = Frontier(self.net, ids, {})
+        return Run(Graph(frontier.domain, EXACT), frontier, self.forests, {})
+
+
+def enclose(run: Run, ids: Ints, points: Floats, is_tight: bool = True) -> Box:
+    """Bound some values of a network at each of some inputs, however it rounds."""
+    ids, found = run(ids), list[Box]()
+    width = max(1, _AT_ONCE // len(run.graph))
+    for some in np.split(points, range(width, len(points), width)):
+        parts = start(run.graph, Box(some, some), np.arange(len(some)))
+        require(parts.forward(False).all(), "an input has no prediction")
+        if is_tight:
+            parts.tighten(ids, np.ones((len(some), len(ids)), bool))
+        found.append(parts.box[:, ids])
+    return Box(np.vstack([box.lower for box in found]), np.vstack([box.upper for box in found]))

@@ -1,0 +1,280 @@
+"""The operations of a graph. Each bounds its result by an interval, and most also by planes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from glassfold_check.boxes import EXACT, OWN, Bools, Box, Floats, Ints, hull
+from glassfold_check.curves import CURVES, Curve
+from glassfold_check.graph import Graph, Image, Node, Planes
+from glassfold_check.reading import Unsupported
+
+if TYPE_CHECKING:
+    from glassfold_check.parts import Parts
+
+_CURVE_ROUNDINGS, ENTRYWISE, MATRIX = 16, 3, 6  # the last two: of a product before it is added
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Node):
+    """Cuts its operand into rows, and gives `weight · row + bias` for each. `weight` is rows ×
+    outputs × inputs, or has one matrix for all the rows."""
+
+    weight: Floats
+    bias: Floats
+    roundings: int = MATRIX
+
+    def __len__(self) -> int:
+        return len(self.bias)
+
+    def apply(self, weight: Floats, x: Floats) -> Floats:
+        rows = x.reshape(-1, len(weight), weight.shape[2])
+        if weight.shape[2] == 1:
+            return (rows * weight[:, :, 0]).reshape(*x.shape[:-1], -1)
+        return (rows.swapaxes(0, 1) @ weight.mT).swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+
+    def transposed(self, weight: Floats, a: Floats) -> Floats:
+        return self.apply(weight.mT, a)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        return abs(self.weight)
+
+    @cached_property
+    def terms(self) -> Floats:
+        """How many products each entry adds up. Adding 0 rounds nothing."""
+        terms = self.apply(1.0 * (self.weight != 0), np.ones(len(self.operands[0])))
+        if terms.max() > 2**20:
+            raise Unsupported("a sum has too many terms")
+        return terms
+
+    @cached_property
+    def _only_doubles(self) -> bool:
+        """Whether it is no matrix, and every weight is a power of two, so no product rounds."""
+        is_held = ((self.sizes == 0) | (self.sizes > 1e-30)) & (self.roundings <= ENTRYWISE)
+        return bool(np.all(np.isin(np.frexp(self.sizes)[0], (0, 0.5)) & is_held))
+
+    @cached_property
+    def _constant_error(self) -> Floats:
+        """The rounding of the bias, and a flush to 0 of each operand, product and sum."""
+        flushes = self.apply(self.sizes, np.ones(len(self.operands[0]))) + 2 * self.terms + 1
+        return abs(self.bias - self.rounding.held(self.bias)) + 2 * self.rounding.tiny * flushes
+
+    def most_terms(self, is_live: Bools) -> Floats:
+        """Bound how many products of each entry can be other than 0, given such operands."""
+        live = is_live.reshape(len(is_live), -1, self.weight.shape[2]).sum(2)
+        return np.minimum(self.terms, live.repeat(self.weight.shape[1], 1))
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        """A sum errs by at most one rounding of each partial sum. No partial sum, in any order, is
+        larger than all the positive terms or all the negative ones."""
+        (x,), rounding, has_bias = xs, self.rounding, self.bias != 0
+        if self._only_doubles and self.terms.max() <= 1 and not has_bias.any():
+            y = hull(self.apply(self.weight, x.lower), self.apply(self.weight, x.upper))
+            small = rounding.tiny * (1 + self.sizes.max())  # this may be flushed to 0
+            lower = np.where((y.lower > 0) & (y.lower < small), 0, y.lower)
+            upper = np.where((y.upper < 0) & (y.upper > -small), 0, y.upper)
+            return Image(Box(lower, upper), small, y.size)
+        x_size = x.size
+        centre = self.apply(self.weight, x.centre) + self.bias
+        radius, products = self.apply(self.sizes, x.radius), self.apply(self.sizes, x_size)
+        size, terms = products + abs(self.bias), self.most_terms(x_size != 0) + has_bias
+        total, sums = abs(centre) + radius, rounding.share(np.maximum(terms - 1, 0))
+        error = sums * np.where(terms > 2, (size + total) / 2, total) + self._constant_error
+        if not self._only_doubles:  # a weight may be flushed to 0 too
+            error += rounding.share(self.roundings) * products
+            error += rounding.tiny * x_size.sum(1, keepdims=True)
+        error = (error * (1 + sums) + (OWN + 2.0**-52 * self.terms) * size) * (terms > 0)
+        radius += error
+        return Image(Box(centre - radius, centre + radius), error, size)
+
+    def reads(self, xs: list[Bools]) -> Bools:
+        return self.apply(1.0 * (self.weight != 0), 1.0 * xs[0]) > 0
+
+
+def combination(graph: Graph, *terms: tuple[float, Ints], bias: float = 0.0) -> Ints:
+    """Add a node for a sum of multiples of some values, in real arithmetic."""
+    ids, weight = np.column_stack([x for _, x in terms]), np.array([[[c for c, _ in terms]]], float)
+    return graph.add(Affine((ids.ravel(),), EXACT, weight, np.full(len(ids), bias), 0))
+
+
+def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
+    """Bound a curve by two lines. Each is parallel to the chord or to the tangent at the middle,
+    whichever is closer there."""
+    middle, width = x.centre, x.upper - x.lower
+    tangent, rise = curve.slope(middle), curve.value(x.upper) - curve.value(x.lower)
+    chord = np.divide(rise, width, tangent.copy(), where=width > 1e-9 * x.size).clip(-2, 2)
+    given = [] if slopes is None else [np.where(np.isnan(slopes), tangent, slopes)]
+    first, second, *third = curve.offsets(x, [chord, tangent, *given])
+    lead = (tangent - chord) * middle
+    is_higher, is_lower = second.lower + lead >= first.lower, second.upper + lead < first.upper
+    below, low = np.where(is_higher, [tangent, second.lower], [chord, first.lower])
+    above, high = np.where(is_lower, [tangent, second.upper], [chord, first.upper])
+    if slopes is not None:
+        below, low = np.where(np.isnan(slopes), [below, low], [slopes, third[0].lower])
+    return Planes([below], [above], low, high)
+
+
+def _is_bent(curve: Curve, x: Box) -> Bools:
+    if curve.bend:
+        return x.lower < x.upper
+    return np.any([(x.lower < kink) & (kink < x.upper) for kink in curve.turns], axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Node):
+    curve: Curve
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        y = self.curve.image(xs[0])
+        if self.curve.is_exact:
+            return Image(y, self.rounding.tiny)
+        scale = 1 + y.size + (xs[0].size if self.curve is CURVES["silu"] else 0)
+        error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN) * scale
+        return Image(y.widened(error), error)
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
+        return _lines(self.curve, xs[0], slopes)
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        return [(self.operands[0], _is_bent(self.curve, xs[0]))]
+
+
+@dataclass(frozen=True, eq=False)
+class Max(Node):
+    """Gives `q + f(p − q)`, from the operands `p − q`, `p` and `q`. With ReLU that is the greater
+    of p and q, and with softplus their log-sum-exp. A split of `p − q` at 0 is a proof by cases."""
+
+    curve: Curve
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        lead, p, q = xs
+        if self.curve.bend:
+            y = Box(np.logaddexp(p.lower, q.lower), np.logaddexp(p.upper, q.upper))
+            return Image(y.widened(OWN * (1 + y.size)))
+        upper = np.where(lead.upper <= 0, q.upper, np.maximum(p.upper, q.upper))
+        y = Box(np.maximum(p.lower, q.lower), np.where(lead.lower >= 0, p.upper, upper))
+        return Image(y, self.rounding.tiny)
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
+        (below,), (above,), low, high = _lines(self.curve, xs[0], slopes)
+        return _mixture(1, below, above, low, high, xs[2])
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        return [(self.operands[0], _is_bent(self.curve, xs[0]))]
+
+
+def _mixture(
+    unused: int, below: Floats, above: Floats, low: Floats, high: Floats, q: Box
+) -> Planes:
+    """Return the planes `m·p + (1 − m)·q + offset`, for a node whose last operands are p and q."""
+    zeros, margin = [np.zeros(below.shape)] * unused, OWN * q.size
+    low, high = low - margin * abs(1 - below), high + margin * abs(1 - above)
+    return Planes([*zeros, below, 1 - below], [*zeros, above, 1 - above], low, high)
+
+
+def greatest(graph: Graph, values: list[Ints], like: Max) -> Ints:
+    """Add nodes for the maximum of some values, or for their log-sum-exp."""
+    first, *others = values
+    for other in others:
+        first = graph.add(like.on(combination(graph, (1, first), (-1, other)), first, other))
+    return first
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Node):
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        p, q = xs
+        y = hull(p.lower * q.lower, p.lower * q.upper, p.upper * q.lower, p.upper * q.upper)
+        flushes = self.rounding.tiny * (1 + p.size + q.size) * (p.size != 0) * (q.size != 0)
+        error = (self.rounding.share(1) + OWN) * y.size + flushes
+        return Image(y.widened(error), error, y.size)
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
+        """A product of two differences from the centres is at most the product of the radii."""
+        p, q = xs
+        middle, height = -p.centre * q.centre, p.radius * q.radius + OWN * p.size * q.size
+        return Planes([q.centre, p.centre], [q.centre, p.centre], middle - height, middle + height)
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        both_vary = (xs[0].lower < xs[0].upper) & (xs[1].lower < xs[1].upper)
+        return [(operand, both_vary) for operand in self.operands]
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Node):
+    """Functions of one variable. Each is within `error` of the straight lines that join its
+    `values` at the variable's vertices."""
+
+    variable: int
+    values: Floats  # vertices × entries
+    error: Floats
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def size(self) -> Floats:
+        return abs(self.values).max(0)
+
+    @cached_property
+    def allowance(self) -> Floats:
+        """The error, with that of interpolating."""
+        return self.error + OWN * self.size
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        values = parts.at_slots(self)
+        y = Box(values.min(1) - self.allowance, values.max(1) + self.allowance)
+        return Image(y, self.allowance, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Change(Node):
+    """The change in `q + f(z)` between two runs, where z changes by `Δp − Δq`. By the mean value
+    theorem that is `s·Δp + (1 − s)·Δq`, for a slope s that f has between the two values of z. The
+    operands are those two values, Δp and Δq. If they are one value, this is the chain rule."""
+
+    curve: Curve
+
+    def _slopes(self, xs: list[Box]) -> Box:
+        return self.curve.slopes(hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper))
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        slopes, (p, q), ends = self._slopes(xs), xs[2:], list[Floats]()
+        for s in slopes.lower, slopes.upper:
+            margin = OWN * (abs(s) * p.size + abs(1 - s) * q.size)
+            first, second = (
+                hull(s * p.lower, s * p.upper),
+                hull((1 - s) * q.lower, (1 - s) * q.upper),
+            )
+            ends += [first.lower + second.lower - margin, first.upper + second.upper + margin]
+        return Image(hull(*ends))
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
+        """With e = Δp − Δq, the least `s·e` is concave in e and the greatest is convex. So they are
+        bounded by their chords."""
+        s, (p, q) = self._slopes(xs), xs[2:]
+        e = Box(p.lower - q.upper, p.upper - q.lower).widened(OWN * (p.size + q.size))
+        rise, fall = np.maximum(e.upper, 0), np.maximum(-e.lower, 0)
+        share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
+        height = spread * (share * fall + OWN * e.size) + OWN * s.size * e.size * (spread > 0)
+        return _mixture(2, s.upper - share * spread, s.lower + share * spread, -height, height, q)
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        slopes = self._slopes(xs)
+        return [(self.operands[2], (slopes.lower < slopes.upper) & (xs[2].lower < xs[2].upper))]
+
+
+@dataclass(frozen=True, eq=False)
+class Noise(Node):
+    """What rounding adds to the change in a node between two runs. The operands are the node in
+    each run, and then any changes in what it reads. If there are such and all are 0, it computes
+    the same from the same, and adds nothing."""
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        error = (parts.errors[:, self.operands[0]] + parts.errors[:, self.operands[1]]) * (1 + OWN)
+        if xs[2:]:
+            error *= np.any([x.size.any(1) for x in xs[2:]], axis=0)[:, None]
+        return Image(Box(-error, error))

@@ -1,0 +1,291 @@
+"""Bounds a graph's values over parts of a region. All the arithmetic of a proof is here.
+
+A *part* is a set of runs: those in which each value of the graph lies in an interval. The values
+are the computed ones, with their rounding. Every method here only removes what no run of the part
+does, so a part whose intervals become empty holds no run. It is then *closed*.
+
+Parts are handled in batches, along the first axis of every array.
+"""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold_check.boxes import OWN, Bools, Box, Floats, Ints
+from glassfold_check.domains import Slots
+from glassfold_check.graph import Graph, Planes, Route
+from glassfold_check.nodes import Affine, Product, Table
+from glassfold_check.pairs import Factors, pair_terms
+from glassfold_check.reading import require
+
+_AT_ONCE = 2**19  # coefficients on one node
+_PRICES = 0.6, 0.2, 0.05  # as shares of the greatest price that is of any use
+
+
+@dataclass
+class Linear:
+    """A lower bound on some linear functions of the values, which are the *queries*. It is a
+    constant, plus a cost for each variable, plus a cost for each of some pairs of variables."""
+
+    constant: Floats  # parts × queries
+    costs: dict[int, Floats] = field(default_factory=dict)  # parts × slots × queries
+    pairs: Factors = field(default_factory=dict)
+
+    def add(self, variable: int, costs: Floats) -> None:
+        self.costs[variable] = costs + self.costs[variable] if variable in self.costs else costs
+
+    @property
+    def least(self) -> Floats:
+        """The least value, if there are no pairs. Each cost is linear between its slots."""
+        return sum((costs.min(1) for costs in self.costs.values()), self.constant)
+
+
+class Pass(NamedTuple):
+    """A backward pass: its bound, and by node the coefficients that it met and the planes."""
+
+    bound: Linear
+    coefficients: dict[int, Floats]
+    planes: dict[int, Planes]
+
+
+def _dot(a: Floats, x: Floats) -> Floats:
+    """Multiply parts × queries × entries by parts × entries."""
+    return (a @ x[..., None])[..., 0]
+
+
+class Parts:
+    """A batch of parts. `tags` has a number for each, which goes wherever the part goes."""
+
+    errors: Floats  # from `forward`: each value's own rounding
+    sizes: Floats  # and the size of its terms
+
+    def __init__(self, graph: Graph, box: Box, tags: Ints) -> None:
+        self.graph, self.domain, self.box, self.tags = graph, graph.domain, box, tags
+        self._known: dict[Any, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def __getitem__(self, chosen: Any) -> "Parts":
+        return Parts(self.graph, self.box[chosen], self.tags[chosen])
+
+    @property
+    def inputs(self) -> Box:
+        return self.box[:, : len(self.domain)]
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def slots(self, variable: int) -> Slots:
+        return self._once(variable, lambda: self.domain.slots(variable, self.box[:, variable]))
+
+    def at_slots(self, table: Table) -> Floats:
+        return self._once(table, lambda: self.slots(table.variable).of(table.values))
+
+    def spending(self, budget: int) -> Linear:
+        """Bound from below what an input spends, less the budget's limit. That is at most 0."""
+
+        def made() -> Linear:
+            terms, limit = self.domain.budgets[budget]
+            tables = {i: term(self.domain.vertices[i])[:, None] for i, term in terms.items()}
+            margin = self.graph.slack * (limit + sum(table.max() for table in tables.values()))
+            costs = {i: self.slots(i).of(table) for i, table in tables.items()}
+            return Linear(np.full((len(self), 1), -limit - margin), costs)
+
+        return self._once(("budget", budget), made)
+
+    def narrowed(self, inputs: Box) -> "Parts":
+        """Return the parts that still hold an input, once their variables are cut to these ends."""
+        inputs = self.domain.narrowed(inputs)
+        is_open = (inputs.lower <= inputs.upper).all(1)
+        parts = self[is_open]
+        parts.inputs.lower[:], parts.inputs.upper[:] = inputs.lower[is_open], inputs.upper[is_open]
+        return parts
+
+    def clipped(self, bound: Linear) -> "Parts":
+        """Cut off the inputs at which a bound is above 0, for a quantity that is at most 0."""
+        least, inputs = bound.least[:, 0], self.inputs.mapped(np.copy)
+        least = np.where(np.isfinite(least), least, -1e300)
+        for i, costs in bound.costs.items():
+            if costs.shape[1] > 1 and np.isfinite(costs).all():
+                heights = costs[..., 0] - costs.min(1) + np.minimum(least, 0)[:, None]
+                points, is_real = self.slots(i).points, self.domain.variables[i].is_real
+                inputs.lower[:, i] = _first_root(points, heights, is_real)
+                inputs.upper[:, i] = -_first_root(-points[:, ::-1], heights[:, ::-1], is_real)
+        inputs.lower[least > 0] = np.inf
+        return self.narrowed(inputs)
+
+    def within_budgets(self) -> "Parts":
+        parts = self.narrowed(self.inputs)
+        for budget in range(len(self.domain.budgets)):
+            parts = parts.clipped(parts.spending(budget)) if len(parts) else parts
+        return parts
+
+    def operands(self, i: int) -> list[Box]:
+        return [self.box[:, ids] for ids in self.graph.sources(i)]
+
+    def forward(self, tightens: bool) -> Bools:
+        """Narrow each value's interval by those of its operands, and tell which parts stay open.
+        If it `tightens`, the operands of each nonlinear node are first bounded by backward passes.
+        """
+        self.errors, self.sizes = np.zeros((2, *self.box.lower.shape))
+        self._is_open = np.ones(len(self), bool)
+        for i, node in enumerate(self.graph.nodes[1:], 1):
+            for ids, is_loose in node.loose(self.operands(i)) if tightens else ():
+                self.tighten(ids, is_loose)
+            span = self.graph.span(i)
+            box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
+            largest = np.max([-box.lower.min(), box.upper.max(), self.sizes[:, span].max()])
+            require(largest < node.rounding.most, "the network may overflow")
+            self._meet(span, box)
+        return self._is_open
+
+    def _meet(self, ids: Ints | slice, box: Box) -> None:
+        old = self.box[:, ids]
+        lower, upper = np.fmax(old.lower, box.lower), np.fmin(old.upper, box.upper)
+        if (is_empty := lower > upper).any():  # its intervals no longer matter, if they are finite
+            self._is_open &= ~is_empty.any(1)
+            lower[is_empty] = upper[is_empty] = 0
+        self.box.lower[:, ids], self.box.upper[:, ids] = lower, upper
+
+    def tighten(self, ids: Ints, is_chosen: Bools) -> None:
+        """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
+        routes = self.graph.route(ids)
+        if all(isinstance(self.graph.nodes[route.node], Table) for route in routes):
+            return
+        ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]
+        rows, found = np.arange(len(self))[:, None], self.box[:, ids]
+        each = max(1, _AT_ONCE // (2 * len(self) * len(ids)))
+        for start in range(0, ranked.shape[1], each):
+            entries = ranked[:, start : start + each]
+            ones = entries[..., None] == np.arange(len(ids))
+            bound = self.backward(routes, np.hstack([1.0 * ones, -1.0 * ones])).bound
+            least = self._least(bound)
+            least[~(np.tile(is_chosen[rows, entries], 2) & np.isfinite(least))] = -np.inf
+            lower, negated = np.hsplit(least, 2)
+            found.lower[rows, entries], found.upper[rows, entries] = lower, -negated
+        self._meet(ids, found)
+
+    def _least(self, bound: Linear) -> Floats:
+        """Return a bound's least value. Any price times what is overspent may be added to it."""
+        least = bound.least
+        if not self.domain.budgets:
+            return least
+        spending, highest = self.spending(0), np.zeros(least.shape)
+        both = {
+            i: cost for i, cost in bound.costs.items() if i in spending.costs and cost.shape[1] > 1
+        }
+        extras = {i: spending.costs[i] - spending.costs[i].min(1, keepdims=True) for i in both}
+        for i, extra in extras.items():
+            staying = both[i][np.arange(len(self)), extra[..., 0].argmin(1)][:, None]
+            rates = (staying - both[i]) * np.divide(1, extra, 0 * extra, where=extra > 1e-9)
+            np.maximum(highest, rates.max(1), out=highest)
+        rest = sum(
+            (costs.min(1) for i, costs in bound.costs.items() if i not in both), bound.constant
+        )
+        for price in (share * highest for share in _PRICES):
+            priced = ((both[i] + price[:, None] * extra).min(1) for i, extra in extras.items())
+            least = np.fmax(least, sum(priced, rest + price * spending.least))
+        return least
+
+    def planes(self, i: int, slopes: Floats | None = None) -> Planes | None:
+        """Return planes that hold for a node's computed value, despite a pass's own rounding."""
+        if slopes is None and ("planes", i) in self._known:
+            return self._known["planes", i]
+        xs = self.operands(i)
+        if (planes := self.graph.nodes[i].planes(xs, slopes)) is not None:
+            below, above, low, high = planes
+            each = zip(below, above, xs, strict=True)
+            size = sum(np.maximum(abs(down), abs(up)) * x.size for down, up, x in each)
+            size += abs(low) + abs(high)
+            margin = self.errors[:, self.graph.span(i)] + self.graph.slack * size + 1e-300
+            planes = Planes(below, above, low - margin, high + margin)
+        if slopes is None:
+            self._known["planes", i] = planes
+        return planes
+
+    def backward(self, routes: list[Route], a: Floats, slopes: Floats | None = None) -> Pass:
+        """Bound `a · values` from below, where `a` is parts × queries × the values at `routes`.
+
+        From the last node to the first, each is replaced by whichever of its planes makes the sum
+        smaller. With `slopes`, which has one or NaN for every value, there is only one query. The
+        pass is then kept, and products of two tables are left as they are.
+        """
+        graph, pending, order = self.graph, dict[int, Floats](), list[int]()
+        found = Pass(Linear(np.zeros(a.shape[:2])), {}, {})
+        bound, constant = found.bound, found.bound.constant
+
+        def send(routes: list[Route], a: Floats) -> None:
+            for node, places, entries, has_repeats in routes:
+                size, some = len(graph.nodes[node]), a[..., places]
+                if node not in pending:
+                    heapq.heappush(order, -node)
+                    if isinstance(entries, slice) and some.shape[2] == size:
+                        pending[node] = some
+                        continue
+                total = pending[node].copy() if node in pending else np.zeros((*a.shape[:2], size))
+                if has_repeats:
+                    np.add.at(total, (..., entries), some)
+                else:
+                    total[..., entries] += some
+                pending[node] = total
+
+        send(routes, a)
+        while order:
+            i = -heapq.heappop(order)
+            node, span, a = graph.nodes[i], graph.span(i), pending.pop(i)
+            if slopes is not None:
+                if not a.any():
+                    continue
+                found.coefficients[i] = a
+            charge = self.errors[:, span] + graph.slack * self.sizes[:, span]
+            if isinstance(node, Affine):
+                constant += a @ node.bias - _dot(abs(a), charge)
+                send(graph.routes(i)[0], node.transposed(node.weight, a))
+                continue
+            if isinstance(node, Table):
+                constant -= _dot(abs(a), charge)
+                bound.add(node.variable, self.at_slots(node) @ a.mT)
+                continue
+            if isinstance(node, Product) and slopes is not None:
+                found.coefficients[i] = a = a.copy()
+                for pair in pair_terms(graph, i):
+                    on_pair, a[..., pair.entries] = a[..., pair.entries], 0
+                    constant -= _dot(abs(on_pair), charge[:, pair.entries] + pair.error)
+                    pair.add_to(bound, on_pair, self.slots)
+            is_given = slopes is not None and not np.isnan(slopes[:, span]).all()
+            if planes := self.planes(
+                i, slopes[:, span] if slopes is not None and is_given else None
+            ):
+                found.planes[i], rising, falling = planes, np.maximum(a, 0), np.minimum(a, 0)
+                constant += _dot(rising, planes.low) + _dot(falling, planes.high)
+                for to, below, above in zip(
+                    graph.routes(i), planes.below, planes.above, strict=True
+                ):
+                    if below.any() or above.any():
+                        send(to, rising * below[:, None] + falling * above[:, None])
+            else:
+                constant += self.least_in_box(span, a)
+        return found
+
+    def least_in_box(self, ids: Ints | slice, a: Floats) -> Floats:
+        """Bound `a · values` from below by the values' intervals alone."""
+        box = self.box[:, ids].mapped(lambda end: end[:, None])
+        terms = a * np.where(a > 0, box.lower, box.upper)
+        return terms.sum(2) - self.graph.slack * abs(terms).sum(2)
+
+
+def _first_root(points: Floats, heights: Floats, is_real: bool) -> Floats:
+    """Return a point before which a piecewise-linear function is above 0. It is not so everywhere."""
+    rows, inner = np.arange(len(points)), (heights <= 0).argmax(1)
+    outer = np.maximum(inner - 1, 0)
+    first, last, top = points[rows, outer], points[rows, inner], heights[rows, outer]
+    share = top / np.maximum(top - heights[rows, inner], 1e-300) * (inner > 0)
+    root = first + share * (last - first) - OWN * (abs(first) + abs(last))
+    past = first if is_real else np.nextafter(first, last)
+    return np.maximum(root, past)

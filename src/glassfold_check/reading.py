@@ -1,0 +1,94 @@
+"""Opens the two untrusted files: a certificate and a model. Both are safetensors files, with a JSON
+document in their metadata. Neither holds code, and neither is compressed."""
+
+import hashlib
+import json
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import safetensors.numpy
+
+FORMAT, KEY = 1, "glassfold_certificate"
+MODEL_FORMAT = 3
+MOST_BYTES, MOST_HEADER_BYTES = 2**29, 2**24
+
+Source: TypeAlias = bytes | str | os.PathLike[str]
+Arrays: TypeAlias = Mapping[str, np.ndarray]
+
+
+class Rejected(Exception):
+    """The certificate does not prove its statement. The message names the step that fails."""
+
+
+class Unsupported(Rejected):
+    """The model has a part about which the checker cannot reason."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Rejected(message)
+
+
+def number(value: Any, least: float = -math.inf) -> float:
+    """Return a finite number from a JSON document."""
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    require(is_number and value >= least, f"{value!r:.40} is not a number that is allowed there")
+    return float(value)
+
+
+def read_bytes(source: Source) -> bytes:
+    if not isinstance(source, bytes):
+        require(os.path.isfile(source), f"{os.fspath(source)} is not a file")
+        require(os.path.getsize(source) <= MOST_BYTES, f"{os.fspath(source)} is over 512 MB")
+        with open(source, "rb") as file:
+            source = file.read()
+    require(len(source) <= MOST_BYTES, "a file is over 512 MB")
+    return source
+
+
+def unzipped(raw: bytes) -> bytes:
+    """Return the contents of a gzip file, or any other file as it is."""
+    found = (
+        zlib.decompressobj(31).decompress(raw, MOST_BYTES + 1) if raw[:2] == b"\x1f\x8b" else raw
+    )
+    return read_bytes(found)
+
+
+def read_container(raw: bytes, key: str) -> tuple[dict[str, Any], Arrays]:
+    """Return the JSON document in the metadata entry `key`, and the tensors."""
+    what, length = (
+        "a certificate" if key == KEY else "a model file",
+        int.from_bytes(raw[:8], "little"),
+    )
+    is_whole = length <= min(len(raw) - 8, MOST_HEADER_BYTES)
+    require(is_whole and f'"{key}"'.encode() in raw[8 : 8 + length], f"this is not {what}")
+    document = json.loads(json.loads(raw[8 : 8 + length])["__metadata__"][key])
+    require(isinstance(document, dict), f"this is not {what}")
+    return document, safetensors.numpy.load(raw)
+
+
+class ModelFile(NamedTuple):
+    checksum: str
+    term: Any  # the network
+    task: Any  # its columns and its target
+    tensors: Arrays
+
+
+def read_model(raw: bytes) -> ModelFile:
+    """Read a table's model file, and compute its checksum from its contents."""
+    document, tensors = read_container(raw, "glassfold")
+    if document["format"] != MODEL_FORMAT:
+        raise Unsupported(f"the model file is not in format {MODEL_FORMAT}. Load it and save it")
+    stored = document.pop("checksum")
+    digest = hashlib.sha256(json.dumps(document, allow_nan=False, separators=(",", ":")).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    require(digest.hexdigest() == stored, "the model file is damaged: its checksum does not match")
+    if not document["model"] or document["model"]["task"]["is"] != "table":
+        raise Unsupported("the model is not one of a table")
+    return ModelFile(stored, document["networks"]["net"], document["model"]["task"], tensors)

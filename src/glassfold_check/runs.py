@@ -1,0 +1,231 @@
+"""Builds the graph that a proof is about: one or two runs of a network, and the change between them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold_check.boxes import EXACT, Bools, Ints
+from glassfold_check.forests import Axis, Leaves, packed, unpacked
+from glassfold_check.frontier import Frontier
+from glassfold_check.graph import Graph, Node
+from glassfold_check.nodes import (
+    Activation,
+    Affine,
+    Change,
+    Max,
+    Noise,
+    Product,
+    Table,
+    combination,
+)
+
+
+class View(NamedTuple):
+    """How a run reads one of the network's variables from a `variable` of the graph.
+
+    With `rows`, that one has vertices of its own, which stand for these vertices of the network's.
+    Until its next vertex, the network's then lies between the vertices `lows` and `highs`.
+    """
+
+    variable: int
+    rows: Ints | None = None
+    lows: Ints | None = None
+    highs: Ints | None = None
+
+
+def _tables(graph: Graph, frontier: Frontier, ids: Ints, make: Callable[[int, Ints], Node]) -> Ints:
+    """Add a node for the values of each variable among some of the frontier's `ids`."""
+    made, owners = np.zeros(len(ids), int), frontier.owners[ids]
+    for variable in np.unique(owners).tolist():
+        made[owners == variable] = graph.add(make(variable, ids[owners == variable]))
+    return made
+
+
+class Run:
+    """A copy of a network in a graph. Calling it turns the network's ids into the graph's.
+
+    A second run shares each value that reads none of its `views` with the `earlier` one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        frontier: Frontier,
+        forests: Mapping[int, Leaves],
+        views: Mapping[int, View],
+        earlier: "Run | None" = None,
+    ) -> None:
+        self.graph, self.frontier, self.forests, self.views = graph, frontier, forests, views
+        net, self.varies = frontier.net, frontier.reads[[*views]].any(0)
+        self.ids = (
+            np.full(len(net), -1) if earlier is None else np.where(self.varies, -1, earlier.ids)
+        )
+        self.ids[net.zero] = graph.zero
+        for i in frontier.body:
+            node, known = net.nodes[i], self.ids[net.span(i)]
+            if known.min() < 0:
+                made = (
+                    replace(forests[i], axes=self.axes(i))
+                    if i in forests
+                    else node.on(*map(self, node.operands))
+                )
+                known[:] = np.where(known < 0, graph.add(made), known)
+
+    def __call__(self, ids: Ints) -> Ints:
+        new = np.unique(ids[self.ids[ids] < 0])
+        self.ids[new] = _tables(self.graph, self.frontier, new, self.table)
+        return self.ids[ids]
+
+    def table(self, variable: int, ids: Ints) -> Table:
+        frontier, view = self.frontier, self.views.get(variable, View(variable))
+        rows = np.arange(len(frontier.vertices[variable])) if view.rows is None else view.rows
+        return Table((), EXACT, view.variable, frontier.values[:, ids][rows], frontier.errors[ids])
+
+    def axes(self, forest: int) -> dict[int, Axis]:
+        axes = {}
+        for i, axis in self.forests[forest].axes.items():
+            view = self.views.get(i, View(i))
+            if view.rows is not None:
+                cells = axis.starts.searchsorted(self.frontier.vertices[i], "right") - 1
+                starts = self.graph.domain.vertices[i]
+                axis = Axis(starts, cells[view.lows], cells[view.highs], axis.sets)
+            axes[view.variable] = axis
+        return axes
+
+
+class Changes:
+    """Adds the change in each value from one run to another, as ReluDiff does (Paulsen, Wang and
+    Wang, 2020). If the two are one run, the changes are derivatives.
+
+    Calling it turns the network's ids into those of their changes. A subclass says how the tables
+    and the forests change. The second run computes each value's `partner`, which is the value
+    itself unless two models are compared.
+    """
+
+    def __init__(
+        self, first: Run, second: Run, varies: Bools, partners: Ints | None = None
+    ) -> None:
+        self.first, self.second, self.graph, self.frontier = (
+            first,
+            second,
+            first.graph,
+            first.frontier,
+        )
+        net = self.frontier.net
+        self.partners = np.arange(len(net)) if partners is None else partners
+        self.ids = np.where(varies, -1, self.graph.zero)
+        for i in self.frontier.body:
+            known = self.ids[net.span(i)]
+            if known.min() < 0:
+                known[:] = np.where(known < 0, self._change(i), known)
+
+    def __call__(self, ids: Ints) -> Ints:
+        new = np.unique(ids[self.ids[ids] < 0])
+        self.ids[new] = self.of_tables(new) if len(new) else new
+        return self.ids[ids]
+
+    def subtracted(self, ids: Ints) -> Ints:
+        return combination(self.graph, (1, self.second(self.partners[ids])), (-1, self.first(ids)))
+
+    def of_tables(self, ids: Ints) -> Ints:
+        return self.subtracted(ids)
+
+    def of_forest(self, i: int) -> Leaves | None:
+        return self.first.forests[i].change(self.first.axes(i), self.second.axes(i))
+
+    def _change(self, i: int) -> Ints:
+        net, graph = self.frontier.net, self.graph
+        ids, node = np.arange(*net.starts[i : i + 2]), net.nodes[i]
+        other, zeros = net.nodes[at := net.node_of(self.partners[ids[0]])], 0 * ids + graph.zero
+        if i in self.first.forests and other is node:
+            return zeros if (leaves := self.of_forest(i)) is None else graph.add(leaves)
+        is_whole = np.array_equal(self.partners[ids], np.arange(*net.starts[at : at + 2]))
+        if not (is_whole and self._are_alike(node, other)):
+            return self.subtracted(ids)
+        xs, others = [*map(self.first, node.operands)], [*map(self.second, other.operands)]
+        changes = [*map(self, node.operands)]
+        if isinstance(node, Affine) and isinstance(other, Affine):
+            terms = [Affine((changes[0],), EXACT, other.weight, other.bias - node.bias, 0)]
+            if other is not node:
+                terms.append(Affine((xs[0],), EXACT, other.weight - node.weight, 0 * node.bias, 0))
+            made = [*map(graph.add, terms)]
+        elif isinstance(node, Activation | Max):
+            p, q = changes[1:] if isinstance(node, Max) else (changes[0], zeros)
+            made = [graph.add(Change((xs[0], others[0], p, q), EXACT, node.curve))]
+        else:
+            factors = (others[0], changes[1]), (changes[0], xs[1])
+            made = [graph.add(Product(pair, EXACT)) for pair in factors]
+        if node.rounding.unit or other.rounding.unit:
+            both = self.first(ids), self.second(self.partners[ids])
+            made.append(graph.add(Noise((*both, *changes * (other is node)), EXACT)))
+        return combination(graph, *((1, x) for x in made)) if made[1:] else made[0]
+
+    def _are_alike(self, node: Node, other: Node) -> bool:
+        """Tell whether two nodes differ only in their weights, and have a rule for their change."""
+        if type(node) is not type(other) or not isinstance(
+            node, Affine | Activation | Max | Product
+        ):
+            return False
+        if isinstance(node, Product) and type(self) is Changes:
+            return False  # products of tables are bounded better as they are
+        kinds = ((getattr(x, "curve", 0), np.shape(getattr(x, "weight", 0))) for x in (node, other))
+        pairs = zip(node.operands, other.operands, strict=True)
+        return len(set(kinds)) == 1 and all(np.array_equal(self.partners[x], y) for x, y in pairs)
+
+
+class Disagreements(Changes):
+    """The changes from one model to another, on one input."""
+
+    def of_tables(self, ids: Ints) -> Ints:
+        frontier, others = self.frontier, self.partners[ids]
+        is_plain = frontier.is_tabulated[others] & (frontier.owners[others] == frontier.owners[ids])
+        if not is_plain.all():
+            return self.subtracted(ids)
+
+        def difference(variable: int, ids: Ints) -> Table:
+            old, new = (
+                self.first.table(variable, ids),
+                self.first.table(variable, self.partners[ids]),
+            )
+            return replace(old, values=new.values - old.values, error=old.allowance + new.allowance)
+
+        return _tables(self.graph, frontier, ids, difference)
+
+
+class Steps(Changes):
+    """The changes as one variable takes a step from a vertex to the next. The graph's variable says
+    which step, and `lows` has that step's first vertex for each vertex of its own."""
+
+    def __init__(self, first: Run, second: Run, variable: int, lows: Ints) -> None:
+        self.variable, self.lows = variable, lows
+        super().__init__(first, second, first.varies)
+
+    def of_tables(self, ids: Ints) -> Ints:
+        rises = np.diff(self.frontier.values[:, ids], axis=0)[self.lows]
+        return self.graph.add(Table((), EXACT, self.variable, rises, np.zeros(len(ids))))
+
+    def of_forest(self, i: int) -> Leaves | None:
+        """Every cut is between two vertices. So a step stays in a cell c, or goes on to the next.
+        Those are the cells 2c and 2c + 1 of a new axis."""
+        forest, variable = self.first.forests[i], self.variable
+        axis, starts = forest.axes[variable], self.graph.domain.vertices[variable]
+        cells = axis.starts.searchsorted(self.frontier.vertices[variable], "right") - 1
+        steps, is_in = (
+            cells[self.lows] + cells[self.lows + 1],
+            unpacked(axis.sets, len(axis.starts)).repeat(2, 1),
+        )
+        ends = (Axis(starts, steps, steps, packed(side)) for side in (is_in[:, :-1], is_in[:, 1:]))
+        return forest.change(*(forest.axes | {variable: end} for end in ends))
+
+
+class Blur(Changes):
+    """The changes that the errors in one variable's tables can cause."""
+
+    def of_tables(self, ids: Ints) -> Ints:
+        table = self.first.table(next(iter(self.first.views)), ids)
+        return self.graph.add(replace(table, values=0 * table.values, error=table.allowance))
+
+    def of_forest(self, i: int) -> None:
+        return None

@@ -1,0 +1,140 @@
+"""Reads a statement of a certificate: its claim, and the inputs that it is about."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from glassfold_check.boxes import OWN, Box, Floats
+from glassfold_check.columns import LARGEST, Region
+from glassfold_check.domains import ABSENT, Budget
+from glassfold_check.models import Models, Target
+from glassfold_check.reading import Arrays, ModelFile, number, require
+
+CHARGE, SURCHARGE = 1.0, 10.0  # for changing a column, and for changing it the wrong way
+
+
+def _distance(origin: float, scale: float, direction: float, x: Floats) -> Floats:
+    are_present = (x != ABSENT) & (origin != ABSENT)
+    size = np.where(are_present & (scale > 0), abs(x - origin) / (scale or 1), 1)
+    is_against = are_present & (np.sign(x - origin) * direction < 0)
+    return np.where(x == origin, 0, CHARGE + size + SURCHARGE * is_against)
+
+
+class Statement:
+    """A claim with its region. `arrays` has its tensors, and `files` its one or two models.
+
+    Its `way` holds choices about how it is proved. No choice changes what is claimed.
+    """
+
+    def __init__(self, given: Any, arrays: Arrays, files: list[ModelFile]) -> None:
+        self.given, self.arrays, self.claim, self.way = (
+            given,
+            arrays,
+            given["claim"],
+            given.get("way", {}),
+        )
+        self.kind, self.target = self.claim["kind"], Target(files[0].task["target"])
+        require(given["verdict"] in ("proved", "refuted"), "its verdict is of no known kind")
+        require(len(files) == 1 + (self.kind == "agrees"), "it has the wrong number of models")
+        self.is_proved, self.files = given["verdict"] == "proved", files
+        self.region = Region(given["region"], [file.task for file in files])
+        if self.kind == "nearest":
+            self._add_budgets()
+        self.models: Callable[[bool], Models] = cache(partial(Models, files, self.region))
+
+    def points(self, name: str, *shape: int) -> Floats:
+        """Return the inputs in a tensor of the shape … × columns, with their tied variables."""
+        given, domain = self.arrays[name], self.region.domain
+        count, is_few = len(self.region.names), 0 < given.size <= 2**24
+        require(given.shape[1:] == (*shape, count) and is_few, f"its {name} have the wrong shape")
+        require(
+            given.dtype == float and not np.any(abs(given) > LARGEST), f"its {name} are malformed"
+        )
+        points = np.zeros((given.size // count, len(domain)))
+        points[:, :count] = np.nan_to_num(given, nan=ABSENT).reshape(-1, count)
+        for tie in domain.ties:
+            points[:, tie.variable] = tie.function(points[:, tie.parent])
+        return points.reshape(*given.shape[:-1], -1)
+
+    def require_inside(self, points: Floats, boxes: Box, what: str) -> None:
+        narrowed = self.region.domain.narrowed(Box(points, points))
+        is_allowed = (narrowed.lower == points) & (narrowed.upper == points)
+        is_inside = (boxes.lower <= points) & (points <= boxes.upper)
+        require(np.all(is_allowed & is_inside), f"{what} is outside the region")
+
+    @cached_property
+    def whole(self) -> Box:
+        variables = self.region.domain.variables
+        return Box(*np.transpose([(each.starts[0], each.stops[-1]) for each in variables])[:, None])
+
+    @cached_property
+    def rows(self) -> Floats | None:
+        """The rows that the claim is about, if it is not about the whole region."""
+        if "rows" not in self.arrays:
+            require(self.kind not in ("steady", "nearest"), "it has no rows")
+            return None
+        rows = self.points("rows")
+        numbers = self.arrays["numbers"]
+        require(
+            numbers.shape == (len(rows),) and numbers.dtype.kind == "i", "its rows have no numbers"
+        )
+        if self.kind != "nearest":
+            self.require_inside(rows, self.whole, "a row")
+        return rows
+
+    @property
+    def free(self) -> list[str]:
+        """The columns that take all their values in the region, in each row."""
+        free = self.claim.get("columns", [])
+        require(isinstance(free, list), "its columns are not a list")
+        return free
+
+    @cached_property
+    def roots(self) -> Box:
+        """The boxes of inputs on each of which the claim holds, or is refuted."""
+        if (rows := self.rows) is None or self.kind == "nearest":
+            return self.whole
+        roots, free = Box(rows.copy(), rows.copy()), self.region.places(self.free)
+        require(self.kind == "steady" or "vary" not in self.claim, "its rows cannot vary")
+        for name, moves in self.claim.get("vary", {}).items():
+            require(self.region.schemas[name][0]["is"] == "number", f"{name!r} is not a number")
+            x, i = rows[:, self.region.names.index(name)], self.region.names.index(name)
+            reach = (number(moves["by"], 0) + number(moves["share"], 0) * abs(x)) * (x != ABSENT)
+            low, high = map(number, moves.get("limits", [-LARGEST, LARGEST]))
+            roots.lower[:, i] = np.minimum(x, np.maximum(x - reach, low))
+            roots.upper[:, i] = np.maximum(x, np.minimum(x + reach, high))
+        roots.lower[:, free], roots.upper[:, free] = (
+            self.whole.lower[:, free],
+            self.whole.upper[:, free],
+        )
+        return roots
+
+    @cached_property
+    def distance(self) -> dict[int, Callable[[Floats], Floats]]:
+        """Each column's term in the distance from the row."""
+        require(self.rows is not None and len(self.rows) == 1, "a distance is from one row")
+        assert self.rows is not None
+        scales, trends, terms = self.claim["scales"], self.claim["trends"], {}
+        for i, name in enumerate(self.region.names):
+            is_category = self.region.schemas[name][0]["is"] == "category"
+            scale = 0.0 if is_category else number(scales.get(name, 0), 0)
+            require(not 0 < scale < 1e-30, f"the scale of {name!r} is too small")
+            terms[i] = partial(_distance, self.rows[0, i], scale, number(trends.get(name, 0)))
+        return terms
+
+    def _add_budgets(self) -> None:
+        """Keep only the inputs that are near enough. The distance jumps at the row's own values, so
+        they are set apart."""
+        terms, domain, budgets = self.distance, self.region.domain, []
+        assert self.rows is not None
+        if (least := self.claim["least"]) is not None:
+            budgets.append(Budget(terms, number(least, 0) * (1 + len(terms) * OWN)))
+        if (most := self.claim["most_changes"]) is not None:
+            changes = {i: partial(lambda own, x: 1.0 * (x != own), self.rows[0, i]) for i in terms}
+            budgets.append(Budget(dict(changes), number(most, 0) // 1 + 0.5))
+        pairs = enumerate(zip(domain.variables, self.rows[0].tolist(), strict=True))
+        variables = [each.apart(own) if i in terms else each for i, (each, own) in pairs]
+        self.region.domain = replace(domain, variables=variables, budgets=budgets)

@@ -1,0 +1,253 @@
+"""Replays a proof, which is a tree. It shows that no run of a graph meets some conditions.
+
+Each node of the tree is given a part, and does this:
+
+1. It narrows the part's intervals, with no help from the certificate.
+2. If it has hints, it makes one backward pass with them, which clips the part or closes it.
+3. It hands what is left to its children. A leaf must have nothing left.
+
+The children's parts are made here, from their parent's, so they always cover it. No hint can make a
+bound wrong. So whatever the tree holds, if all its leaves close, then the roots hold no run.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from glassfold_check.boxes import Box, Floats, Ints
+from glassfold_check.graph import Graph
+from glassfold_check.nodes import Table
+from glassfold_check.pairs import pair_costs
+from glassfold_check.parts import Linear, Parts, Pass
+from glassfold_check.reading import Arrays, Rejected, require
+
+LEAF, AGAIN, EACH, SPLIT = range(4)
+CHILDREN = np.array([0, 1, 1, 2])
+_IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
+_MOST_BUDGETS, _LARGEST_HINT = 2, 1e30
+
+
+class Case(NamedTuple):
+    """A way in which a claim could fail: a run in one of the `roots`, with the values `ids` in
+    their `limits`."""
+
+    graph: Graph
+    roots: Box  # roots × variables
+    ids: Ints
+    limits: Box  # roots × ids, or one row for all the roots
+    rows: Ints | None = None  # which of the statement's rows the roots are, if not all
+
+    @property
+    def width(self) -> int:
+        """How many parts to take at once."""
+        tables = sum(node.values.size for node in self.graph.nodes if isinstance(node, Table))
+        is_narrow = np.mean(self.roots.lower[0] < self.roots.upper[0]) < 0.2
+        return int(
+            np.clip(_IN_A_BATCH / (len(self.graph) + tables / (64 if is_narrow else 8)), 1, 512)
+        )
+
+    def batches(self) -> Iterator[Parts]:
+        count, width = len(self.roots.lower), self.width
+        limits = self.limits.mapped(lambda end: np.broadcast_to(end, (count, len(self.ids))))
+        for rows in np.split(np.arange(count), range(width, count, width)):
+            parts = start(self.graph, self.roots[rows], rows)
+            np.maximum.at(parts.box.lower, (..., self.ids), limits.lower[rows])
+            np.minimum.at(parts.box.upper, (..., self.ids), limits.upper[rows])
+            yield parts
+
+
+def start(graph: Graph, inputs: Box, tags: Ints) -> Parts:
+    """Return the parts that hold every run on some boxes of inputs."""
+    lower, upper = (np.full((len(tags), len(graph)), end) for end in (-np.inf, np.inf))
+    lower[:, : graph.zero], upper[:, : graph.zero] = inputs.lower, inputs.upper
+    lower[:, graph.zero] = upper[:, graph.zero] = 0
+    return Parts(graph, Box(lower, upper), tags)
+
+
+class Hints(Protocol):
+    def __call__(self, first: int, count: int, default: float) -> Floats:
+        """Return the hints at `count` places from `first` on, as parts × places."""
+
+
+def first_price(graph: Graph) -> int:
+    """The places of hints are: a multiplier for each value, a slope for each value, a price for
+    each budget, and then the messages."""
+    return 2 * len(graph)
+
+
+def first_message(graph: Graph, v: int, w: int) -> int:
+    most = max(map(len, graph.domain.vertices))
+    return first_price(graph) + _MOST_BUDGETS + (v * len(graph.domain) + w) * most
+
+
+def lagrangian(parts: Parts, multipliers: Floats, slopes: Floats, prices: Floats) -> Pass:
+    """Bound from below a quantity that is at most 0 in every run of each part.
+
+    It is `multipliers · values` less the most that their intervals allow, plus `prices` times what
+    is overspent of each budget.
+    """
+    ids = np.flatnonzero(multipliers.any(0))
+    a = multipliers[:, None, ids]
+    found = parts.backward(parts.graph.route(ids), a, slopes)
+    bound, size = found.bound, np.sum(abs(a) * parts.box[:, ids].size[:, None], axis=2)
+    bound.constant += parts.least_in_box(ids, -a) - parts.graph.slack * size
+    for budget in range(len(parts.domain.budgets)):
+        price, spending = np.maximum(prices[:, [budget]], 0), parts.spending(budget)
+        bound.constant += price * spending.constant
+        for i, costs in spending.costs.items():
+            bound.add(i, price[:, None] * costs)
+    return found
+
+
+def without_pairs(parts: Parts, bound: Linear, hints: Hints) -> Linear:
+    """Share each pair's cost between its variables. The first takes its *message*, which may be
+    anything, and the second takes the least that is then left."""
+    shared = Linear(bound.constant.copy(), dict(bound.costs))
+    for v, w, costs in pair_costs(bound.pairs):
+        given = hints(first_message(parts.graph, v, w), len(parts.domain.vertices[v]), 0)
+        message = np.take_along_axis(given, parts.slots(v).vertices, 1)[..., None]
+        is_fixed = parts.box.lower[:, w] == parts.box.upper[:, w]  # then the first takes it all
+        message = np.where(is_fixed[:, None, None], costs[..., :1], message)
+        shared.add(v, message)
+        shared.add(w, np.min(costs - message, axis=1)[..., None])
+        shared.constant -= parts.graph.slack * abs(message).max(1)
+    return shared
+
+
+def hinted_bound(parts: Parts, hints: Hints) -> Linear:
+    count = len(parts.graph)
+    given = hints(0, count, 0), hints(count, count, np.nan)
+    prices = hints(first_price(parts.graph), _MOST_BUDGETS, 0)
+    return without_pairs(parts, lagrangian(parts, *given, prices).bound, hints)
+
+
+def halves(parts: Parts, ids: Ints, cuts: Floats, tags: Ints) -> list[Parts]:
+    """Split each part where one value passes a cut. The halves get `tags` and the next numbers.
+    Both keep the cut itself, unless the value is a variable that takes only floats."""
+    rows, is_float = np.arange(len(parts)), np.zeros(len(parts.graph), bool)
+    is_float[: len(parts.domain)] = [not each.is_real for each in parts.domain.variables]
+    left, right = (Parts(parts.graph, parts.box.mapped(np.copy), tags + k) for k in (0, 1))
+    past = np.where(is_float[ids], np.nextafter(cuts, np.inf), cuts)
+    left.box.upper[rows, ids] = np.minimum(left.box.upper[rows, ids], cuts)
+    right.box.lower[rows, ids] = np.maximum(right.box.lower[rows, ids], past)
+    return [left, right]
+
+
+def each_point(parts: Parts, tags: Ints) -> Iterator[Parts]:
+    """Yield every input of some parts, as a part of its own with its parent's entry of `tags`."""
+    free, width = parts.domain.free, max(1, _IN_A_BATCH // len(parts.graph))
+    owners, points = np.zeros(0, int), np.zeros((0, len(free)))
+    for row in range(len(parts)):
+        more = parts.domain.points(parts.inputs[row])[:, free]
+        owners, points = np.append(owners, np.full(len(more), row)), np.vstack([points, more])
+        while len(owners) >= (width if row < len(parts) - 1 else 1):
+            some = Parts(parts.graph, parts.box[owners[:width]], tags[owners[:width]])
+            some.box.lower[:, free] = some.box.upper[:, free] = points[:width]
+            owners, points = owners[width:], points[width:]
+            yield some
+
+
+def take(waiting: list[Parts], count: int) -> Parts:
+    """Remove up to `count` parts from the end of a list of batches."""
+    taken = list[Parts]()
+    while waiting and (room := count - sum(map(len, taken))) > 0:
+        taken.append(last := waiting.pop())
+        if len(last) > room:
+            taken[-1] = last[:room]
+            waiting.append(last[np.arange(room, len(last))])
+    ends = (np.vstack([getattr(each.box, end) for each in taken]) for end in ("lower", "upper"))
+    return Parts(taken[0].graph, Box(*ends), np.concatenate([each.tags for each in taken]))
+
+
+class Tree(NamedTuple):
+    """A proof. Each of the first six arrays has an entry for each node. The roots come first."""
+
+    kinds: Ints
+    tightens: Ints
+    ids: Ints  # the value that a node splits
+    cuts: Floats
+    children: Ints  # a node's first child. Its second is the next node
+    ends: Ints  # where a node's hints end, among the `places` and the `hints`
+    places: Ints
+    hints: Floats
+
+    @staticmethod
+    def read(arrays: Arrays, prefix: str, case: Case) -> "Tree":
+        """Take a tree from a certificate's tensors, and check that it is a tree."""
+        if prefix + "kinds" not in arrays:  # then intervals alone must close each root
+            zeros = np.zeros(len(case.roots.lower), int)
+            return Tree(zeros, zeros, zeros, 0.0 * zeros, zeros, zeros, zeros[:0], np.zeros(0))
+        tree = Tree(*(arrays[prefix + name] for name in Tree._fields))
+        for name, array in zip(Tree._fields, tree, strict=True):
+            kinds, count = "f" if name in ("cuts", "hints") else "iu", len(tree.kinds)
+            count = len(tree.places) if name in ("places", "hints") else count
+            require(array.dtype.kind in kinds and array.shape == (count,), f"{name} is malformed")
+        kinds, children, ends, roots = tree.kinds, tree.children, tree.ends, len(case.roots.lower)
+        require(len(kinds) >= roots and 0 <= kinds.min() <= kinds.max() <= SPLIT, "no such step")
+        parents, twins = np.flatnonzero(kinds != LEAF), np.flatnonzero(kinds == SPLIT)
+        born = np.sort(np.append(children[parents], children[twins] + 1))
+        is_tree = np.array_equal(born, np.arange(roots, len(kinds)))
+        require(is_tree and np.all(children[parents] > parents), "the steps do not form a tree")
+        require(np.all(kinds[children[kinds == EACH]] == LEAF), "a listed input is split")
+        is_known = (tree.ids[twins] >= 0) & (tree.ids[twins] < len(case.graph))
+        require(np.all(is_known & np.isfinite(tree.cuts[twins])), "a split is of no value")
+        is_sorted = np.all(ends[1:] >= ends[:-1]) and ends[0] >= 0 and ends[-1] == len(tree.places)
+        require(is_sorted and np.all(abs(tree.hints) < _LARGEST_HINT), "a hint is malformed")
+        return tree
+
+    def hints_of(self, nodes: Ints) -> Hints | None:
+        ends = self.ends[nodes].astype(int)
+        firsts = np.where(nodes > 0, self.ends[nodes - 1], 0).astype(int)
+        require(np.sum(ends - firsts) <= _MOST_WAITING, "there are too many hints")
+        rows = np.repeat(np.arange(len(nodes)), ends - firsts)
+        at = np.arange(len(rows)) + (ends - np.cumsum(ends - firsts))[rows]
+        places, values = self.places[at].astype(int), self.hints[at]
+
+        def hints(first: int, count: int, default: float) -> Floats:
+            found = np.full((len(nodes), count), float(default))
+            is_there = (places >= first) & (places < first + count)
+            found[rows[is_there], places[is_there] - first] = values[is_there]
+            return found
+
+        return hints if len(rows) else None
+
+
+def left_open(tree: Tree, parts: Parts, tightens: bool) -> Parts:
+    """Do the first two steps of some nodes, and return what is left of their parts."""
+    if not len(parts := parts.within_budgets()):
+        return parts
+    is_open = parts.forward(tightens)
+    if not is_open.any() or (hints := tree.hints_of(parts.tags)) is None:
+        return parts[is_open]
+    bound = hinted_bound(parts, hints)
+    bound.constant[~is_open] = 1e300
+    return parts.clipped(bound)
+
+
+def _require_closed(leaves: Parts) -> None:
+    if len(leaves):
+        raise Rejected(f"step {leaves.tags.min()} ends a branch, but its bound does not hold")
+
+
+def replay(case: Case, tree: Tree) -> None:
+    width = case.width
+    for roots in case.batches():
+        waiting = [roots]
+        while waiting:
+            batch = take(waiting, width)
+            for tightens in (False, True):
+                parts = left_open(
+                    tree, batch[(tree.tightens[batch.tags] != 0) == tightens], tightens
+                )
+                kinds, children = tree.kinds[parts.tags], tree.children[parts.tags].astype(int)
+                _require_closed(parts[kinds == LEAF])
+                for points in each_point(parts[kinds == EACH], children[kinds == EACH]):
+                    _require_closed(left_open(tree, points, False))
+                split = parts[kinds == SPLIT]
+                at = tree.ids[split.tags], tree.cuts[split.tags].astype(float)
+                again = Parts(case.graph, parts.box[kinds == AGAIN], children[kinds == AGAIN])
+                waiting += filter(len, [again, *halves(split, *at, children[kinds == SPLIT])])
+            require(
+                sum(map(len, waiting)) * len(case.graph) <= _MOST_WAITING, "the tree is too deep"
+            )
