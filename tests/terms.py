@@ -116,7 +116,7 @@ class Maker:
     def activation(self):
         """A new activation changes no other draw, so the seeds in `COVERING` stay good."""
         names = [name for name in ACTIVATIONS if name not in STEPS for _ in range(6)]
-        names[: 6 * len(STEPS) : 6] = STEPS
+        names[: 18 * len(STEPS) : 6] = 3 * STEPS
         name = self.pick(names if self.saveable else names + [bent] * (len(names) // 6))
         if name in STEPS:  # its jumps avoid round numbers, as a forest's cuts do
             return gf.graph(lambda x: gf.activation(name)(2.7 * gf.tanh(x) + 0.37))

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from terms import Case, Maker, assert_close, case, cases, covering_seeds, few, numbers
 
 import glassfold as gf
-from glassfold.attribution.problem import leaf_count
+from glassfold.attribution.problem import has_steps, leaf_count
 from glassfold.core.recursion import nodes
 
 
@@ -58,7 +58,7 @@ def pick(stacked, row):
 
 
 def check_refusal(net, x, method):
-    with pytest.raises(gf.GlassfoldError, match="nothing about a forest"):
+    with pytest.raises(gf.GlassfoldError, match=r"nothing about a forest|would miss the jumps"):
         gf.explain(net, x, method)
 
 
@@ -107,7 +107,7 @@ def test_shapley_values_and_integrated_gradients_add_up_too(c):
     gap = entry(net, c.x, shapley.index) - entry(net, baseline, shapley.index)
     assert numbers(shapley.scores).sum() == pytest.approx(gap, abs=1e-9)
     assert len(numbers(shapley.scores)) == len(numbers(c.x))
-    if leaf_count(net):
+    if leaf_count(net) or has_steps(net):
         check_refusal(net, c.x, "integrated_gradients")
         return
     integral = gf.explain(net, c.x, "integrated_gradients", baseline, steps=2000)

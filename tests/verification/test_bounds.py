@@ -12,6 +12,7 @@ from hypothesis import given
 from terms import numbers
 
 import glassfold as gf
+from glassfold.attribution.problem import has_steps
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.families import Move, Primitive
@@ -64,7 +65,7 @@ def check_laws(case, dtype):
         widths.append(np.max((high - low) / (1 + np.abs(least)), initial=0))
     assert widths[0] < (1e-9 if dtype == DOUBLE else 1e-2)
     assert widths[1] - widths[0] <= 0.01 * widths[2] + 1e-9
-    if "forest" not in terms.kinds(net):  # a jump inside a box does not shrink with the box
+    if "forest" not in terms.kinds(net) and not has_steps(net):  # a jump does not shrink with a box
         assert widths[2] <= 0.1 * widths[3] + widths[1]
 
 

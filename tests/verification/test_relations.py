@@ -59,7 +59,8 @@ def check_slopes(case):
         (loose,) = least_slope(relax_over(hull, Effort(), FOREVER), Box(way, way), a)
         (least,) = DerivativeGraph(graph).least_slope(hull, Box(way, way), a, FOREVER)
     slopes = graph.gradient(graph.values(points), np.tile(a, (len(points), 1))) @ way[0]
-    assert -np.inf < min(loose, least) and max(loose, least) <= slopes.min() + 1e-9
+    assert -np.inf < min(loose, least) or graph.steps  # a jump has no slope
+    assert max(loose, least) <= slopes.min() + 1e-9
 
 
 def check_differences(case):
@@ -110,6 +111,18 @@ def test_every_secant_s_slope_is_among_an_activation_s_slopes(name):
     slopes = bound_slope(FUNCTIONS[name], Box(lower, upper))
     secants = (FUNCTIONS[name](second) - FUNCTIONS[name](first)) / (second - first)
     assert np.all((slopes.lower - 1e-7 <= secants) & (secants <= slopes.upper + 1e-7))
+
+
+@pytest.mark.parametrize("name", terms.STEPS)
+def test_a_jump_is_no_flat_stretch(name):
+    step = gf.activation(name)
+    saw = gf.graph(lambda x: 0.1 * x - step(x)).init(gf.Array(1))
+    stairs = step.init(gf.Array(1))
+    across, between = gf.box([-1.2], [1.2]), gf.box([0.1], [0.4])
+    assert gf.verify(saw, across, gf.increasing(0), timeout=2).verdict == "refuted"
+    assert gf.verify(saw, between, gf.increasing(0), timeout=2).verdict == "proved"
+    assert gf.verify(stairs, across, gf.increasing(0), timeout=2).verdict == "proved"
+    assert gf.verify(stairs, across, gf.ignores(0), timeout=2).verdict == "refuted"
 
 
 def test_a_domain_s_parts_are_narrowed_counted_and_listed():

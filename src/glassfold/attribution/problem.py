@@ -15,6 +15,7 @@ from glassfold.core.batches.packing import Ragged, Store, pack, size
 from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.primitives.forest import Forest
+from glassfold.core.primitives.nonlinear import Pointwise
 from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import batch_limits
@@ -24,6 +25,7 @@ from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed
 from glassfold.core.values import Numeric, Value
 from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError, counted
+from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.ndarrays import Floats, Ints
 
 NO_FEATURE = -1
@@ -157,6 +159,11 @@ class Problem:
 def leaf_count(net: Network) -> int:
     """Count the leaves of all the forests in a network."""
     return sum(node.trees.leaf_count for _, node in nodes(net) if isinstance(node, Forest))
+
+
+def has_steps(net: Network) -> bool:
+    functions = (node.function for _, node in nodes(net) if isinstance(node, Pointwise))
+    return any(FUNCTIONS[name].is_step for name in functions)
 
 
 def _hold_non_features(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:

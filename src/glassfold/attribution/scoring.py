@@ -14,7 +14,7 @@ from glassfold.attribution.blends import ABSENT
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.gradients import Gradient, GradientTimesInput, IntegratedGradients
 from glassfold.attribution.lrp import RULE_NAMES, Lrp
-from glassfold.attribution.problem import NO_FEATURE, Batch, Problem, leaf_count
+from glassfold.attribution.problem import NO_FEATURE, Batch, Problem, has_steps, leaf_count
 from glassfold.attribution.shapley import DEFAULT_SAMPLES, Occlusion, Shapley
 from glassfold.attribution.trees import TreeShapley
 from glassfold.core.batches.entries import arrays, flat, live_entries, over
@@ -144,6 +144,11 @@ def _attributions(
         raise GlassfoldError(
             "Gradients and LRP say nothing about a forest, since its output is flat between its "
             "cuts. Use the method shapley, deeplift or occlusion."
+        )
+    if isinstance(method, IntegratedGradients) and has_steps(problem.net):
+        raise GlassfoldError(
+            "Integrated gradients would miss the jumps of this network's steps, such as sign or "
+            "floor. Use the method deeplift, shapley or occlusion."
         )
     if trees := tree_shapley(problem, method):
         yield (whole := problem.first(len(problem))), trees.attribution(whole)

@@ -241,7 +241,7 @@ def branch_and_bound(
         return sum(tree.step(narrows, clock) for tree in trees) > 0
 
     with contextlib.suppress(OutOfTime):
-        while advance(False, clock):
+        while trees and advance(False, clock):
             if is_one_claim and any(tree.problem.counterexamples for tree in trees):
                 break
         if spare_seconds > 0 and (left := clock.left) > 0:
