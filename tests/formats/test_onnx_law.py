@@ -53,7 +53,7 @@ def as_vnnlib(random, shapes, low, high, cases):
     element = random.choice(["version 1", "real", "float32"])
     if element == "version 1":
         xs, ys = (
-            [f"{c}_{i}" for i in range(np.prod(s))] for c, s in zip("XY", shapes, strict=True)
+            [f"{c}_{i}" for i in range(int(np.prod(s)))] for c, s in zip("XY", shapes, strict=True)
         )
         text = "".join(f"(declare-const {name} Real)" for name in xs + ys)
     else:
