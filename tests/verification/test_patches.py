@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import correlate
 
-from glassfold.flat_graph import cones
+from glassfold.flat_graph import cones, live_channels
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.linear_maps import Convolution
@@ -41,7 +41,7 @@ def residual_graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_a_convolution_is_scipys_and_its_transpose_is_that_of_its_matrix(seed):
+def test_a_convolution_is_scipys_and_its_transpose_is_that_of_its_matrix(seed, monkeypatch):
     random, rank, groups = np.random.default_rng(seed), 1 + seed % 3, 1 + seed % 2
     window, stride = (tuple(random.integers(1, 4, rank).tolist()) for _ in range(2))
     places = tuple((window + random.integers(0, 12 // rank, rank)).tolist())
@@ -54,6 +54,34 @@ def test_a_convolution_is_scipys_and_its_transpose_is_that_of_its_matrix(seed):
     matrix = conv.apply(np.eye(x.size))
     a = random.normal(size=(2, 3, matrix.shape[1]))
     assert conv.transposed(a) == pytest.approx(a @ matrix.T)
+
+    monkeypatch.setattr(live_channels, "_FEWEST_WEIGHTS", 0)
+    a, is_live = random.normal(size=(6, 2, matrix.shape[1])), random.random(x.size) < 0.25
+    for each in a, a * (random.random(a.shape[-1]) < 0.25):
+        pulled = live_channels.transposed(conv, each, lambda: is_live)
+        assert pulled[..., is_live] == pytest.approx(each @ matrix[is_live].T)
+
+
+@pytest.mark.parametrize("padding", [(1, 1), (0, 2), (0, 0)])
+def test_skipping_dead_units_changes_no_bound(padding, monkeypatch):
+    random, builder = np.random.default_rng(0), GraphBuilder(7 * 8 * 3, np.dtype("float32"))
+    x = builder.inputs.reshape(1, 7, 8, 3)
+    for _ in range(3):
+        kernel = random.normal(size=(6, 3, 3, x.shape[-1])) / 5
+        z = builder.convolve(x, kernel, np.full(6, -1.0), (1, 1), (padding, (1, 1)), 1)
+        kernel = random.normal(size=(4, 3, 3, 6))
+        x = builder.convolve(
+            builder.activate(z, "relu"), kernel, None, (1, 1), ((1, 1), padding), 1
+        )
+    graph = builder.graph(x)
+    dense, used = bounds_of(graph, box := box_in(graph, random, 1)).known, set()
+    monkeypatch.setattr(live_channels, "_FEWEST_WEIGHTS", 0)
+    for name in "_from_live_outputs", "_to_live_inputs":
+        way = getattr(live_channels, name)
+        monkeypatch.setattr(live_channels, name, lambda *x, way=way: used.add(way) or way(*x))
+    sparse = bounds_of(graph, box).known
+    assert len(used) == 2
+    assert sparse.lower == pytest.approx(dense.lower) and sparse.upper == pytest.approx(dense.upper)
 
 
 @SEEDS
@@ -99,7 +127,7 @@ def test_patches_bound_as_the_whole_graph_does_and_hold_every_run(seed, monkeypa
         assert got.lower[got.upper > 0] == pytest.approx(wanted.lower[got.upper > 0], 1e-7, 1e-7)
         loose.boxes[i] = tight
 
-    monkeypatch.setattr(patches, "_NODE_OVERHEAD", 3e4)
+    monkeypatch.setattr(patches, "_NODE_OVERHEAD", 4e4)
     graph = residual_graph(seed)[0]
     used, tighten = [], patches.tighten
     monkeypatch.setattr(patches, "tighten", lambda *args: used.append(1) or tighten(*args))

@@ -23,6 +23,7 @@ from glassfold.core.batches.padding import example
 from glassfold.core.semantics.direct import direct_runner
 from glassfold.core.types import has_fixed_size
 from glassfold.flat_graph import builder as building
+from glassfold.flat_graph import live_channels
 from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx.exporting import trial
@@ -83,6 +84,7 @@ def as_if_large():
     with (
         mock.patch.multiple(alpha_crown, _LARGE=0, NARROW=math.inf),
         mock.patch.multiple(building, _SPARSE_SIZE=0, _SPARSE_SHARE=1),
+        mock.patch.multiple(live_channels, _FEWEST_QUERIES=0, _FEWEST_WEIGHTS=0, _MOST_LIVE=0.9),
         mock.patch.multiple(patches, _NODE_OVERHEAD=0, _SETUP_QUERIES=0),
     ):
         yield

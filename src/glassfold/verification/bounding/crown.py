@@ -6,15 +6,17 @@ The resulting linear function of the input is then concretised: minimised over t
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, cast, final
 
 import numpy as np
 
+from glassfold.flat_graph import live_channels
 from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.flat_graph.exact_ends import sharpened
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
+from glassfold.flat_graph.linear_maps import Convolution
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.matrix_products import MatrixProductOp
 from glassfold.flat_graph.operations import AffineOp, GatherOp, LinearTerm, NonlinearOp, SoftmaxOp
@@ -234,7 +236,7 @@ class RelaxedGraph:
                 pending.add(node.gradient(a))
             elif isinstance(node, AffineOp):
                 least += self.offset(i).least(a)
-                pending.add(node.gradient(a))
+                pending.add(self._through_affine(node, a))
             elif isinstance(node, NonlinearOp) and (reach := reach - 1) >= 0:
                 envelope, alphas = self.envelope(i), None
                 if dual is not None:
@@ -257,6 +259,14 @@ class RelaxedGraph:
                 passed[i] = a
         least -= self.underflow()
         return CrownResult(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
+
+    def _through_affine(self, node: AffineOp, a: Floats) -> Iterable[LinearTerm]:
+        if not isinstance(conv := node.maps.exact, Convolution):
+            return node.gradient(a)
+        (source,) = node.sources
+        x = self.boxes[source]  # a value that is always 0 may have any coefficient
+        pulled = live_channels.transposed(conv, a, lambda: (x.magnitude != 0).any(0))
+        return [(source, None, pulled)]
 
     def underflow(self) -> Floats | float:
         """Bound the error that float64 underflow in CROWN's coefficients may cause, summed over all

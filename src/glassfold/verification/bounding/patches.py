@@ -21,7 +21,6 @@ from glassfold.verification.clock import parallel_map, split_range
 
 _NODE_OVERHEAD = 1.5e6  # what Python spends on cropping a node and passing it, in multiplications
 _FEWEST_TILES = 16
-_AT_ONCE = 2**16  # coefficients on a node, which stay in the cache
 _SETUP_QUERIES = 6  # relaxing a cone costs about as much as this many queries
 
 
@@ -63,6 +62,12 @@ def _tiling(graph: FlatGraph, i: int, places: Ints) -> Tiling:
     return Tiling(places, works)
 
 
+def queries_at_once(graph: FlatGraph) -> float:
+    """Return a batch whose coefficients stay in the cache, or that is large enough for quick
+    products if the layers are wide."""
+    return max(2**16 / graph.widest, min(graph.work / graph.entries / 4, 2**23 / graph.widest, 48))
+
+
 def is_sparse(graph: FlatGraph) -> bool:
     """Tell whether the graph is a large convolutional one, on which patches save most work."""
     return any(4 * least_work(graph, i) < graph.work_before[i] for i in tilings(graph))
@@ -84,7 +89,7 @@ def tiles(relaxed: RelaxedGraph, i: int, chosen: Ints) -> list[Ints]:
     for side, work in works.items():
         tile = np.ravel_multi_index(tuple(places[:, entries] // side), places.max(1) + 1)
         count = len(np.unique(tile))
-        queries = 2 * len(entries) + _SETUP_QUERIES * count
+        queries = 1.5 * len(entries) + _SETUP_QUERIES * count  # a dead unit takes only one
         if (cost := queries * rows * work + count * i * _NODE_OVERHEAD) < least:
             least, best = cost, tile
     return [] if best is None else [entries[best == tile] for tile in np.unique(best)]
@@ -123,7 +128,7 @@ def tighten(relaxed: RelaxedGraph, i: int, tiles: list[Ints], reach: float) -> B
 def _least(cone: RelaxedGraph, outputs: Ints, sign: int, reach: float) -> Floats:
     """Bound these outputs of a cone, times `sign`, from below. The result is rows × outputs."""
     graph, rows, bounds = cone.graph, len(cone.boxes[0].lower), []
-    for piece in split_range(len(outputs), _AT_ONCE / (graph.widest * rows), math.inf):
+    for piece in split_range(len(outputs), queries_at_once(graph) / rows, math.inf):
         a = np.zeros((len(outputs[piece]), rows, graph.outputs))
         a[np.arange(len(a)), :, outputs[piece]] = sign
         bounds.append(cone.crown(cone.query(len(graph.nodes) - 1, a, reach)).least)

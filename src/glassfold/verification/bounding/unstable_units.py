@@ -6,9 +6,10 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.bounding.alpha_crown import Effort, most_queries, tighten_bounds
+from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.bounding.condensed import SINGLE, Condensed
 from glassfold.verification.bounding.crown import RelaxedGraph
+from glassfold.verification.bounding.patches import queries_at_once
 from glassfold.verification.bounding.split_relus import bound_splits
 from glassfold.verification.clock import parallel_map, split_range
 
@@ -58,7 +59,7 @@ def _bound_units(
         phases = np.zeros((start, seeds.shape[1]), SINGLE)
         usual = condensed.usual_slopes[:start] + phases
         slopes, bounds = condensed.ascend(seeds, phases, usual, _STEPS).parameters.T, []
-        for part in split_range(len(slopes), max(most_queries(graph), 8), np.inf):
+        for part in split_range(len(slopes), queries_at_once(graph), np.inf):
             a = np.zeros((len(slopes[part]), 1, graph.nodes[layer.site].size))
             a[:, 0, layer.entries] = seeds[start:, part].T
             query = relaxed.query(layer.site, a)

@@ -62,11 +62,9 @@ def solve(prover: Prover) -> Result:
                 prover.bound(Effort(work=0, steps=24))
                 prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)
             if prover.is_undecided.any():
-                from glassfold.verification.solver.relu_splitting import (
-                    split_relus,
-                )  # seldom needed
+                from glassfold.verification.solver import relu_splitting  # seldom needed
 
-                split_relus(prover)
+                relu_splitting.split_relus(prover)
             if wants_range or prover.is_undecided.any():
                 prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
             elif is_one:

@@ -18,7 +18,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import patches
-from glassfold.verification.bounding.alpha_crown import Effort, most_queries, tighten_bounds
+from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.bounding.condensed import SINGLE, Condensed, Pass
 from glassfold.verification.bounding.crown import Dual, RelaxedGraph
 from glassfold.verification.bounding.split_relus import (
@@ -248,7 +248,7 @@ class ReluSplitting(Strategy):
     def _bound(self, bounded: Bounded) -> Floats:
         """Return true lower bounds, from the graph itself."""
         relaxed, (goals, phases, parameters, _), bounds = self.relaxed, bounded, []
-        for piece in split_range(len(goals), max(most_queries(self.graph), 8), np.inf):
+        for piece in split_range(len(goals), patches.queries_at_once(self.graph), np.inf):
             query = relaxed.query(len(self.graph.nodes) - 1, self.goals[goals[piece], None])
             own = phases.T[piece], parameters.T[piece]
             bounds.append(bound_splits(relaxed, self.condensed.layers, query, *own))
