@@ -74,7 +74,7 @@ def outcome(seed, folder):
     model, path = random_model(random), folder / "net.onnx"
     onnx.save(model, path)
     session, where = session_of(model), f"seed {seed}: {onnx.printer.to_text(model)}"
-    shapes = [tuple(value.shape) for value in (*session.get_inputs(), *session.get_outputs())]
+    shapes = [tuple(value.shape) for value in session.get_inputs()]
 
     def run(x):
         return session.run(None, {"x": np.float32(x).reshape(shapes[0])})[0]
@@ -88,6 +88,7 @@ def outcome(seed, folder):
     shares = random.random((100, len(low)))
     xs = np.float32(low + np.vstack([shares, shares.round()]) * (high - low))
     ys = np.array([run(x).ravel() for x in xs])
+    shapes.append(run(xs[0]).shape)  # which onnxruntime cannot always infer
     cases = random_cases(random, ys)
     (folder / "p.vnnlib").write_text(as_vnnlib(random, shapes, low, high, cases))
     try:
