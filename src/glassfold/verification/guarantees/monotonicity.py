@@ -21,6 +21,12 @@ _SEGMENTS = 8
 NOISE = 1e-13  # of float64, as a share of a value's size
 
 
+def rises_of(table: Floats) -> Floats:
+    """Return the change from each row to the next, with 0 for one that is only rounding."""
+    rises = np.diff(table, axis=0)
+    return np.where(abs(rises) <= NOISE * abs(table).max(0, keepdims=True), 0, rises)
+
+
 def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
     """Tell whether it is proved that these variables cannot affect the output within the box
     `part`, even through rounding. So paths whose effects cancel in exact arithmetic still count as
@@ -51,10 +57,8 @@ class MonotoneProblem(ClaimProblem):
     def __init__(self, frontier: Frontier, variable: int, scores: Floats, roots: Box) -> None:
         super().__init__(frontier, roots, np.zeros(1), False)
         self.ordered, self.scores, self.width = variable, scores, most_parts(frontier)
-        table, self.steps = frontier.tables[variable], frontier.grid(variable)
-        self._random = np.random.default_rng(0)
-        rises = np.diff(table, axis=0)
-        rises[abs(rises) <= NOISE * abs(table).max(0, keepdims=True)] = 0
+        self.steps, self._random = frontier.grid(variable), np.random.default_rng(0)
+        rises = rises_of(frontier.tables[variable])
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
 
     @cached_property
@@ -136,11 +140,15 @@ class MonotoneProblem(ClaimProblem):
         is_known = np.isfinite(self.frontier.outputs(points)).all()
         return min(slopes.min(), 0) if is_known else -np.inf, points[[slopes.argmin()]]
 
+    def segments_met(self, parts: Box) -> Bools:
+        """Tell which of the ordered variable's straight pieces each box overlaps."""
+        vertices, ends = self.frontier.vertices[self.ordered][None], parts[:, [self.ordered]]
+        return (vertices[:, :-1] < ends.upper) & (vertices[:, 1:] > ends.lower)
+
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
         frontier, variable = self.frontier, self.ordered
         hull, ends = Hull(frontier, parts, is_exact=True), parts[:, [variable]]
-        vertices = frontier.vertices[variable][None]
-        is_met = ((vertices[:, :-1] < ends.upper) & (vertices[:, 1:] > ends.lower))[..., None]
+        is_met = self.segments_met(parts)[..., None]
         direction = Box(*np.zeros((2, len(clauses), frontier.body.inputs)))
         for end, sign in (direction.lower, 1), (direction.upper, -1):
             least = np.where(is_met, sign * self.directions[None], np.inf).min(1, initial=np.inf)

@@ -1,6 +1,7 @@
 """Claims about two runs: of one network on two inputs, or of two networks on one input."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import final
 
 import numpy as np
@@ -13,7 +14,9 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.bounds.encoded import NO_OWNER, EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
+from glassfold.verification.guarantees.bounds.members import find_members
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder, is_pairwise
+from glassfold.verification.guarantees.ensemble_orders import EnsembleOrderProblem, pull_scores
 from glassfold.verification.guarantees.jobs import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
@@ -102,11 +105,19 @@ def _sweep_rows(
                 answer.prove(at[violations <= 0])
 
 
-def _order_problems(frontier: Frontier, variable: int) -> list[type[MonotoneProblem]]:
-    """An output never falls along a variable if neither its slope nor any jump is negative."""
+def _order_problems(
+    frontier: Frontier, variable: int, scores: Floats
+) -> list[Callable[[Box], MonotoneProblem]]:
+    """An output never falls along a variable if neither its slope nor any jump is negative. Return
+    what makes each of those problems on some boxes."""
+    given = frontier, variable, scores
+    of_slope = partial(MonotoneProblem, *given)
+    members = find_members(frontier)
+    if members and (on_tail := pull_scores(members.tail, scores)) is not None:
+        of_slope = partial(EnsembleOrderProblem, *given, members=members, on_tail=on_tail)
     if len(frontier.forests.grid.starts[variable]) == 1:
-        return [MonotoneProblem]
-    return [JumpProblem, *[MonotoneProblem] * bool(frontier.is_smooth[variable])]
+        return [of_slope]
+    return [partial(JumpProblem, *given), *[of_slope] * bool(frontier.is_smooth[variable])]
 
 
 def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> Result:
@@ -117,13 +128,13 @@ def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> R
 
     def work(answer: Result) -> None:
         frontier = Frontier(job.domain, job.network, clock=job.clock)
-        twins = {variable: frontier.with_copy(variable) for variable in variables}
+        kinds = {i: _order_problems(frontier.with_copy(i), i, scores) for i in variables}
 
         def problems(roots: Box) -> list[ClaimProblem]:
             return [
-                kind(twin, i, scores, roots.mapped(lambda end, i=i: np.hstack([end, end[:, [i]]])))
-                for i, twin in twins.items()
-                for kind in _order_problems(frontier, i)
+                kind(roots.mapped(lambda end, i=i: np.hstack([end, end[:, [i]]])))
+                for i in variables
+                for kind in kinds[i]
             ]
 
         def seeds(problem: ClaimProblem) -> Floats:
@@ -150,7 +161,7 @@ def prove_monotone(job: ProofJob, variables: Sequence[int], scores: Floats) -> R
             _sweep_rows(job, answer, frontier, variables, worst, confirms)
         branch_on_roots(job, answer, problems, runs, seeds, variables)
         if answer.proved is not None:  # the falls between the cuts add to those at them
-            answer.proved *= max(len(_order_problems(frontier, i)) for i in variables)
+            answer.proved *= max(map(len, kinds.values()))
 
     return run_job(job, work)
 
