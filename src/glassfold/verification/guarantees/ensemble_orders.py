@@ -8,6 +8,7 @@ The first layer's range is exact. Later layers take intervals, which lose little
 were trained to be sparse. Arrays here are members × boxes × units.
 """
 
+import functools
 import itertools
 from typing import NamedTuple, final
 
@@ -27,7 +28,15 @@ from glassfold.verification.guarantees.monotonicity import MonotoneProblem, rise
 from glassfold.verification.guarantees.problems import Bound
 
 _UNITS_AT_ONCE = 2**15
+_UNCANCELLED = 0.5  # the share of the paths' weight, from which intervals lose little
 _TRIED_EVERY = 4  # batches. Running a box's centre takes as long as bounding the box
+
+
+def suits_intervals(members: Members) -> bool:
+    """Tell whether few of the paths from a first layer's unit to an output cancel."""
+    weights = [layer.weight for layer in members.layers]
+    signed, unsigned = (functools.reduce(np.matmul, each) for each in (weights, map(abs, weights)))
+    return bool(abs(signed).sum() >= _UNCANCELLED * unsigned.sum())
 
 
 def pull_scores(tail: FlatGraph, scores: Floats) -> Floats | None:
@@ -173,9 +182,15 @@ class EnsembleOrderProblem(MonotoneProblem):
     def _cuts(self, parts: Box) -> Floats:
         """Return where each variable's curves have gone half of their way through each box."""
         frontier, arcs = self.frontier, self._arcs
-        ends = (frontier.located(end) for end in (parts.lower, parts.upper))
-        middles = sum(np.interp(at + share, np.arange(len(arcs)), arcs) for at, share in ends) / 2
-        return np.interp(middles, arcs, frontier.coordinates)
+        places = (np.add(*frontier.located(end)) for end in (parts.lower, parts.upper))
+        middles = np.mean([np.interp(at, np.arange(len(arcs)), arcs) for at in places], 0)
+        cuts, variable = np.interp(middles, arcs, frontier.coordinates), self.ordered
+        # A sliver of another segment would bring in the whole of its direction.
+        vertices, ends = frontier.vertices[variable][None], parts[:, [variable]]
+        is_inner = (ends.lower < vertices) & (vertices < ends.upper)
+        nearest = np.where(is_inner, abs(vertices - cuts[:, [variable]]), np.inf).argmin(1)
+        cuts[:, variable] = np.where(is_inner.any(1), vertices[0, nearest], cuts[:, variable])
+        return cuts
 
     def _ways_in(self, is_met: Bools) -> Box:
         """Bound the first layer's change along the segments that each box meets."""

@@ -16,7 +16,7 @@ from glassfold.verification.guarantees.bounds.encoded import NO_OWNER, EncodedNe
 from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.members import find_members
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder, is_pairwise
-from glassfold.verification.guarantees.ensemble_orders import EnsembleOrderProblem, pull_scores
+from glassfold.verification.guarantees.ensemble_orders import EnsembleOrderProblem, pull_scores, suits_intervals
 from glassfold.verification.guarantees.jobs import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
@@ -113,7 +113,8 @@ def _order_problems(
     given = frontier, variable, scores
     of_slope = partial(MonotoneProblem, *given)
     members = find_members(frontier)
-    if members and (on_tail := pull_scores(members.tail, scores)) is not None:
+    on_tail = pull_scores(members.tail, scores) if members else None
+    if members and on_tail is not None and suits_intervals(members):
         of_slope = partial(EnsembleOrderProblem, *given, members=members, on_tail=on_tail)
     if len(frontier.forests.grid.starts[variable]) == 1:
         return [of_slope]
