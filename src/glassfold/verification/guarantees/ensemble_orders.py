@@ -65,6 +65,12 @@ def _secant(a: Floats, b: Floats) -> Floats:
     return top / (top - np.minimum(np.minimum(a, b), 0) + 1e-300)
 
 
+def _through(x: Box, signed: tuple[Floats, Floats]) -> Box:
+    """Multiply by a matrix's positive and negative weights apart, so that no sign is lost."""
+    up, down = signed
+    return Box(x.lower @ up + x.upper @ down, x.upper @ up + x.lower @ down)
+
+
 class _Units(NamedTuple):
     """The bounds on one layer's ReLUs."""
 
@@ -137,17 +143,14 @@ class EnsembleOrderProblem(MonotoneProblem):
         """Bound each hidden layer, and then the outputs' changes. `inputs` has the first layer at
         the steps' starts and then at their ends, or at both at once."""
         found = []
-        for layer, sizes, (up, down) in zip(
-            self.members.layers, self._sizes, self._signed, strict=True
-        ):
+        for layer, signed in zip(self.members.layers, self._signed, strict=True):
             slopes = inputs.mapped(lambda end: _secant(end[0], end[-1]))
             found.append(_Units(Box(inputs.lower.min(0), inputs.upper.max(0)), slopes, changes))
             lower = np.minimum(slopes.lower * changes.lower, slopes.upper * changes.lower)
             upper = np.maximum(slopes.lower * changes.upper, slopes.upper * changes.upper)
-            changes = Box(lower @ up + upper @ down, upper @ up + lower @ down)
+            changes = _through(Box(lower, upper), signed)
             active = inputs.mapped(lambda end: np.maximum(end, 0))
-            centre = active.centre @ layer.weight + layer.bias
-            inputs = Box(centre, centre).widened(active.radius @ sizes)
+            inputs = _through(active, signed).mapped(functools.partial(np.add, layer.bias))
         return found, changes
 
     def _backward(self, layers: list[_Units]) -> tuple[Floats, Floats]:
@@ -166,14 +169,14 @@ class EnsembleOrderProblem(MonotoneProblem):
     def _gains(self, layers: list[_Units], ranges: list[tuple[Box, Ints]]) -> Floats:
         """Share out what the unstable ReLUs lose, among the variables that widen their inputs.
         Those that are nearly always on count most, since a split may settle them."""
-        paths, on_widths = abs(self._on_outputs), None
+        paths, on_widths = abs(self._on_outputs), 0 * self._on_outputs
         for sizes, (inputs, slopes, changes) in zip(self._sizes[::-1], layers[::-1], strict=True):
             paths, chord = paths @ sizes.mT, _secant(inputs.lower, inputs.upper)
-            losses = paths * changes.magnitude * (slopes.upper - slopes.lower) * chord * chord
-            losses /= inputs.upper - inputs.lower + 1e-300
-            on_widths = chord * (losses if on_widths is None else losses + on_widths @ sizes.mT)
+            losses = paths * changes.magnitude * (slopes.upper - slopes.lower) * chord
+            on_widths = losses / (inputs.upper - inputs.lower + 1e-300) + on_widths @ sizes.mT
+            on_widths *= chord
             paths = paths * slopes.upper
-        by_box = np.ascontiguousarray(np.swapaxes(on_widths, 0, 1)).reshape(paths.shape[1], -1)  # type: ignore[arg-type]
+        by_box = on_widths.swapaxes(0, 1).reshape(paths.shape[1], -1)
         widths = ((box.upper - box.lower).reshape(len(box.lower), -1)[at] for box, at in ranges)
         gains = np.column_stack([np.vecdot(by_box, each) for each in widths])
         gains[:, self.ordered] += np.vecdot(paths, changes.radius).sum(0)

@@ -16,7 +16,11 @@ from glassfold.verification.guarantees.bounds.encoded import NO_OWNER, EncodedNe
 from glassfold.verification.guarantees.bounds.frontier import Frontier, find_separable
 from glassfold.verification.guarantees.bounds.members import find_members
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder, is_pairwise
-from glassfold.verification.guarantees.ensemble_orders import EnsembleOrderProblem, pull_scores, suits_intervals
+from glassfold.verification.guarantees.ensemble_orders import (
+    EnsembleOrderProblem,
+    pull_scores,
+    suits_intervals,
+)
 from glassfold.verification.guarantees.jobs import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
