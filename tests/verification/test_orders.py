@@ -1,5 +1,7 @@
 """The bounds on slopes that prove an order, against slopes at many points."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -24,6 +26,8 @@ from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.lower_bounds import relax_over
+from glassfold.verification.guarantees.bounds.members import find_members
+from glassfold.verification.guarantees.ensemble_orders import EnsembleOrderProblem, pull_scores
 from glassfold.verification.inputs import TypedRegion
 
 FOREVER = Clock(np.inf)
@@ -86,3 +90,54 @@ def test_lines_on_the_slopes_close_most_of_the_gap_that_chords_leave(name):
     net = jax.tree.map(lambda w: np.asarray(w) + random.normal(0, 0.1, w.shape), net)
     loose, tight, least = bounds_and_least(net, np.full(3, 0.3), np.full(3, 0.35), random)
     assert 0 <= least - tight < (least - loose) / 3
+
+
+def ensemble(random, last, outputs):
+    """Two members of unequal widths, on a bent embedding of three inputs."""
+
+    def member(width):
+        sizes = [9, width, width + 1, outputs]
+        weights = [random.normal(size=(k, n + 1)) for n, k in itertools.pairwise(sizes)]
+        *inner, top = (each * (random.random(each.shape) < 0.7) for each in weights)
+        return gf.layer(inner[0], "relu") >> gf.layer(inner[1], "relu") >> gf.layer(top)
+
+    def mean(x):
+        bent = gf.concat(x, gf.relu(x - 1.5), gf.activation("abs")(x - 3.0))
+        return last((first(bent) + second(bent)) / 2)
+
+    first, second = member(5), member(3)
+    return gf.graph(mean).init(gf.Array(3), dtype="float64")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_step_of_an_ensemble_falls_by_more_than_its_bound(seed):
+    random, is_whole, is_bent = np.random.default_rng(seed), seed % 2 == 0, seed % 3 == 0
+    net = ensemble(random, gf.activation("softplus") if is_bent else lambda y: y, 2 - is_bent)
+    graph, scores = gf.Verifier(net)._graph(), random.normal(size=2 - is_bent)
+    variables = Variable.span(0, 5, is_whole), Variable.span(0, 5), Variable.among([0, 1, 4])
+    frontier = frontier_of(graph, variables).with_copy(0)
+    domain, members = frontier.domain, find_members(frontier)
+    with np.errstate(over="ignore"):
+        on_tail = pull_scores(members.tail, scores)
+    problem = EnsembleOrderProblem(frontier, 0, scores, domain.box, members, on_tail)
+
+    starts = domain.sample(domain.box[[0] * 200], random)
+    widths = 10 ** random.uniform(-2, 1, starts.shape) + [is_whole, 0, 0, 0]
+    parts = domain.narrow(Box(starts, np.minimum(starts + widths, 5))[:, [0, 1, 2, 0]])
+    parts = parts[parts.lower[:, 0] < parts.upper[:, 0]]
+    least = problem.bound(parts, None, None, FOREVER).least
+    seen = np.zeros(len(least))
+    for _ in range(100):
+        one, other = problem.pairs(domain.sample(parts, random))
+        rises = (graph.evaluate(other[:, :3]) - graph.evaluate(one[:, :3])) @ scores
+        seen = np.minimum(seen, rises / np.maximum(other[:, 0] - one[:, 0], 1e-6))
+    assert np.all(least <= seen + 1e-7)
+    assert is_bent or np.mean(seen - least < 0.02 * abs(seen).max()) > 0.3
+
+
+def test_a_count_keeps_an_order_that_its_fractions_break():
+    """The output dips between 0 and 1, at a place that moves with the other input."""
+    hidden = gf.layer([[1.0, 0, 0], [1, 0.1, -0.3], [1, 0.1, -0.5]], "relu")
+    net = hidden >> gf.layer([[1.0, -3, 3, 0]])
+    assert gf.verify(net, gf.box([0, 0], [3, 1]), gf.increasing(0)).verdict == "refuted"
+    assert gf.verify(net, gf.box([0, 0], [3, 1], whole=[0]), gf.increasing(0)).verdict == "proved"

@@ -102,12 +102,10 @@ class EnsembleOrderProblem(MonotoneProblem):
         self._sizes = [abs(layer.weight) for layer in members.layers]
         self._signed = [(np.maximum(w, 0), np.minimum(w, 0)) for w, *_ in members.layers]
         self._alone = Domain((frontier.domain.variables[variable],))
-        self._table = members.table.swapaxes(0, 1)
-        self._arcs = np.append(
-            0, np.linalg.norm(np.diff(self._table, axis=0), axis=(1, 2)).cumsum()
-        )
+        self._table = table = np.ascontiguousarray(members.table.swapaxes(0, 1))
+        self._arcs = np.append(0, np.linalg.norm(np.diff(table, axis=0), axis=(1, 2)).cumsum())
         # Segments differ far more in steepness than in direction, so the two are kept apart.
-        rises = rises_of(self._table[slice(*frontier.firsts[variable : variable + 2])])
+        rises = rises_of(table[slice(*frontier.firsts[variable : variable + 2])])
         lengths = np.linalg.norm(rises, axis=(1, 2)) * self.directions.any(1)
         self._ways = rises / np.where(lengths > 0, lengths, np.inf)[:, None, None]
         self._steepness = lengths / np.diff(frontier.vertices[variable])
@@ -118,9 +116,8 @@ class EnsembleOrderProblem(MonotoneProblem):
         frontier = self.frontier
         distinct, which = np.unique(ends.lower + 1j * ends.upper, return_inverse=True)
         at, shares = frontier.located(np.array([distinct.real, distinct.imag]), np.array(variable))
-        first, last = Box(self._table[at], self._table[at + (shares > 0)]).between(
-            shares[..., None, None]
-        )
+        pieces = Box(self._table[at], self._table[at + (shares > 0)])
+        first, last = pieces.between(shares[..., None, None])
         lower, upper = np.minimum(first, last), np.maximum(first, last)
         for i, (start, stop) in enumerate(at.T.tolist()):
             if len(inside := self._table[start + 1 : stop + 1]):
@@ -157,9 +154,7 @@ class EnsembleOrderProblem(MonotoneProblem):
         """Return coefficients on the first layer's changes and a constant, which bound the score's
         change from below."""
         a, constant = self._on_outputs, 0.0
-        for layer, (_, slopes, changes) in zip(
-            self.members.layers[::-1], layers[::-1], strict=True
-        ):
+        for layer, (_, slopes, changes) in [*zip(self.members.layers, layers, strict=True)][::-1]:
             a = a @ layer.weight.mT
             (below, above), height = relax_scaling(slopes, changes)
             constant -= np.vecdot(abs(a), height).sum(0)
@@ -223,6 +218,6 @@ class EnsembleOrderProblem(MonotoneProblem):
         cuts[:, variable] = np.clip(cuts[:, variable], second, last_but_one)
         if slopes.size and not next(self._turns) % _TRIED_EVERY:
             points, worst = parts.centre, slopes.argmin(1)[:, None]
-            points[:, [variable, -1]] = self.frontier.vertices[variable][worst + [0, 1]]
+            points[:, [variable, -1]] = self.frontier.vertices[variable][worst + np.arange(2)]
             points = self.domain.snap(points, parts)[None]
         return Bound(slopes.min(1, initial=0), parts, self._gains(layers, ranges), points, cuts)
