@@ -181,7 +181,7 @@ class Frontier:
         twin, run, vertices = copy.copy(self), self.network.run, self.vertices[variable]
         twin.domain = self.domain.with_copies([variable])[0]
         twin.network = self.network._replace(run=lambda points: run(points[:, :-1]))
-        twin.vertices, twin.entries = [*self.vertices, vertices], [*self.entries, slice(0)]
+        twin.vertices, twin.entries = [*self.vertices, vertices], [*self.entries, slice(0, 0)]
         twin.tables = [*self.tables, np.zeros((len(vertices), 0))]
         twin._index()
         return twin
