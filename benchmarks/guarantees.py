@@ -1,9 +1,11 @@
 """Guarantees, counterfactuals and sufficient reasons on four tables, for the three networks.
 
-    python benchmarks/guarantees.py DATA_FOLDER MODEL_FOLDER [--parts NAME ...] [--rows N]
+    python benchmarks/guarantees.py DATA_FOLDER MODEL_FOLDER [--parts NAME ...] [--nets NAME ...]
+        [--tables NAME ...] [--rows N] [--seconds S] [--completions N] [--dice]
 
-Models are trained into MODEL_FOLDER if they are not there. Times are of the Python call. The peer
-is not installed with glassfold: pip install dice-ml
+Models are trained into MODEL_FOLDER if they are not there. `--seconds` is the time for each row's
+explanation, and times are of the Python call. `--completions` is how many rows are tried against
+each sufficient reason. `--dice` needs a peer: pip install dice-ml
 """
 
 import argparse
@@ -18,6 +20,7 @@ import numpy as np
 import pandas as pd
 from guarantee_models import NETS, TABLES, model, rows
 from scipy.special import logit
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 import glassfold as gf
 
@@ -25,7 +28,6 @@ FIXED = {"german": ["age", "personal_status"], "adult": ["age", "sex", "race"]}
 FIXED |= {"credit": ["Gender", "Race"], "california": ["longitude", "latitude"]}
 DOLLARS_MORE, DOLLARS_WITHIN = 50_000, 100_000  # of California's prices
 FLIPS = 5  # the largest slopes of a monotone column, whose signs are flipped one at a time
-COMPLETIONS, SEARCHED = 100_000, 20_000
 
 
 def timed(function, *arguments, **options):
@@ -50,6 +52,17 @@ class Case:
             if self.is_quantity
             else found.filter(like="p(").iloc[:, 1].to_numpy()
         )
+
+
+def accuracy(case):
+    """The error on the test rows, and its standard deviation over resamples of those rows."""
+    found, truth = case.measure(case.test), case.test[case.target].to_numpy()
+    error = root_mean_squared_error if case.is_quantity else roc_auc_score
+    resamples = np.random.default_rng(0).integers(len(truth), size=(50, len(truth)))
+    if not case.is_quantity:
+        truth = truth == max(truth)
+    noise = np.std([error(truth[rows], found[rows]) for rows in resamples])
+    return {"RMSE" if case.is_quantity else "AUC": error(truth, found), "noise": noise}
 
 
 def trained_monotone(case):
@@ -176,11 +189,11 @@ def by_dice(case):
 
 
 def counterfactuals(case):
-    peer, found = by_dice(case), []
+    peer, found = by_dice(case) if case.given.dice else None, []
     for i, before in enumerate(case.model.predict(case.some)):
         row, to = case.some.iloc[[i]], (before + DOLLARS_MORE, None) if case.is_quantity else None
         options = {"counterfactual": True, "to": to, "fixed": FIXED[case.table]}
-        ours, seconds = timed(case.model.explain, row, row=1, **options)
+        ours, seconds = timed(case.model.explain, row, row=1, timeout=case.given.seconds, **options)
         own = {"seconds": seconds, "impossible": ours.impossible, "distance": ours.distance}
         if ours.counterfactual is not None:
             (after,) = case.model.predict(pd.DataFrame([ours.counterfactual]))
@@ -189,20 +202,27 @@ def counterfactuals(case):
                 "share proved": ours.least_distance / ours.distance,
                 "changes": len(ours.changes),
             }
-        found.append(own | {"dice": peer(row, to, ours.spreads)})
-    found = pd.DataFrame(found).astype(float)
-    both = found.dropna(subset=["distance", "dice"])
-    return {
+        found.append(own | {"dice": peer(row, to, ours.spreads) if peer else np.nan})
+    columns = "seconds", "impossible", "distance", "confirmed", "share proved", "changes", "dice"
+    found = pd.DataFrame(found, columns=columns).astype(float)
+    shares, both = found["share proved"].dropna(), found.dropna(subset=["distance", "dice"])
+    ours = {
+        "median least_distance over distance": shares.median(),
+        "at least 0.9": (shares >= 0.9).mean(),
         "found": found.distance.count(),
         "proved none": found.impossible.sum(),
         "confirmed": found.confirmed.sum(),
+        "mean distance": found.distance.mean(),
+        "changes": found.changes.mean(),
+        "median seconds": found.seconds.median(),
+        "most seconds": found.seconds.max(),
+    }
+    if not peer:
+        return ours
+    return ours | {
         "DiCE found": found.dice.count(),
         "only DiCE": found.dice.count() - len(both),
-        "median seconds": found.seconds.median(),
         "distance over DiCE's": both.distance.mean() / both.dice.mean(),
-        "changes": found.changes.mean(),
-        "median bound": found["share proved"].median(),
-        "within 5%": (found["share proved"].dropna() >= 0.95).mean(),
     }
 
 
@@ -225,8 +245,8 @@ def breaks(case, row, kept, random):
             return abs(measures - before) - DOLLARS_WITHIN
         return (0.5 - measures) * np.sign(before - 0.5)
 
-    harms = harm(tried := drawn(COMPLETIONS - SEARCHED))
-    count, each = np.sum(harms > 0), SEARCHED // 5
+    harms = harm(tried := drawn(case.given.completions * 4 // 5))
+    count, each = np.sum(harms > 0), case.given.completions // 25
     for _ in range(5):
         worst = tried.iloc[np.resize(np.argsort(-harms)[:40], each)].reset_index(drop=True)
         tried = worst.where(random.random(worst.shape) > 1.5 / max(len(free), 1), drawn(each))
@@ -235,25 +255,26 @@ def breaks(case, row, kept, random):
 
 
 def sufficient(case):
-    found, random = [], np.random.default_rng(0)
+    found, random, limit = [], np.random.default_rng(0), case.given.seconds
     for row in (case.some.iloc[[i]] for i in range(len(case.some))):
-        within = DOLLARS_WITHIN if case.is_quantity else None
-        reason, seconds = timed(case.model.explain, row, row=1, sufficient=True, within=within)
+        options = {"sufficient": True, "within": DOLLARS_WITHIN if case.is_quantity else None}
+        reason, seconds = timed(case.model.explain, row, row=1, timeout=limit, **options)
         is_all = len(reason.sufficient) == case.inputs.shape[1]  # then there is one completion
-        broken = 0 if is_all else breaks(case, row, reason.sufficient, random)
+        is_tried = case.given.completions and not is_all
+        broken = breaks(case, row, reason.sufficient, random) if is_tried else 0
         found.append((len(reason.sufficient), reason.minimal, seconds, broken))
     sizes, minimal, seconds, broken = np.transpose(found)
     return {
-        "columns": case.inputs.shape[1],
+        "proved minimal": minimal.mean(),
         "mean size": sizes.mean(),
-        "minimal": minimal.mean(),
+        "columns": case.inputs.shape[1],
         "median seconds": np.median(seconds),
         "most seconds": seconds.max(),
         "counterexamples": broken.sum(),
     }
 
 
-PARTS = [trained_monotone, ordinary_monotone, sex, extremes, counterfactuals, sufficient]
+PARTS = [accuracy, trained_monotone, ordinary_monotone, sex, extremes, counterfactuals, sufficient]
 
 
 def main():
@@ -264,6 +285,9 @@ def main():
     parser.add_argument("--tables", nargs="+", default=list(TABLES))
     parser.add_argument("--nets", nargs="+", default=NETS)
     parser.add_argument("--rows", type=int, default=50)
+    parser.add_argument("--seconds", type=float, default=10.0)
+    parser.add_argument("--completions", type=int, default=100_000)
+    parser.add_argument("--dice", action="store_true")
     given = parser.parse_args()
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
     for part in (part for part in PARTS if part.__name__ in given.parts):

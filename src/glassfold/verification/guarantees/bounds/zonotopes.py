@@ -116,6 +116,7 @@ def inner_bounds(
     radius = np.broadcast_to(members.error, centre.shape)
     followed = np.zeros((*centre.shape[:2], 0, centre.shape[2]), dtype)
     curves, each = int(moves.of_box.sum(1).max()), np.arange(len(table))[:, None, None]
+    interval = Box(-np.inf, np.inf)
     for layer in members.layers:
         extremes = moves.extremes(rises)
         widths, spread = extremes[0] + extremes[1], radius + abs(followed).sum(2)
@@ -123,7 +124,7 @@ def inner_bounds(
         spread += rounding.share(curves + followed.shape[2] + 16) * size
         fall, rise = moves.reach(rises, extremes)
         box = Box(centre - fall - spread, centre + rise + spread)
-        found.append(InnerBounds(box, widths))
+        found.append(InnerBounds(box := box.cut(interval), widths))
         if layer is members.layers[-1]:
             break
         slope = chord_slope(box).astype(dtype)
@@ -138,7 +139,11 @@ def inner_bounds(
         followed = followed.reshape(shape)
         centre = (slope * centre + half) @ layer.weight + layer.bias
         # The network's rounding, and that of the products here.
-        error = layer.error(rounding.size(np.maximum(box.upper, 0)) + slope * size + 2 * half)
+        outputs = box.mapped(lambda end: np.maximum(end, 0))
+        error = layer.error(rounding.size(outputs.upper) + slope * size + 2 * half)
+        # The lower line dips below 0, so in sparse layers plain intervals often say more.
+        middle = outputs.centre @ layer.weight + layer.bias
+        interval = Box(middle, middle).widened(outputs.radius @ layer.sizes + error)
         if layer is not members.layers[-2]:
             count = min(_FOLLOWED, np.count_nonzero(half, axis=2).max())
             loosest = np.argpartition(-noise, max(count - 1, 0), axis=2)[..., :count]
