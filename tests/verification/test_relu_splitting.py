@@ -17,7 +17,7 @@ from glassfold.verification.bounding.split_relus import (
     has_only_relus,
     unstable_layers,
 )
-from glassfold.verification.bounding.unstable_units import tighten_units
+from glassfold.verification.bounding.unstable_units import Round, tighten_units
 from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, on_all_cores
 from glassfold.verification.region import Region
@@ -122,7 +122,7 @@ def test_any_slopes_and_multipliers_bound_the_runs_that_have_those_signs(seed, m
 def test_tightened_units_hold_every_run(seed):
     graph, box, random = network(seed, 8)
     relaxed, layers = relaxed_of(graph, box)
-    tight = tighten_units(relaxed, Condensed(relaxed, layers, np.eye(2)), 1e9)
+    tight = tighten_units(relaxed, Condensed(relaxed, layers, np.eye(2)), Round(1, 4, 1e9))
     assert tight.known.radius.sum() < relaxed.known.radius.sum()
     for bound, value in zip(tight.boxes, runs_in(graph, box, random), strict=True):
         assert np.all((bound.lower <= value) & (value <= bound.upper))

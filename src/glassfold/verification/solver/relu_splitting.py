@@ -27,7 +27,7 @@ from glassfold.verification.bounding.split_relus import (
     unstable_layers,
 )
 from glassfold.verification.bounding.trace import Lines, Trace
-from glassfold.verification.bounding.unstable_units import tighten_units
+from glassfold.verification.bounding.unstable_units import Round, tighten_units
 from glassfold.verification.branch_and_bound import (
     SearchTree,
     Splits,
@@ -43,7 +43,7 @@ from glassfold.verification.solver.recording import Bounding, Recorder
 
 _MOST_ROWS, _MOST_WEIGHTS = 32, 2**26  # more rows are better bounded together
 _LARGEST = 1e15  # of a bound, so that float32 can multiply two
-_INNER_WORK = 4e10
+_ROUNDS = Round(0.7, 3, 5e9), Round(0.99, 12, 5e10)  # the second only if splits seem needed
 _STEPS, _ROOT_STEPS, _LAST_STEPS = 8, 32, 128
 _TRIED = 0, 1, 2, 0, 1, 2, 0, 1  # the score that proposes each split that is tried out
 _ATTACK_SHARE, _ATTACK_STARTS, _ATTACK_STEPS = 0.08, 16, 20
@@ -116,8 +116,17 @@ class ReluSplitting(Strategy):
         self.positions = np.hstack(  # of the units, among the entries of all the sites
             [self.graph.sites[x.site].entries.start + x.entries for x in self.condensed.layers]
         )
-        observer = self._record_ends if prover.recorder else None
-        self.relaxed = tighten_units(relaxed, self.condensed, _INNER_WORK / rows, observer)
+        self.relaxed, observer = relaxed, self._record_ends if prover.recorder else None
+        for effort in _ROUNDS:
+            if not self._roots_seem_proved():
+                effort = effort._replace(work=effort.work / rows)
+                self.relaxed = tighten_units(self.relaxed, self.condensed, effort, observer)
+
+    def _roots_seem_proved(self) -> bool:
+        rows = self.rows.repeat(len(self.clauses))
+        roots = self.roots(rows) | {"clause": self.clauses, "depth": np.zeros(len(rows), int)}
+        aims = self.prover.enough[rows, self.clauses]
+        return bool((self._estimate(roots, aims)[0]["estimate"] > aims).all())
 
     def roots(self, rows: Ints) -> Subproblems:
         slopes = self.condensed.usual_slopes[:, 0]
