@@ -155,7 +155,7 @@ def _crop_convolution(
     gives and those that it reads."""
     conv = maps.exact
     assert isinstance(conv, Convolution)
-    given, read, padding = [], [], []
+    given, read, padding = list[Ints](), list[Ints](), []
     where = np.unravel_index(entries, shape)[:-1]
     axes = zip(where, conv.places, conv.weight.shape[1:-2], conv.stride, conv.padding, strict=True)
     for at, size, window, stride, (before, _) in axes:

@@ -23,7 +23,7 @@ def transposed(conv: Convolution, a: Floats, live_inputs: Callable[[], Bools]) -
         return conv.transposed(a)
     queries = a.reshape(count, *conv.counts, outputs)
     is_plain = set(conv.stride) == {1} and np.all(np.max(conv.padding, 1) < window)
-    if (is_live := queries.any(0)).mean() < _MOST_LIVE:
+    if (is_live := np.any(queries, axis=0)).mean() < _MOST_LIVE:
         pulled = _from_live_outputs(conv, queries, is_live)
     elif is_plain and (is_live := live_inputs()).mean() < _MOST_LIVE:
         pulled = _to_live_inputs(conv, queries, is_live.reshape(*conv.places, -1))

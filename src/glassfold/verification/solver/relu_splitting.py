@@ -63,7 +63,7 @@ def split_relus(prover: Prover) -> None:
 
 def relu_trees(prover: Prover) -> list[SearchTree]:
     """Return a search for each undecided row that this strategy suits."""
-    is_open, domain, trees = prover.is_undecided.any(1), prover.region.domain, []
+    is_open, domain, trees = np.any(prover.is_undecided, axis=1), prover.region.domain, []
     if prover.has_ranges or domain.is_whole.any() or domain.sets or is_open.sum() > _MOST_ROWS:
         return []
     for graph, rows in prover.graphs:
@@ -166,7 +166,7 @@ class ReluSplitting(Strategy):
         parts |= {"bound": (bound := np.fmax(parts["bound"], least)), "allowance": shortfall}
 
         is_open = ~self.prover.holds(bound, enough)
-        is_split = is_open & (self._is_free(bounded.phases)).any(0)
+        is_split = is_open & self._is_free(bounded.phases).any(0)
         at = np.flatnonzero(is_split)
         units, betas = self._choose(bounded.of(at))
         halves = concatenate(*[select(parts, at)] * 2)
@@ -175,7 +175,7 @@ class ReluSplitting(Strategy):
         halves["parameters"][each, :, twice] = betas[:, None]
         halves |= {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
 
-        settled, lost = np.where(is_split, np.inf, bound), (is_open & ~is_split) * parts["share"]
+        settled, lost = np.where(is_split, np.inf, bound), parts["share"] * (is_open & ~is_split)
         splits = Splits(parts["id"][at], self.positions[units], np.zeros(len(at)))
         step = Step(parents, halves, settled, lost, self._corners(parts, bounded), splits)
         if (recorder := self.prover.recorder) and len(at := np.flatnonzero(~is_open)):
@@ -306,7 +306,7 @@ class ReluSplitting(Strategy):
             betas = np.hstack([rising * slopes, rising * (1 - slopes)]) + pushes
             at = np.tile(units, 2), both
             before = [part[at] for part in lines]
-            split = is_upper, is_upper, 0, np.where(is_upper, -betas, betas)
+            split = is_upper, is_upper, 0 * betas, np.where(is_upper, -betas, betas)
             for part, value in zip(lines, split, strict=True):
                 part[at] = value
             gains = np.nan_to_num(condensed.least(lines).reshape(2, -1).mean(0))
