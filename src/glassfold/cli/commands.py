@@ -11,11 +11,11 @@ from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
 from glassfold.cli.parsing import as_command
 from glassfold.cli.repairing import repair
-from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
+from glassfold.cli.reviewing import check, compare, drift, evaluate, explain, report, verify
 from glassfold.cli.serving import replay, serve
 from glassfold.cli.using import export, predict, show
 
-_REVIEWING = evaluate, explain, verify, report, drift, compare
+_REVIEWING = evaluate, explain, verify, check, report, drift, compare
 _USING = show, export, serve, replay, clean
 _COMMANDS: list[Callable[..., None]] = [demo, train, import_, repair, predict, *_REVIEWING, *_USING]
 

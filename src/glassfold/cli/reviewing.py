@@ -1,4 +1,4 @@
-"""The commands for reviewing a model: evaluate, explain, verify, report, drift and compare."""
+"""The commands for reviewing a model: evaluate, explain, verify, check, report and others."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +23,9 @@ Where = Annotated[
 TrainingData = Annotated[
     Path | None,
     option("DATA", "What the model was trained on, to tell exactly which rows it has seen."),
+]
+Certificate = Annotated[
+    Path | None, option("FILE", "Write evidence of the answer, for `glassfold check`.")
 ]
 FailOn = Annotated[
     str | None, option("high|medium|low", "Exit with 1 if a finding is at least this severe.")
@@ -106,6 +109,7 @@ def explain(
     timeout: Annotated[
         float | None, option("SECONDS", "For --sufficient or --counterfactual.")
     ] = None,
+    certificate: Certificate = None,
     step: flags.Step = None,
     seed: Annotated[int, option("N", "For whatever is drawn at random; 0 by default.")] = 0,
     as_json: Json = False,
@@ -123,7 +127,12 @@ def explain(
     options |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
     options |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
     options |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
-    options |= {"margin": margin, "max_changes": max_changes, "count": count}
+    options |= {
+        "margin": margin,
+        "max_changes": max_changes,
+        "count": count,
+        "certificate": certificate,
+    }
     reasons = load_any_model(model).explain(data, check=check, **options, **method_options)
     print_result(reasons, as_json)
 
@@ -177,6 +186,7 @@ def verify(
     results: Annotated[
         Path | None, option("FILE", "For a .vnnlib property: write the competition's result file.")
     ] = None,
+    certificate: Certificate = None,
     seed: Annotated[int, option("N", "For the search; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
@@ -190,7 +200,28 @@ def verify(
     options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
     options |= {"range": range_, "always": always, "agrees_with": agrees_with, "network": network}
     options |= {"where": where, "output": output, "step": step, "claims": claims}
-    raise Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
+    raise Exit(
+        run_verify(model, data, timeout, out, results, seed, as_json, certificate, **options)
+    )
+
+
+def check(
+    model: AnyModel,
+    certificate: Annotated[
+        Path, Argument(metavar="CERTIFICATE", help="A file from --certificate or --certificates.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Check a certificate with the independent checker, and print what it proves.
+
+    Exits with 0 if it is valid, and with 1 if not.
+    """
+    from glassfold.review.certificates.checking import (
+        check_certificate,
+    )  # `--help` needs no checker
+
+    print_result(result := check_certificate(model, certificate), as_json)
+    raise Exit(int(not result.valid))
 
 
 @flags.reads_tables
@@ -205,6 +236,9 @@ def report(
     protected: Annotated[Columns, option("COLUMN", "Compare its groups too.")] = None,
     no_rows: Annotated[bool, switch("--no-rows", "Leave out every row of the data.")] = False,
     training_data: TrainingData = None,
+    certificates: Annotated[
+        Path | None, option("FOLDER", "Write a certificate for each claim there, and check it.")
+    ] = None,
     fail_on: FailOn = None,
     as_json: Json = False,
 ) -> None:
@@ -217,6 +251,7 @@ def report(
         claims=claims,
         no_rows=no_rows,
         training_data=training_data,
+        certificates=certificates,
         fail_on=fail_on,
         **options,
     )

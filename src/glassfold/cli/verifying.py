@@ -11,7 +11,6 @@ from typing import Any
 
 from glassfold.cli.loading import files_of_claims, load_any_model
 from glassfold.cli.printing import print_result, print_status
-from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, is_onnx
 from glassfold.limits import TIMEOUT
 
@@ -21,6 +20,7 @@ _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
     "--seed": int,
     "--results": Path,
     "--out": Path,
+    "--certificate": Path,
 }
 
 
@@ -55,6 +55,7 @@ def run_verify(
     results: Path | None = None,
     seed: int = 0,
     as_json: bool = False,
+    certificate: Path | None = None,
     **options: Any,
 ) -> int:
     """Run the command `verify`, and return its exit status. `options` go to `Model.verify`."""
@@ -64,11 +65,10 @@ def run_verify(
     model, networks = _networks(model, data, options.pop("network", None) or [])
     timeout = TIMEOUT if timeout is None else timeout
     competition.check_options(data, options.values(), results)
-    for path in filter(None, (out, results)):
+    for path in filter(None, (out, results, certificate)):
         files = options.get("agrees_with"), *networks.values(), *(options.get("vary") or ())
         check_writable(path, [model, data, *files, *files_of_claims(options.get("claims"))])
-    if out and results and out.resolve() == results.resolve():
-        raise GlassfoldError("--out and --results name the same file. Give them a file each.")
+    competition.check_outputs(out=out, results=results, certificate=certificate)
     result: Any
     if competition.is_property(data):  # an ONNX file needs no Model for this, and so no JAX
         if out is not None:
@@ -76,9 +76,10 @@ def run_verify(
         if results is not None:
             proof_files.remove_old_results(results)
         net = model if is_onnx(model) else load_any_model(model).net
-        result = competition.prove_file(net, data, timeout, seed, started, networks=networks)
+        result = competition.prove_file(net, data, timeout, seed, started, certificate, networks)
     else:
-        result = load_any_model(model)._verify(data, timeout=timeout, seed=seed, out=out, **options)
+        options |= {"timeout": timeout, "seed": seed, "out": out, "certificate": certificate}
+        result = load_any_model(model)._verify(data, **options)
     try:
         if results is not None:
             proof_files.save_results(result, results)

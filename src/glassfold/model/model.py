@@ -22,7 +22,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import Note, adding_up, holding_notes, keeping_notes, warn
 from glassfold.data.writing import as_csv
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable, write_atomically
+from glassfold.files import PathLike, check_writable, read_unzipped, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.container import MAIN
 from glassfold.formats.endings import CSV, HTML, check_ending
@@ -57,6 +57,8 @@ if TYPE_CHECKING:
 
     from glassfold.data.readers.toml import Entries
     from glassfold.drawing.diagram import Diagram
+    from glassfold.review.certificates.checking import CertificateCheck
+    from glassfold.review.certificates.issuing import Issuer
     from glassfold.review.guarantees.claims import Columns
     from glassfold.review.guarantees.counterfactual import Counterfactual
     from glassfold.review.guarantees.guarantee import Guarantee
@@ -340,6 +342,7 @@ class Model:
         where: Columns = None,
         timeout: float | None = None,
         step: int | None = None,
+        certificate: PathLike | None = None,
         **options: Any,
     ) -> Reasons | SufficientReason | Counterfactual:
         """Explain one row's prediction by a score for each feature, or rank the features over all.
@@ -379,6 +382,8 @@ class Model:
                 for a picture. A counterfactual gets up to 10, and less if its bound is loose.
             step: For a forecast, how many steps ahead each row is forecast. By default it is 1, but
                 a row after its series' last target is forecast from there.
+            certificate: For a sufficient reason or a counterfactual: a file to write the evidence
+                to, for `check`. It holds the row.
             **options: The method's own options, as in `gf.explain`.
 
         Returns:
@@ -407,16 +412,15 @@ class Model:
         for_proof: dict[str, Any] = {"within": within, "radius": radius, "to": to, "where": where}
         for_proof |= {"fixed": fixed, "only_up": only_up, "only_down": only_down}
         for_proof |= {"margin": margin, "max_changes": max_changes, "count": count}
-        for_proof |= {"timeout": timeout}
+        for_proof |= {"timeout": timeout, "certificate": certificate}
         with self._reading():
             if sufficient or counterfactual or _is_any_given(for_proof):
                 from glassfold.review.proved_reasons import explain_with_proof
 
                 for_proof |= {"sufficient": sufficient, "counterfactual": counterfactual}
                 has_score_options = method != "deeplift" or _is_any_given(for_scores | options)
-                return explain_with_proof(
-                    self._parts, data, has_score_options=has_score_options, **common, **for_proof
-                )
+                for_proof |= {"has_score_options": has_score_options, "issuer": self._issuer}
+                return explain_with_proof(self._parts, data, **common, **for_proof)
             from glassfold.review.explaining import score_features
 
             return score_features(
@@ -487,6 +491,7 @@ class Model:
         output: object = None,
         step: int | None = None,
         claims: Entries | None = None,
+        certificate: PathLike | None = None,
     ) -> Proofs | Guarantee:
         """Prove a claim about the model, or find a counterexample.
 
@@ -525,6 +530,8 @@ class Model:
             step: For a forecast, how many steps ahead each row is forecast, as in `explain`.
             claims: A claims file, or its claims as a list of dicts. `guarantees` then has a result
                 for each, with its `name`.
+            certificate: A file to write the evidence to, for `check`. A model that can have none is
+                refused at once. The result's `certificate` has the `file`, and what is `left_out`.
 
         Returns:
             A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
@@ -553,15 +560,39 @@ class Model:
         options |= {"networks": further_networks(data, network, _as_network)}
         options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
         options |= {"range": range, "always": always, "agrees_with": agrees_with, "where": where}
-        options |= {"output": output, "step": step, "claims": claims}
+        options |= {"output": output, "step": step, "claims": claims, "certificate": certificate}
         return self._verify(data, timeout=timeout, seed=seed, results=results, **options)
 
     def _verify(self, data: Data | None, **options: Any) -> Proofs | Guarantee:
         """Run `verify`, also accepting the command line's option `out`."""
-        from glassfold.review.verifying import VerifyOptions, verify_model
+        from glassfold.review.verifying import VerifyOptions, verify_and_certify
 
         with self._reading():
-            return verify_model(self._parts, data, VerifyOptions(**options), load_reference)
+            given = VerifyOptions(**options)
+            return verify_and_certify(self._parts, data, given, load_reference, self._issuer)
+
+    def check(self, certificate: PathLike) -> CertificateCheck:
+        """Check a certificate against this model, with the independent checker `glassfold_check`.
+
+        Args:
+            certificate: A file that `verify`, `explain` or `report` wrote.
+
+        Returns:
+            A result that is true if the certificate is `valid`. Its `statement` is then what was
+            checked, in the checker's own words. Otherwise its `reason` names the step that fails.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", net="forest")
+            >>> model.verify(always="dog", where="kg>=12", certificate="dogs.cert").verdict
+            'proved'
+            >>> model.check("dogs.cert").valid
+            True
+        """
+        from glassfold.review.certificates.checking import check_certificate
+
+        return check_certificate(self._file_content(), certificate)
 
     def repair(
         self,
@@ -619,6 +650,7 @@ class Model:
         training_data: Data | None = None,
         claims: Entries | None = None,
         fail_on: str | None = None,
+        certificates: PathLike | None = None,
     ) -> Report:
         """Write one HTML file for a reviewer. It opens with its findings, and then checks the data,
         and scores, explains and verifies the model on it.
@@ -638,6 +670,8 @@ class Model:
             claims: A claims file, or its claims as a list of dicts, to prove in place of those that
                 the model remembers.
             fail_on: "high", "medium" or "low". The result has `failed` if a finding is that severe.
+            certificates: A folder, in which each claim gets a certificate. The report says whether
+                the checker accepted it.
 
         Returns:
             The report's `findings`, worst first: each a dict of `kind`, `columns`, `message` and
@@ -651,6 +685,7 @@ class Model:
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page
+        from glassfold.review.certificates.folders import CertificateFolder
         from glassfold.review.validation.claim_checks import ClaimChecks
         from glassfold.review.validation.dossier import (
             Report,
@@ -662,8 +697,11 @@ class Model:
 
         gate = Gate.of(fail_on)
         check_ending(path, HTML)
-        inputs = data, training_data, *claim_files(claims)
-        check_writable(path, [x for x in inputs if isinstance(x, str | os.PathLike)])
+        given = data, training_data, *claim_files(claims), self._unchanged_file
+        check_writable(path, inputs := [x for x in given if isinstance(x, str | os.PathLike)])
+        folder = None
+        if certificates is not None:
+            folder = CertificateFolder(self._issuer, certificates, [path, *inputs])
         asked = Variation.of(vary, radius) or self._trained_for
         variation, is_asked = (
             asked or self._parts.default_variation(),
@@ -682,6 +720,7 @@ class Model:
                 not no_rows,
                 _as_list(training_data),
                 proved,
+                folder,
             )
             contents = build_dossier(record, data, request)
         write_atomically(path, page(record, contents, notes).encode())
@@ -830,13 +869,35 @@ class Model:
         object.__setattr__(self, "_file", (Path(path).absolute(), _stamp(Path(path))))
         return self
 
-    def _file_checksum(self) -> str:
-        """Return the SHA-256 of the model's file, or if it has none, of what `save` would write."""
-        if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
-            return fingerprint(self._file[0])
+    @property
+    def _unchanged_file(self) -> Path | None:
+        """The file that the model was read from, if that is still as it was."""
+        is_same = self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]
+        return self._file[0] if self._file and is_same else None
+
+    @contextlib.contextmanager
+    def _as_file(self) -> Iterator[Path]:
+        """Give the model's file, or if it has none, one that `save` has written."""
+        if path := self._unchanged_file:
+            yield path
+            return
         with tempfile.TemporaryDirectory() as folder:
             self.save(path := Path(folder) / "model.gf")
+            yield path
+
+    def _file_checksum(self) -> str:
+        with self._as_file() as path:
             return fingerprint(path)
+
+    def _file_content(self) -> bytes:
+        with self._as_file() as path:
+            return read_unzipped(path)
+
+    @property
+    def _issuer(self) -> Issuer:
+        from glassfold.review.certificates.issuing import Issuer
+
+        return Issuer(self._task, self._file_content, self._unchanged_file)
 
     def _for_storage(self) -> Model:
         """Return a copy of the model to save or pickle, whose notes quote no training data.

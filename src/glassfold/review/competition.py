@@ -1,10 +1,12 @@
 """Verifies a VNN-LIB property of a network. For a plain ONNX file, JAX is never imported."""
 
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, TypeVar, final
 
 import numpy as np
@@ -55,6 +57,16 @@ class _FlatNet(NamedTuple):
 def is_property(data: object) -> TypeGuard[PathLike]:
     is_path = isinstance(data, str | os.PathLike)
     return is_path and str(data).lower().endswith((".vnnlib", ".vnnlib.gz"))
+
+
+def check_outputs(**outputs: PathLike | None) -> None:
+    """Refuse two options that would write one file."""
+    given = {name: Path(path).resolve() for name, path in outputs.items() if path is not None}
+    for first, second in itertools.combinations(given, 2):
+        if given[first] == given[second]:
+            raise GlassfoldError(
+                f"--{first} and --{second} name the same file. Give them a file each."
+            )
 
 
 def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None) -> None:

@@ -79,7 +79,7 @@ class Proofs:
         """Return what `glassfold verify --json` prints. An infinite end of a range is null."""
         keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
-        keys += ["certificate"] * (self.certificate is not None)
+        keys.append("certificate")
         public = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
         return as_json(public)
 

@@ -1,9 +1,11 @@
 """Implements `Model.explain` when it proves a sufficient reason or a counterfactual."""
 
+from functools import partial
 from typing import Any
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, whole_number
+from glassfold.review.certificates.issuing import Issuer
 from glassfold.review.guarantees.counterfactual import Counterfactual
 from glassfold.review.guarantees.row_proofs import ProofOptions
 from glassfold.review.guarantees.sufficient import SufficientReason
@@ -19,6 +21,7 @@ def explain_with_proof(
     step: int | None,
     seed: int,
     has_score_options: bool,
+    issuer: Issuer,
     **options: Any,
 ) -> SufficientReason | Counterfactual:
     """Explain one row with a proof. The `options` are the fields of `ProofOptions`."""
@@ -30,4 +33,5 @@ def explain_with_proof(
             "settings, --output, --baseline, --sample, --similar-to and --check."
         )
     prepared = as_proof_model(model.at_first_step(step, data, row))
-    return case.of(prepared, data, row, whole_number("seed", seed, least=0))
+    work = partial(case.of, prepared, data, row, whole_number("seed", seed, least=0))
+    return issuer.answer(work, case.certificate, [data])

@@ -12,10 +12,11 @@ from glassfold.data.kinds import Data
 from glassfold.data.readers.sources import is_path
 from glassfold.data.readers.toml import Entries
 from glassfold.errors import GlassfoldError, whole_number
-from glassfold.files import PathLike
+from glassfold.files import PathLike, is_onnx
 from glassfold.limits import TIMEOUT, DefaultTimeout
 from glassfold.review.certificates.drafts import drafts_near_rows
-from glassfold.review.competition import check_options, is_property, prove_file
+from glassfold.review.certificates.issuing import Issuer
+from glassfold.review.competition import check_options, check_outputs, is_property, prove_file
 from glassfold.review.guarantees.claims import Claims, Columns, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
 from glassfold.review.guarantees.proof_model import ProofModel
@@ -29,6 +30,7 @@ from glassfold.review.policy.claims import (
     read_claims,
     trained_apart_from,
 )
+from glassfold.review.policy.files import claim_files
 from glassfold.review.proof_files import OF_ROWS, ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import merge_proofs, prove_rows
@@ -67,6 +69,7 @@ class VerifyOptions:
     already_read: list[NamedClaim] | None = None  # what `claims` holds
     # Where the command will write a counterexample. A wrong ending is refused before the proof.
     out: PathLike | None = None
+    certificate: PathLike | None = None
 
     @property
     def of_flags(self) -> Claims:
@@ -80,12 +83,36 @@ class VerifyOptions:
         )
 
 
+def verify_and_certify(
+    model: ModelParts,
+    data: Data | None,
+    options: VerifyOptions,
+    load: Callable[[Any], Reference],
+    issuer: Issuer,
+) -> Proofs | Guarantee:
+    """Run `verify_model`, and write any certificate that is asked for."""
+    path, source = options.certificate, issuer.source
+    if is_property(data):
+        check_outputs(results=options.results, certificate=path)
+        onnx_file = source if path is not None and source and is_onnx(source) else None
+        return verify_model(model, data, options, load, onnx_file)
+    inputs = [data, options.agrees_with]
+    if path is not None:
+        inputs += claim_files(options.claims)
+    return issuer.answer(lambda: verify_model(model, data, options, load), path, inputs)
+
+
 def verify_model(
-    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], Reference]
+    model: ModelParts,
+    data: Data | None,
+    options: VerifyOptions,
+    load: Callable[[Any], Reference],
+    onnx_file: PathLike | None = None,
 ) -> Proofs | Guarantee:
     """Prove claims, or the property in a VNN-LIB file, or that rows keep their predictions.
 
-    `load` opens the model that `agrees_with` names.
+    `load` opens the model that `agrees_with` names. A VNN-LIB property's certificate is about the
+    `onnx_file` that the model was read from.
     """
     names_more = options.agrees_with is not None or options.where or options.output is not None
     swaps_words = options.vary and isinstance(model.task, SwapsWords)
@@ -96,7 +123,8 @@ def verify_model(
     check_options(data, for_rows, options.results)
     if not is_property(data):
         return _verify_near_rows(model, data, options)
-    proofs = prove_file(model.net, data, options.timeout, options.seed, networks=options.networks)
+    net, limits = onnx_file or model.net, (options.timeout, options.seed)
+    proofs = prove_file(net, data, *limits, certificate=options.certificate, networks=options.networks)
     if options.results is not None:
         save_results(proofs, options.results)
     return proofs

@@ -7,6 +7,7 @@ from typing import Any, final
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, format_ids
 from glassfold.review.certificates.drafts import Draft
+from glassfold.review.certificates.status import Status, in_words
 from glassfold.review.proofs import as_json, cell, format_range
 
 
@@ -33,6 +34,7 @@ class Counterfactual:
     trends: dict[str, str]  # "up" or "down", for the columns that clearly help one way overall
     against_trend: list[str]  # the columns that change the other way
     alternatives: list["Counterfactual"] = field(default_factory=list)
+    certificate: Status | None = None
     _count: int = 1  # how many were asked for
     _is_practical: bool = True  # false if no row was found with the margin and the steps
     _ruled_out: bool = False  # whether it is proved that there is none with those
@@ -58,7 +60,7 @@ class Counterfactual:
             parts += [f"Or, among {other.region[0]}:", other._outcome()]
         if self.changes and len(self.alternatives) + 1 < self._count:
             parts.append("No other way was found.")
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, [*parts, in_words(self.certificate)]))
 
     @property
     def _works(self) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, format_ids
 from glassfold.review.certificates.drafts import Draft
+from glassfold.review.certificates.status import Status, in_words
 from glassfold.review.proofs import (
     MOST_LINES,
     as_json,
@@ -73,6 +74,7 @@ class Guarantee:
     _named: int = 0  # how many of the region's columns the claim names
     _all: tuple["Guarantee", ...] = ()
     _drafts: tuple[Draft, ...] = ()  # of its certificate
+    certificate: Status | None = field(default=None, kw_only=True)
 
     @property
     def guarantees(self) -> list["Guarantee"]:
@@ -115,12 +117,16 @@ class Guarantee:
         keys = ["name"] * (self.name is not None) + keys + ["counterexample_pair", "breach"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         keys += ["proved_difference", "found_difference"] * (self.proved_difference is not None)
+        keys.append("certificate")
         public = {key: getattr(self, key) for key in keys} | self._details | {"rows": self.rows}
         return as_json(
             public | ({"guarantees": [*map(Guarantee.to_dict, self._all)]} if self._all else {})
         )
 
     def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [self._in_words(), in_words(self.certificate)]))
+
+    def _in_words(self) -> str:
         if self._all:
             return "\n\n\n".join(map(repr, self._all))
         lines = [f"Name: {self.name}"] * (self.name is not None)

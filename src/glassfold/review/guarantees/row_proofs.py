@@ -5,6 +5,7 @@ from typing import Any, final
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, whole_number
+from glassfold.files import PathLike
 from glassfold.limits import DefaultTimeout
 from glassfold.review.guarantees import counterfactual_search, sufficient
 from glassfold.review.guarantees.claims import Columns
@@ -20,10 +21,10 @@ from glassfold.tasks.variation import Variation, amount
 from glassfold.verification.clock import Clock
 
 _OPTIONS = {
-    "sufficient": ("within", "radius", "where", "timeout"),
+    "sufficient": ("within", "radius", "where", "timeout", "certificate"),
     "counterfactual": (
         *("to", "margin", "fixed", "only_up", "only_down"),
-        *("max_changes", "count", "where", "timeout"),
+        *("max_changes", "count", "where", "timeout", "certificate"),
     ),
 }
 
@@ -46,6 +47,7 @@ class ProofOptions:
     count: int | None = None
     where: Columns = None
     timeout: float | None = None
+    certificate: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.sufficient and self.counterfactual:

@@ -11,6 +11,7 @@ from glassfold.drawing.pictures import as_text
 from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
 from glassfold.review.certificates.drafts import Columns, Draft, output_of
+from glassfold.review.certificates.status import Status, in_words
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.proofs import as_json, cell
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
@@ -50,6 +51,7 @@ class SufficientReason:
     _ids: dict[str, Any] = field(default_factory=dict)
     _picture: Floats | None = None  # with the sufficient pixels beside it
     _drafts: tuple[Draft, ...] = ()  # of its certificate
+    certificate: Status | None = field(default=None, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold explain --sufficient --json` prints."""
@@ -57,6 +59,9 @@ class SufficientReason:
         return as_json(public | ({"ids": self._ids} if self._ids else {}))
 
     def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [self._in_words(), in_words(self.certificate)]))
+
+    def _in_words(self) -> str:
         noun = "column" if self._picture is None else "pixel"
         lines = [f"Row {self.row}{format_ids(self._ids)}: the model says {cell(self.prediction)}."]
         if not self.sufficient:

@@ -16,6 +16,8 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
+from glassfold.review.certificates.folders import CertificateFolder, ReportCertificates
+from glassfold.review.certificates.issuing import why_not
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.proof_model import ProofModel
@@ -73,6 +75,7 @@ class ReportOptions(NamedTuple):
     shows_rows: bool
     training_data: Sequence[Data]
     claims: ClaimChecks
+    certificates: CertificateFolder | None = None
 
 
 @final
@@ -103,6 +106,7 @@ class Dossier:
     are_proofs_asked: bool  # if not, they measure sensitivity and test nothing
     claims: ClaimChecks
     fans: list[Fan]
+    certificates: ReportCertificates
 
 
 @final
@@ -214,10 +218,11 @@ def _run_checks(
     is_brief = isinstance(task, Tabular) and not options.is_asked
     seconds = _SECONDS_FOR_SENSITIVITY if is_brief else PROOF_SECONDS
     proofs = _prove_sample(its_net, explainer, positions, options, seconds)
+    certificates = _certificates(task, options, proofs)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
     findings = _overlap_findings(record, whole, is_test, source) + data_checks.findings(name, where)
-    findings += options.claims.findings()
+    findings += options.claims.findings() + certificates.findings()
     findings += standing.baseline_findings(scores, draws)
     its_draws = draws[NETWORK, next(iter(scores.metrics))]
     findings += decline_findings(record.tested, scores.metrics, its_draws, examples.ys)
@@ -251,7 +256,17 @@ def _run_checks(
         task.fan_charts(net, examples)
         if isinstance(task, Forecasts) and options.shows_rows
         else [],
+        certificates,
     )
+
+
+def _certificates(task: Task, options: ReportOptions, proofs: Proofs | None) -> ReportCertificates:
+    """Write and check any certificates that were asked for. One about rows holds those rows."""
+    if options.certificates is None:
+        return ReportCertificates(why_none=why_not(task))
+    is_wanted = proofs is not None and proofs.verdict and options.is_asked and options.shows_rows
+    near_rows = proofs if is_wanted else None
+    return ReportCertificates.of(options.certificates, options.claims.guarantees, near_rows)
 
 
 def _overlap_findings(
