@@ -56,6 +56,8 @@ def pytest_terminal_summary(terminalreporter):
     passed = terminalreporter.stats.get("passed", [])
     if terms := sum(dict(report.user_properties).get("terms", 0) for report in passed):
         terminalreporter.write_line(f"No run left its bounds, on {terms:,} random terms.")
+    if tried := sum(dict(report.user_properties).get("mutations", 0) for report in passed):
+        terminalreporter.write_line(f"No false certificate was accepted, in {tried:,} mutations.")
     verdicts = Counter(v for r in passed for v in dict(r.user_properties).get("verdicts", ()))
     if verdicts:
         terminalreporter.write_line(f"`predict` contradicted no verdict of {dict(verdicts)}.")

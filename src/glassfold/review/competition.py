@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
-_NO_VERDICT, _NOT_LINEAR = "there is no verdict", "the network is not piecewise linear"
+_NOT_LINEAR = "the network is not piecewise linear"
 _RELATED = "the property relates several networks, or compares inputs"
 _EXACTLY, _BY_CELLS = ", in exact arithmetic", ", in a run of each of its cells"
 _FOR_ORDERS = 0.5  # the share of the time that a proof by monotonicity may take
@@ -137,9 +137,7 @@ def prove_file(
         verdict, claim, region, rows, None, details, proved_share=share, _is_late=is_late
     )
     if certifier and certificate is not None:
-        content = None if verdict == UNKNOWN else certifier.content(x)
-        written = status.write_certificate(certificate, content, [_NO_VERDICT] * (content is None))
-        proofs = replace(proofs, certificate=written)
+        proofs = replace(proofs, certificate=certifier.write(certificate, verdict, x))
     elif subject.joint:
         proofs = replace(proofs, certificate=status.without_certificate(_RELATED))
     elif not subject.graph.is_piecewise_linear:

@@ -228,28 +228,28 @@ def _parsed(model: bytes) -> Any:
         raise Rejected("the model is not an ONNX file") from None
 
 
-def check_onnx(model: bytes, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
-    """Return the statement that a certificate proves of an ONNX file, or raise `Rejected`."""
-    checksum, text = hashlib.sha256(model).hexdigest(), arrays["property"].tobytes()
-    require(header["model"] == checksum, "the certificate is about another network")
+def check_verdict(net: Network, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    text = arrays["property"].tobytes()
     require(len(text) <= _MOST_TEXT, "the property is too long")
     with np.errstate(all="ignore"):
-        net = read_network(_parsed(model))
         prop = read_property(text, net.inputs, net.outputs, net.dtype.name)
         shared, cases = _unsafe_cases(prop, net.inputs)
         require(cases, "no input satisfies the property's bounds")
         if header["verdict"] == "refuted":
-            verdict = _check_counterexample(
-                net, prop.names, shared, cases, arrays["counterexample"]
-            )
+            point = arrays["counterexample"]
+            verdict = _check_counterexample(net, prop.names, shared, cases, point)
         else:
             require(header["verdict"] == "proved", "the certificate has no verdict")
             verdict = _check_proofs(net, shared, cases, header["proofs"], arrays)
-    return "\n".join(
-        [
-            f"Network: the ONNX file with the SHA-256 {checksum}.",
-            f"Property: the VNN-LIB file with the SHA-256 {hashlib.sha256(text).hexdigest()}.",
-            f"It calls a run unsafe if it meets {_described(prop, net.inputs)}",
-            verdict,
-        ]
+    return (
+        f"Property: the VNN-LIB file with the SHA-256 {hashlib.sha256(text).hexdigest()}.\n"
+        f"It calls a run unsafe if it meets {_described(prop, net.inputs)}\n{verdict}"
     )
+
+
+def check_onnx(model: bytes, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    """Return the statement that a certificate proves of an ONNX file, or raise `Rejected`."""
+    checksum = hashlib.sha256(model).hexdigest()
+    require(header["model"] == checksum, "the certificate is about another network")
+    statement = check_verdict(read_network(_parsed(model)), header, arrays)
+    return f"Network: the ONNX file with the SHA-256 {checksum}.\n{statement}"

@@ -317,9 +317,12 @@ def _results(reader: _Reader, node: Any, values: dict[str, Array]) -> list[Array
     if not rule or node.domain not in ("", "ai.onnx"):
         raise Rejected(f"the network has the operator {kind}, which the checker does not cover")
     try:
+        # With more outputs, a batch norm is the one for training.
+        require(len(node.output) == 1 or kind in ("Split", "Dropout"), "it has several outputs")
         attributes = {each.name: getattr(each, _FIELDS[each.type]) for each in node.attribute}
         attributes |= {each.name: [*each.ints] for each in node.attribute if each.type == 7}
-        result = rule(*operands, **attributes)
+        with np.errstate(all="ignore"):
+            result = rule(*operands, **attributes)
     except (Rejected, *MALFORMED) as error:
         why = error if isinstance(error, Rejected) else "it has an unusual attribute or shape"
         raise Rejected(f"the checker does not cover the network's {kind}, since {why}") from None

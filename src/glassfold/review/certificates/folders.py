@@ -72,9 +72,7 @@ class ReportCertificates(NamedTuple):
         folder: CertificateFolder, claims: Sequence[Any], near_rows: Any
     ) -> "ReportCertificates":
         if not claims and near_rows is None:
-            warn(
-                "The report has no claim, and no variation was asked for, so it has no certificates."
-            )
+            warn("There is no claim, and no variation was asked for, so there are no certificates.")
         folder.clear()
         of_claims = [folder.issue(each, f"claim-{i}.cert") for i, each in enumerate(claims, 1)]
         near = None if near_rows is None else folder.issue(near_rows, NEAR_ROWS)

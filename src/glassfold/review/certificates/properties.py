@@ -19,11 +19,11 @@ from glassfold.formats.onnx.messages import protos
 from glassfold.formats.vnnlib import Property
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.certificates.status import refusal
+from glassfold.review.certificates.status import Status, refusal, write_certificate
 from glassfold.verification.region import Region
-from glassfold.verification.result import PROVED, REFUTED
+from glassfold.verification.result import UNKNOWN
 from glassfold.verification.solver.recording import Recorder
-from glassfold_check.onnx_proofs import layers
+from glassfold_check.onnx_proofs import check_verdict, layers
 from glassfold_check.onnx_proofs.operators import MALFORMED, read_network
 from glassfold_check.onnx_proofs.vnnlib import read_property
 
@@ -33,11 +33,9 @@ class PropertyCertifier:
     """Gathers the evidence for one verdict. It refuses a network that can have no certificate."""
 
     def __init__(self, network: PathLike) -> None:
-        content = read_unzipped(network)
-        self.checksum = hashlib.sha256(content).hexdigest()
+        self._network = read_unzipped(network)
         try:
-            with np.errstate(all="ignore"):
-                self.net = read_network(protos.ModelProto.FromString(content))
+            self.net = read_network(protos.ModelProto.FromString(self._network))
         except Rejected as error:
             raise refusal(str(error)) from None
         except MALFORMED:
@@ -70,15 +68,21 @@ class PropertyCertifier:
         self._arrays |= {f"{len(self._proofs)}.{name}": array for name, array in arrays.items()}
         self._proofs.append({"allows_ties": not is_strict})
 
-    def content(self, counterexample: Floats | None) -> bytes:
-        """Return the certificate of a counterexample, or else of the proofs that were added."""
-        header: dict[str, Any] = {"format": FORMAT, "kind": "vnnlib", "model": self.checksum}
-        if counterexample is None:
-            header, arrays = header | {"verdict": PROVED, "proofs": self._proofs}, self._arrays
-        else:
-            arrays = {"property": self._arrays["property"], "counterexample": counterexample.copy()}
-            header |= {"verdict": REFUTED}
-        return safetensors.numpy.save(arrays, {KEY: json.dumps(header)})
+    def write(self, path: PathLike, verdict: str, counterexample: Floats | None) -> Status:
+        """Write the certificate of a counterexample, or else of the proofs that were added."""
+        if verdict == UNKNOWN:
+            return write_certificate(path, None, ["there is no verdict"])
+        checksum = hashlib.sha256(self._network).hexdigest()
+        header: dict[str, Any] = {"format": FORMAT, "kind": "vnnlib", "model": checksum}
+        header, arrays = header | {"verdict": verdict, "proofs": self._proofs}, self._arrays
+        if counterexample is not None:
+            arrays = {"property": arrays["property"], "counterexample": counterexample.copy()}
+            header["proofs"] = []
+            try:  # the verifier may have confirmed it by one run alone
+                check_verdict(self.net, header, arrays)
+            except Rejected:
+                return write_certificate(path, None, ["rounding decides the counterexample"])
+        return write_certificate(path, safetensors.numpy.save(arrays, {KEY: json.dumps(header)}))
 
 
 def flat_graph_of(net: layers.Network) -> tuple[FlatGraph, Ints]:
