@@ -20,6 +20,7 @@ SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py t
 		table_roles.py table_sql.py))
 EXAMPLES ?= 30
 TERMS ?= 5000
+MUTATIONS ?= 10000
 
 .PHONY: demo test test-slow test-install fuzz lint docs peers
 
@@ -39,11 +40,12 @@ test-slow: $(VENV)/.test
 test-install: $(BIN)/uv
 	.ci/install $(BIN)/uv
 
-# The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
-# From 10 EXAMPLES, each random table gets 40 models and claims.
+# The laws and the parsers on new random cases: TERMS for soundness, MUTATIONS for
+# certificates, and EXAMPLES for each other. From 10 EXAMPLES, each random table gets 40 models and claims.
 fuzz: $(VENV)/.test
 	GLASSFOLD_UNSEEDED=1 GLASSFOLD_TERMS=$(TERMS) $(PYTEST) $(SOUNDNESS) --maxschedchunk 1
-	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) $(PYTEST) -m law --ignore $(SOUNDNESS)
+	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) GLASSFOLD_MUTATIONS=$(MUTATIONS) \
+		$(PYTEST) -m law --ignore $(SOUNDNESS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

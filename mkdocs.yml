@@ -21,6 +21,7 @@ nav:
       - how-to/prove.md
       - how-to/policy.md
       - how-to/review.md
+      - how-to/audit.md
       - how-to/share.md
       - how-to/serve.md
       - how-to/production.md

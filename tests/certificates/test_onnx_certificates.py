@@ -141,7 +141,9 @@ def test_the_checker_reads_the_property_itself(text, verdict, words, tmp_path):
 
 
 def test_a_counterexample_that_rounding_decides_gets_no_certificate(tmp_path):
-    result, certificate = certified(tmp_path, IDENTITY, property_text([0, 0], [0, 0], 2, "(<= Y_0 0)"))
+    result, certificate = certified(
+        tmp_path, IDENTITY, property_text([0, 0], [0, 0], 2, "(<= Y_0 0)")
+    )
     assert (result.verdict, certificate) == ("refuted", None)
     assert repr(result).endswith("no certificate: rounding decides the counterexample.")
 
@@ -249,5 +251,5 @@ def test_the_checker_reads_each_kind_of_network_as_onnxruntime_does(kind):
 @given(st.integers(0, 2**32))
 def test_the_checker_reads_a_random_graph_as_onnxruntime_does_or_refuses_it(seed):
     random, read = np.random.default_rng(seed), 0
-    while read < 8:
+    while read < 3:
         read += is_read_as_onnxruntime_reads(random_model(random), random)

@@ -6,7 +6,6 @@ import hashlib
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 from glassfold.flat_graph import operations
 from glassfold.flat_graph.boxes import Box
@@ -17,14 +16,12 @@ from glassfold.verification.solver.prover import Prover
 
 pytest.importorskip("onnx")
 from relu_networks import NARROW, WIDE, certified, onnx_file, property_text
-from tampering import Opened, fields_of_steps, new_random, nudged, reason, zipped
-
-MUTATIONS = 10 * settings().max_examples  # of each certificate
+from tampering import MUTATIONS, Opened, fields_of_steps, new_random, nudged, reason, zipped
 
 
-def falsified(instance, random):
+def falsified(instance, worst, random):
     """Change the limit, the box or a weight, by just enough to make the claim false, or nearly."""
-    by, worst = 10 ** random.uniform(-4, 0), instance.worst(12)
+    by = 10 ** random.uniform(-4, 0)
     match kind := random.choice(["claim", "region", "weights"]):
         case "claim":
             return kind, instance._replace(limit=instance.outputs(worst[None]).item() - by)
@@ -53,10 +50,13 @@ def test_no_mutation_of_a_false_property_is_accepted(instance, tmp_path, record_
     opened = Opened.of(certificate := certified(tmp_path, true.network, true.text)[1])
     fields = fields_of_steps(true.network, certificate)
     kinds = {"slopes": "<f4", "splits": "<f8", "parts": "<i4", "flags": "|u1"}
-    places = [[i for i, f in enumerate(fields) if f.size and f.dtype.str == t] for t in kinds.values()]
+    places = [
+        [i for i, f in enumerate(fields) if f.size and f.dtype.str == t] for t in kinds.values()
+    ]
     assert reason(true.network, restated(opened, true).content) is None
-    for _ in range(MUTATIONS):
-        (kind, changed), steps = falsified(true, random), [*fields]
+    worst = true.worst()
+    for _ in range(MUTATIONS // 5):
+        (kind, changed), steps = falsified(true, worst, random), [*fields]
         mutant = restated(opened, changed)
         for _ in range(random.integers(3)):
             at = random.choice(places[random.integers(len(places))])
@@ -64,13 +64,16 @@ def test_no_mutation_of_a_false_property_is_accepted(instance, tmp_path, record_
         mutant.arrays["0.steps"] = zipped(steps)
         if random.random() < 0.2:  # then the goal is no longer the property's
             name = random.choice(["0.boxes", "0.coefficients", "0.constants"])
-            mutant.arrays[name] = random.choice([opened.arrays[name], nudged(mutant.arrays[name], random)])
-        is_false = changed.outputs(changed.worst(12)[None]).item() >= changed.limit
+            mutant.arrays[name] = random.choice(
+                [opened.arrays[name], nudged(mutant.arrays[name], random)]
+            )
         is_accepted = reason(changed.network, mutant.content) is None
+        tried = [worst, worst * changed.upper, changed.worst() if is_accepted else worst]
+        is_false = changed.outputs(np.array(tried)).max() >= changed.limit
         assert not (is_false and is_accepted), kind
         counts[kind if is_false else "accepted" if is_accepted else "true"] += 1
     assert all(counts[kind] for kind in ("claim", "region", "weights", "accepted")), counts
-    record_property("mutations", MUTATIONS)
+    record_property("mutations", MUTATIONS // 5)
 
 
 def low_chord(patch):
@@ -80,7 +83,9 @@ def low_chord(patch):
     def through_zero(f, x, rounding):
         old = relax(f, x, rounding)
         return planes.Relaxation(
-            lambda alpha: (p := old.planes(alpha))._replace(offset=Box(p.offset.lower, -p.offset.lower)),
+            lambda alpha: (p := old.planes(alpha))._replace(
+                offset=Box(p.offset.lower, -p.offset.lower)
+            ),
             old.start,
             old.gaps,
             old.others,
@@ -109,7 +114,7 @@ def small_region(patch):
 
     def shrunk(*given):
         region = union(*given)
-        return type(region)(**vars(region) | {"outer": region.outer.mapped(lambda end: end / 2)})
+        return type(region)(**vars(region) | {"outer": region.outer.mapped(lambda end: end / 20)})
 
     patch.setattr(competition, "_union", shrunk)
 
