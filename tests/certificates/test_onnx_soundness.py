@@ -26,11 +26,17 @@ def falsified(instance, worst, random):
         case "claim":
             return kind, instance._replace(limit=instance.outputs(worst[None]).item() - by)
         case "region":
-            lower, upper = (np.float32(end * (1 + by)) for end in (instance.lower, instance.upper))
+            lower, upper = (
+                np.float32(end * (1 + 4 * by**0.5)) for end in (instance.lower, instance.upper)
+            )
             return kind, instance._replace(lower=lower.astype(float), upper=upper.astype(float))
     weights, i = [*instance.weights], random.integers(len(instance.weights))
     weights[i] = weights[i] + np.float32(by * random.normal(size=weights[i].shape))
-    return kind, instance._replace(weights=weights)
+    changed = instance._replace(weights=[*weights[:-1], weights[-1].copy()])
+    changed.weights[-1][-1] += (
+        instance.limit - changed.outputs(worst[None]) + by * random.choice([-1, 1, 1])
+    )
+    return kind, changed
 
 
 def restated(opened, instance):
@@ -68,7 +74,7 @@ def test_no_mutation_of_a_false_property_is_accepted(instance, tmp_path, record_
                 [opened.arrays[name], nudged(mutant.arrays[name], random)]
             )
         is_accepted = reason(changed.network, mutant.content) is None
-        tried = [worst, worst * changed.upper, changed.worst() if is_accepted else worst]
+        tried = [worst, worst * changed.upper, changed.worst(30 if is_accepted else 2)]
         is_false = changed.outputs(np.array(tried)).max() >= changed.limit
         assert not (is_false and is_accepted), kind
         counts[kind if is_false else "accepted" if is_accepted else "true"] += 1
