@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import glassfold as gf
 from glassfold.review.competition import prove_file
+from glassfold.verification.solver.relu_splitting import ReluSplitting
 from glassfold_check import Rejected, check
 
 onnx = pytest.importorskip("onnx")
@@ -97,6 +98,17 @@ def test_a_proof_with_splits_is_accepted_and_so_is_a_counterexample(instance, tm
     assert "not shown to be unsafe" in reason(false.network, opened.content)
     opened.arrays["counterexample"][:] = 1.001
     assert "outside the property's bounds" in reason(false.network, opened.content)
+
+
+def test_a_search_that_gives_up_leaves_nothing_in_the_certificate(tmp_path, monkeypatch):
+    true, holds = WIDE.with_slack(0.02), ReluSplitting._is_free
+
+    def shallow(self, phases):
+        return holds(self, phases) & (np.count_nonzero(phases, axis=0) < 2)
+
+    monkeypatch.setattr(ReluSplitting, "_is_free", shallow)
+    result, certificate = certified(tmp_path, true.network, true.text)
+    assert (result.verdict, reason(true.network, certificate)) == ("proved", None)
 
 
 @pytest.mark.parametrize("kind", KINDS)
