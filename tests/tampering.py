@@ -8,10 +8,10 @@ from unittest import mock
 
 import numpy as np
 import safetensors.numpy
-from glassfold_check.reading import KEY
 
 import glassfold_check
 from glassfold_check.onnx_proofs import replay
+from glassfold_check.reading import KEY
 
 MUTATIONS = int(os.environ.get("GLASSFOLD_MUTATIONS", "500"))  # in all the laws together
 

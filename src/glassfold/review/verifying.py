@@ -124,7 +124,9 @@ def verify_model(
     if not is_property(data):
         return _verify_near_rows(model, data, options)
     net, limits = onnx_file or model.net, (options.timeout, options.seed)
-    proofs = prove_file(net, data, *limits, certificate=options.certificate, networks=options.networks)
+    proofs = prove_file(
+        net, data, *limits, certificate=options.certificate, networks=options.networks
+    )
     if options.results is not None:
         save_results(proofs, options.results)
     return proofs

@@ -10,13 +10,13 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from glassfold_check.reading import Rejected, require
 
 from glassfold_check.onnx_proofs.bounds import Bounds
 from glassfold_check.onnx_proofs.layers import Array, Network
 from glassfold_check.onnx_proofs.operators import read_network
 from glassfold_check.onnx_proofs.replay import Goals, Replay
 from glassfold_check.onnx_proofs.vnnlib import Case, Inequality, Property, read_property
+from glassfold_check.reading import Rejected, require
 
 _MOST_LINES, _MOST_TEXT, _MOST_NUMBERS = 24, 2**26, 2**23
 Ends = dict[tuple[int, int], tuple[Fraction, bool]]  # by input and sign: ±x + constant ≤ 0, or < 0

@@ -13,11 +13,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from glassfold_check.reading import Rejected, require
 from numpy.lib.stride_tricks import sliding_window_view
 
 from glassfold_check.onnx_proofs import layers as kinds
 from glassfold_check.onnx_proofs.layers import Array, Layer, Network
+from glassfold_check.reading import Rejected, require
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _ID = np.dtype([("id", np.int64)])  # a type that no constant has

@@ -10,7 +10,6 @@ from typing import Any, final
 
 import numpy as np
 import safetensors.numpy
-from glassfold_check.reading import FORMAT, KEY, Rejected
 
 from glassfold.files import PathLike, read_unzipped
 from glassfold.flat_graph.builder import GraphBuilder
@@ -26,6 +25,7 @@ from glassfold.verification.solver.recording import Recorder
 from glassfold_check.onnx_proofs import check_verdict, layers
 from glassfold_check.onnx_proofs.operators import MALFORMED, read_network
 from glassfold_check.onnx_proofs.vnnlib import read_property
+from glassfold_check.reading import FORMAT, KEY, Rejected
 
 
 @final
