@@ -1,5 +1,6 @@
 """Takes certificates and model files apart, changes them, and puts them together again."""
 
+import hashlib
 import json
 import os
 import zlib
@@ -26,6 +27,16 @@ class Opened(NamedTuple):
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         arrays = {name: array.copy() for name, array in safetensors.numpy.load(content).items()}
         return Opened(json.loads(metadata["__metadata__"][key]), arrays, key)
+
+    def with_checksum(self):
+        """Return a model file whose checksum fits whatever it now holds."""
+        document = {key: value for key, value in self.header.items() if key != "checksum"}
+        digest = hashlib.sha256(json.dumps(document, separators=(",", ":")).encode())
+        for name, array in sorted(self.arrays.items()):
+            digest.update(
+                f"{name} {array.dtype.name} {list(array.shape)}".encode() + array.tobytes()
+            )
+        return self._replace(header=document | {"checksum": digest.hexdigest()})
 
     @property
     def content(self):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from samples import customers, notes
 from tampering import Opened
@@ -19,18 +20,25 @@ from glassfold.review.certificates import writing
 RELEASED = Path(__file__).parents[1] / "released"
 CLAIMS = """
 [[claim]]
-name = "A probability"
-range = "0.00001:0.99999"
+name = "In order"
+increasing = "spend"
 [[claim]]
 name = "Nobody <b>leaves</b>"
 always = "stayed"
 """
 
 
+def rows(count, seed=0):
+    table = customers(count, seed)[["spend", "colour"]]
+    return table.assign(
+        churn=np.where(table.spend + 30 * (table.colour == "red") > 115, "left", "stayed")
+    )
+
+
 @pytest.fixture(scope="module")
 def trained():
     with notes():
-        return gf.train(customers(200), target="churn", net="forest")
+        return gf.train(rows(200), target="churn", net="forest", increasing="spend")
 
 
 @pytest.fixture
@@ -38,7 +46,7 @@ def run(trained, tmp_path, monkeypatch, capsys):
     """Run a command beside m.gf, rows.csv and claims.toml. Give its status and all that it says."""
     monkeypatch.chdir(tmp_path)
     trained.save("m.gf")
-    customers(60, seed=1).to_csv("rows.csv", index=False)
+    rows(60, seed=1).to_csv("rows.csv", index=False)
     Path("claims.toml").write_text(CLAIMS)
 
     def command(line):
@@ -52,7 +60,7 @@ def run(trained, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("line", "status"),
     [
-        ("verify m.gf --range 0.00001:0.99999", 0),
+        ("verify m.gf --increasing spend", 0),
         ("verify m.gf --claims claims.toml", 1),
         ("verify m.gf rows.csv --row 2 --vary spend=0.01", 0),
         ("explain m.gf rows.csv --row 2 --sufficient", 0),
@@ -64,12 +72,15 @@ def test_each_answer_writes_a_certificate_that_is_valid_for_its_model_alone(run,
     assert found == status and "Its certificate is in c.cert.\n" in said
     found, said = run("check m.gf c.cert")
     assert found == 0 and said.endswith("The certificate is valid.\n")
-    found, said = run(f"check {RELEASED}/format-3/table.gf c.cert --json")
-    assert found == 1 and json.loads(said)["valid"] is False
+    other = Opened.of(Path("m.gf").read_bytes(), "glassfold")
+    other.header["model"]["task"]["target"]["labels"].reverse()
+    Path("other.gf").write_bytes(other.with_checksum().content)
+    found, said = run("check other.gf c.cert --json")
+    assert found == 1 and "another model" in json.loads(said)["reason"]
 
 
 def test_a_model_in_memory_and_its_file_share_their_certificates(trained, run):
-    answer = trained.verify(range=(1e-5, 1 - 1e-5), certificate="c.cert")
+    answer = trained.verify(increasing="spend", certificate="c.cert")
     assert answer.to_dict()["certificate"] == {"file": "c.cert", "left_out": []}
     checked = gf.Model.load("m.gf").check("c.cert")
     assert checked and run("check m.gf c.cert") == (0, f"{checked}\n")
@@ -112,17 +123,17 @@ def test_the_checker_runs_alone_and_lets_no_certificate_act_on_the_terminal(run)
 def test_what_cannot_be_written_is_refused_before_the_work(run, line, words, monkeypatch):
     monkeypatch.delattr("glassfold.review.guarantees.proof_model.ProofModel.space")
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    status, said = run(line.replace("FORECAST", f"{RELEASED}/format-3/forecast.gf"))
+    status, said = run(line.replace("FORECAST", f"{RELEASED}/format-1/forecast.gf"))
     assert status == 2 and words in said
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
 def test_a_verdict_that_can_have_no_certificate_says_so(run):
-    forecast = gf.Model.load(RELEASED / "format-3" / "forecast.gf")
-    answer = forecast.verify(always=None, range="-1e30:1e30", timeout=1)
+    forecast = gf.Model.load(RELEASED / "format-1" / "forecast.gf")
+    answer = forecast.verify(range="-1e30:1e30", timeout=1)
     assert "This answer has no certificate: the checker covers models of tables" in repr(answer)
     assert answer.to_dict()["certificate"]["file"] is None
-    assert "certificate" not in run("verify m.gf --always stayed")[1]
+    assert "certificate" not in run("verify m.gf --increasing spend")[1]
 
 
 def claims_on(page):
@@ -136,7 +147,7 @@ def test_the_report_says_of_each_claim_whether_its_certificate_was_checked(run, 
     run(line)
     assert all("No certificate was made or checked." in row for row in claims_on("r.html"))
     Path("the proofs").mkdir()
-    run("verify m.gf --always stayed --certificate 'the proofs/claim-7.cert'")
+    run("verify m.gf --increasing spend --certificate 'the proofs/claim-7.cert'")
     Path("the proofs/claim-8.cert").write_text("someone's notes")
     run(f"{line} --certificates 'the proofs' --vary spend=0.1")
     written = sorted(path.stem for path in Path("the proofs").iterdir())
