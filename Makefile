@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 SOUNDNESS := tests/verification/test_soundness.py
 # These train whole models, start processes or run peers.
 SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py test_without_jax.py \
-	cli/test_cli.py training/test_scaling.py layers/test_transformer.py \
+	cli/test_cli.py certificates/test_commands.py \
+	training/test_scaling.py layers/test_transformer.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) \
 	$(addprefix serve/test_, page.py service.py) \
 	$(addprefix model/test_, importing.py mlflow.py models.py) \

@@ -130,7 +130,8 @@ def test_what_cannot_be_written_is_refused_before_the_work(run, line, words, mon
 
 def test_a_verdict_that_can_have_no_certificate_says_so(run):
     forecast = gf.Model.load(RELEASED / "format-1" / "forecast.gf")
-    answer = forecast.verify(range="-1e30:1e30", timeout=1)
+    with notes():
+        answer = forecast.verify(range="-1e30:1e30", timeout=0.2)
     assert "This answer has no certificate: the checker covers models of tables" in repr(answer)
     assert answer.to_dict()["certificate"]["file"] is None
     assert "certificate" not in run("verify m.gf --increasing spend")[1]
