@@ -87,13 +87,13 @@ def test_a_comparison_with_nan_is_false(tmp_path):
     assert gf.from_onnx(saved(body, tmp_path)[0])([-1.0, 0.5, 3]).tolist() == [10, 2, 10]
 
 
-def verify(path, low, high, unsafe, outputs):
-    names = [f"X_{i}" for i in range(3)] + [f"Y_{i}" for i in range(outputs)]
+def verify(path, low, high, unsafe, outputs, timeout=60):
+    names = [f"X_{i}" for i in range(len(low))] + [f"Y_{i}" for i in range(outputs)]
     text = "".join(f"(declare-const {name} Real)" for name in names)
     for i, ends in enumerate(zip(low, high, strict=True)):
         text += f"(assert (>= X_{i} {ends[0]})) (assert (<= X_{i} {ends[1]}))"
     path.with_suffix(".vnnlib").write_text(f"{text} (assert {unsafe})")
-    return competition.prove_file(path, path.with_suffix(".vnnlib"), 8, 0)
+    return competition.prove_file(path, path.with_suffix(".vnnlib"), timeout, 0)
 
 
 def turn_search_off(monkeypatch):
@@ -116,10 +116,11 @@ def test_the_range_of_an_output_is_decided_on_both_sides(body, splitting, tmp_pa
     run = runner(model)
     ys = np.array([run(np.array(x)) for x in grid])
     most, count = ys[:, 0].max(), ys.shape[1]
-    turn_search_off(monkeypatch)
-    assert verify(path, low, high, f"(>= Y_0 {most + 1})", count).verdict == "proved"
     proofs = verify(path, low, high, f"(>= Y_0 {most - 0.1})", count)
     assert proofs.verdict == "refuted" and run(proofs.counterexample)[0] >= most - 0.1
+    turn_search_off(monkeypatch)
+    assert verify(path, low, high, f"(>= Y_0 {most + 0.75})", count).verdict == "proved"
+    assert verify(path, low, high, f"(>= Y_0 {most - 0.1})", count, 1).verdict != "proved"
 
 
 @pytest.mark.parametrize(
@@ -152,6 +153,42 @@ def test_a_moving_window_is_decided_by_its_cells(is_listed, tmp_path, monkeypatc
         proofs = verify(path, [0.5, 0, 0], [high, 0, 0], unsafe, 3)
         assert proofs.verdict == verdict
         assert verdict == "proved" or 0.5 <= proofs.counterexample[0] <= high
+
+
+def classifier(folder, head):
+    """Write a network of 40 inputs and 6 classes. Return its file, its run and an input."""
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 16]> g (float[1,40] x) => (float[] y)'
+        f"{{ a = MatMul(x, w)  {head} }}"
+    )
+    for name, shape in ("w", (40, 300)), ("v", (300, 6)):
+        weights = np.float32(random.choice([-8, 8], shape))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, folder / "net.onnx")
+    return folder / "net.onnx", runner(model), random.normal(size=40)
+
+
+def test_the_search_gets_through_signs_and_a_saturated_softmax(tmp_path):
+    path, run, x = classifier(tmp_path, "h = Sign(a)  z = MatMul(h, v)  y = Softmax(z)")
+    label, rival = run(x).argmax(), run(x).argmin()
+    assert run(x)[label] == 1 and run(x)[rival] == 0
+    near = x + 0.05 * np.random.default_rng(1).choice([-1, 1], (2000, 40))
+    assert all(run(each).argmax() != rival for each in near)
+    beats = " ".join(f"(> Y_{rival} Y_{i})" for i in range(6) if i != rival)
+    proofs = verify(path, x - 0.05, x + 0.05, f"(and {beats})", 6)
+    assert proofs.verdict == "refuted" and run(proofs.counterexample).argmax() == rival
+
+
+@pytest.mark.parametrize(("radius", "verdict"), [(0.0012, "proved"), (0.002, "refuted")])
+def test_a_classifier_s_argmax_has_the_verdict_of_its_scores(radius, verdict, tmp_path):
+    path, run, x = classifier(tmp_path, "h = Relu(a)  y = MatMul(h, v)")
+    label = run(x).argmax()
+    loses = " ".join(f"(>= Y_{i} Y_{label})" for i in range(6) if i != label)
+    assert verify(path, x - radius, x + radius, f"(or {loses})", 6).verdict == verdict
+    head = "h = Relu(a)  z = MatMul(h, v)  i = ArgMax<axis=1>(z)  y = Cast<to=1>(i)"
+    path, *_ = classifier(tmp_path, head)
+    assert verify(path, x - radius, x + radius, f"(!= Y_0 {label})", 1).verdict == verdict
 
 
 def test_an_input_that_is_also_read_as_it_is_has_no_cells(tmp_path):

@@ -82,18 +82,23 @@ def place_of_extreme(
     keepdims: int = 1,
     select_last_index: int = 0,
 ) -> Tensor:
-    """ArgMax or ArgMin. The index is the number of gaps between entries at which the largest
-    entry after the gap beats the largest before it."""
+    """ArgMax or ArgMin, from a comparison of each two entries, which bounds see as linear."""
     _check_size(*x.shape, count := x.shape[axis])
-    rows = do.move(do.apply("Neg", x) if is_least else x, lambda a: np.moveaxis(a, axis, -1))
-    gaps, places = np.ogrid[: max(count - 1, 1), : max(count - 1, 1)]
-    sides = np.minimum(np.maximum(places, gaps) + 1, count - 1), np.minimum(places, gaps)
-    after, before = (
-        do.over_last("ReduceMax", do.move(rows, functools.partial(np.take, indices=at, axis=-1)))
-        for at in sides
+    rows = do.move(x, lambda a: np.moveaxis(a, axis, -1))
+    pairs = np.triu_indices(count, min(1, count - 1))
+    earlier, later = (
+        do.move(rows, functools.partial(np.take, indices=at, axis=-1)) for at in pairs
     )
-    beats = "GreaterOrEqual" if select_last_index and count > 1 else "Greater"
-    found = do.over_last("ReduceSum", do.apply(beats, after, before))
+    beats = ("Less" if is_least else "Greater") + "OrEqual" * bool(select_last_index)
+    later_wins, numbers = do.apply(beats, later, earlier), np.zeros((count, count), int)
+    numbers[pairs] = numbers[pairs[::-1]] = range(len(pairs[0]))
+    own = np.arange(count)[:, None]
+    rivals = (own + 1 + np.arange(max(count - 1, 1))) % count
+    is_later = (own > rivals).astype(do.dtype)
+    results = do.move(later_wins, lambda a: a[..., numbers[own, rivals]])
+    losses = do.apply("Add", do.apply("Mul", results, 1 - 2 * is_later), is_later)
+    has_won = do.apply("Sub", np.ones((), do.dtype), do.over_last("ReduceMax", losses))
+    found = do.over_last("ReduceSum", do.apply("Mul", has_won, np.arange(count, dtype=do.dtype)))
     return do.move(found, lambda a: np.expand_dims(a, axis)) if keepdims else found
 
 

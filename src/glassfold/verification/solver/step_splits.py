@@ -37,6 +37,8 @@ def due_steps(graph: FlatGraph, parts: Subproblems, costs: Floats) -> Ints:
     for i in reversed(graph.steps):
         span = graph.sites[i].entries
         is_open = parts["lower"][:, span] < parts["upper"][:, span]
+        # One that costs the bound nothing may still settle others, so it has every other turn.
+        is_open &= (costs[:, span] > 0) | (depths[:, None] % 4 == 3)
         best = span.start + np.where(is_open, costs[:, span], -1).argmax(1)
         is_due = (is_open.sum(1) <= _FEW + depths // 8) & (depths % 2 == 1)
         chosen = np.where(is_open.any(1), np.where(is_due, best, -1), chosen)
