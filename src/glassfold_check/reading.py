@@ -35,7 +35,7 @@ def require(condition: object, message: str) -> None:
 
 def number(value: Any, least: float = -math.inf) -> float:
     """Return a finite number from a JSON document."""
-    is_number = type(value) in (int, float) and math.isfinite(value)
+    is_number = isinstance(value, int | float) and math.isfinite(value)
     require(is_number and value >= least, f"{value!r:.40} is not a number that is allowed there")
     return float(value)
 
