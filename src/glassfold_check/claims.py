@@ -174,8 +174,9 @@ def _order(statement: Statement) -> Iterator[Case]:
     (i,), by_values = places, statement.way.get("values")
     cuts = [forest.axes[i].starts for forest in models.forests.values() if i in forest.axes]
     marks = variable.values() if by_values else _sides(variable, cuts)
-    frontier = Frontier(models.net, scores, {i: marks})
-    count, allowed = len(frontier.vertices[i]) - 1, FALL * statement.target.scale
+    frontier = Frontier(models.net, scores)
+    frontier.add_vertices(i, marks)
+    count, allowed = len(frontier.domain.vertices[i]) - 1, FALL * statement.target.scale
     steps, roots = _steps(frontier, models, i, bool(by_values)), _roots(statement).mapped(np.copy)
     roots.lower[:, i], roots.upper[:, i] = 0, 2 * count
     falls = [steps(scores), *([steps.subtracted(scores)] if by_values else [])]
@@ -199,13 +200,13 @@ def _steps(frontier: Frontier, models: Models, i: int, by_values: bool) -> Steps
     If every value is a vertex, the step k is from one run to another. Otherwise there is one run,
     which makes the step k as the new variable goes from 2k to 2k + 1, and the changes are slopes.
     """
-    lows = np.arange(len(frontier.vertices[i]) - 1)
+    lows = np.arange(len(frontier.domain.vertices[i]) - 1)
     if by_values:
         variable, views = Variable.among(1.0 * lows), [View(i, x, x, x) for x in (lows, lows + 1)]
     else:
         variable, lows = Variable(2.0 * lows, 2.0 * lows + 1, is_real=True), lows.repeat(2)
         views = [View(i, lows + np.arange(len(lows)) % 2, lows, lows + 1)]
-    variables, vertices = [*frontier.domain.variables], [*frontier.vertices]
+    variables, vertices = [*frontier.domain.variables], [*frontier.domain.vertices]
     variables[i], vertices[i] = variable, variable.ends
     graph = Graph(replace(frontier.domain, variables=variables, vertices=vertices), EXACT)
     first = Run(graph, frontier, models.forests, {i: views[0]})
@@ -227,7 +228,7 @@ def _ignores(statement: Statement) -> Iterator[Case]:
         yield from _same_decisions(statement)
         return
     models, ids = statement.models(False), _compared(statement, 0)
-    frontier, copied = Frontier(models.net, ids, {}), statement.region.places(statement.free)
+    frontier, copied = Frontier(models.net, ids), statement.region.places(statement.free)
     if frontier.reads[copied][:, ids].any():
         graph, count = Graph(with_copies(frontier.domain, copied), EXACT), len(frontier.domain)
         first, views = (

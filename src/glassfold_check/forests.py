@@ -217,16 +217,10 @@ def leaves_of(net: Net, forest: Forest) -> Leaves:
             sets[:, lefts[parents]] &= sets[:, parents]
             sets[:, lefts[parents] + 1] &= sets[:, parents]
         axes[i] = Axis(starts, np.arange(len(starts)), np.arange(len(starts)), sets[:, is_leaf])
-    leaves = Leaves(
-        (),
-        forest.rounding,
-        axes,
-        trees[is_leaf],
-        forest.values,
-        outputs,
-        forest.bias,
-        0 * forest.bias,
-    )
+    is_live = np.all([np.ones(is_leaf.sum()), *(axis.sets.any(0) for axis in axes.values())], 0)
+    axes = {i: axis._replace(sets=axis.sets[:, is_live]) for i, axis in axes.items()}
+    given = trees[is_leaf][is_live], forest.values[is_live], outputs, forest.bias, 0 * forest.bias
+    leaves = Leaves((), forest.rounding, axes, *given)
     return replace(leaves, error=_error(forest, leaves))
 
 

@@ -15,33 +15,48 @@ from glassfold_check.nodes import Activation, Affine
 from glassfold_check.reading import require
 from glassfold_check.terms import Encoded, Forest, Net
 
-_MOST_NEW_VERTICES, _MOST_ENTRIES = 1024, 2**25
+_MOST_NEW_VERTICES, _MOST_ENTRIES = 1024, 2**26
 
 
 class Frontier:
     """What a network's `outputs` are computed from. Its `domain` has the vertices.
 
-    `values` is vertices × ids: row k has each variable at its vertex k, or at its last. What the
+    The values are kept as vertices × ids. Row k has each variable at its vertex k, or at its last. What the
     network computes is within `errors` of the straight lines between the rows.
     """
 
-    def __init__(self, net: Net, outputs: Ints, marks: dict[int, Floats]) -> None:
-        self.net, variables = net, net.domain.variables
-        self.vertices = [np.union1d(v.ends, marks.get(i, v.ends)) for i, v in enumerate(variables)]
-        self.reads = np.zeros((len(variables), len(net)), bool)
+    def __init__(self, net: Net, outputs: Ints) -> None:
+        self.net, self.vertices = net, [variable.ends for variable in net.domain.variables]
+        self.reads = np.zeros((len(net.domain), len(net)), bool)
         for i, node in enumerate(net.nodes[1:], 1):
             if isinstance(node, Encoded):
                 self.reads[node.variable, net.span(i)] = np.ptp(node.at_ends, axis=0) != 0
             else:
-                self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in node.operands])
+                self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in net.sources(i)])
         self.owners, self.is_tabulated = self.reads.argmax(0), np.arange(len(net)) == net.zero
         self.tabulated, self.body = list[int](), list[int]()
+        self._start_again()
         for i in self._needed(outputs):
             self.is_tabulated[net.span(i)] = is_plain = self._is_plain(i)
             (self.tabulated if is_plain else self.body).append(i)
-        self.domain = replace(net.domain, vertices=self.vertices)
-        self.values = self._values()
+        self.domain = replace(net.domain, vertices=[*self.vertices])
+        self._fill_in()
         self.errors = self._errors()
+
+    def add_vertices(self, variable: int, points: Floats) -> None:
+        """Give `domain` more vertices, at which the values lie on the same straight lines."""
+        vertices = [*self.domain.vertices]
+        vertices[variable] = np.union1d(vertices[variable], points)
+        self.domain = replace(self.domain, vertices=vertices)
+
+    def table(self, variable: int, ids: Ints) -> tuple[Floats, Floats]:
+        """Return some values at each of a variable's vertices in `domain`, and their errors."""
+        own, points = self.vertices[variable], self.domain.vertices[variable]
+        values = self._values[: len(own), ids]
+        if len(points) == len(own):
+            return values, self.errors[ids]
+        slots = replace(self.domain, vertices=self.vertices).slots(variable, Box(points, points))
+        return slots.of(values)[:, 0], self.errors[ids] + OWN * abs(values).max(0)
 
     def _needed(self, outputs: Ints) -> list[int]:
         net, needed = self.net, {route.node for route in self.net.route(outputs)}
@@ -64,11 +79,16 @@ class Frontier:
         rows = np.arange(max(map(len, self.vertices)))
         return np.column_stack([column.take(rows, mode="clip") for column in columns])
 
-    def _values(self) -> Floats:
-        net, points = self.net, self._stacked(self.vertices)
-        require(len(points) * len(net) <= 4 * _MOST_ENTRIES, "the columns have too many vertices")
-        values = np.zeros((len(net), len(points))).T  # the body's columns then take no memory
-        for i in self.tabulated:
+    def _start_again(self) -> None:
+        rows, self._done = max(map(len, self.vertices)), 0
+        require(rows * len(self.net) <= _MOST_ENTRIES, "the columns have too many vertices")
+        self._values = np.zeros((len(self.net), rows)).T  # the body's columns then take no memory
+
+    def _fill_in(self) -> Floats:
+        """Compute the tabulated nodes that are not yet known at the present vertices."""
+        net, points, values = self.net, self._stacked(self.vertices), self._values
+        waiting, self._done = self.tabulated[self._done :], len(self.tabulated)
+        for i in waiting:
             node, xs = net.nodes[i], [values[:, x] for x in net.sources(i)]
             if isinstance(node, Encoded):
                 values[:, net.span(i)] = node.function(points[:, node.variable])
@@ -84,7 +104,7 @@ class Frontier:
 
     def _add_kinks(self, node: Activation) -> bool:
         (x,), points, vertices = node.operands, self._stacked(self.vertices), [*self.vertices]
-        inputs, owners, crossings = self._values()[:, x], self.owners[x], list[Floats]()
+        inputs, owners, crossings = self._fill_in()[:, x], self.owners[x], list[Floats]()
         is_joined = self._joins()[:-1, owners]
         for kink in node.curve.turns:
             heights = inputs - kink
@@ -104,12 +124,14 @@ class Frontier:
             vertices[i] = np.union1d(vertices[i], found)
             if len(vertices[i]) > len(self.vertices[i]) + _MOST_NEW_VERTICES:
                 return False
-        self.vertices = vertices
+        if sum(map(len, vertices)) > sum(map(len, self.vertices)):
+            self.vertices = vertices
+            self._start_again()
         return True
 
     def _errors(self) -> Floats:
         """On each segment, carry forward how far a run can be from the straight line."""
-        net, values, is_joined = self.net, self.values, self._joins()
+        net, values, is_joined = self.net, self._values, self._joins()
         errors = np.zeros(values.shape[::-1]).T
 
         def line(ids: Ints | slice) -> Box:

@@ -99,6 +99,7 @@ class Graph:
         self.domain, self.zero = domain, len(domain)
         self.nodes: list[Node] = [Input((), rounding, len(domain))]
         self.starts = [0, len(domain) + 1]  # the first id of each node, and then the next id
+        self.depths = [0]  # the most nonlinear nodes on any path to each, with itself
         self.pairs: dict[int, list[Pair]] = {}  # of the products that have been met
         self.sources = functools.cache(self._sources)
         self.routes = functools.cache(lambda i: [*map(self.route, self.nodes[i].operands)])
@@ -110,6 +111,8 @@ class Graph:
         if len(self) + len(node) > MOST_VALUES:
             raise Unsupported("the network is too large")
         self.nodes.append(node)
+        before = (self.depths[to.node] for routes in self.routes(len(self.depths)) for to in routes)
+        self.depths.append(max(before, default=0) + (type(node).planes is not Node.planes))
         self.starts.append(len(self) + len(node))
         return np.arange(*self.starts[-2:])
 

@@ -50,8 +50,9 @@ class Target:
         """Bound the scores at which `predict` passes these probabilities, which it has in float64."""
         if not self.labels:
             return Box(np.asarray(predictions), np.asarray(predictions))
-        low, high = (np.multiply(predictions, 1 + way * 1e-14) for way in (-1, 1))
-        return Box(logit(low) - 1e-13, logit(high) + 1e-13)
+        share = (len(self.labels) + 6) * 2.0**-53  # the rounding of its softmax
+        ends = Box(*(logit(np.multiply(predictions, 1 + way * share)) for way in (-1, 1)))
+        return ends.widened(2.0**-50 * (1 + np.minimum(ends.size, 1e3)))
 
     def limit(self, end: float | None, outward: int) -> Box | None:
         """Bound the score at which a prediction, as `predict` prints it, passes one end of a range.
@@ -126,7 +127,7 @@ class Models:
 
     def run(self, ids: Ints) -> Run:
         """Return a graph with one run, as far as these values."""
-        frontier = Frontier(self.net, ids, {})
+        frontier = Frontier(self.net, ids)
         return Run(Graph(frontier.domain, EXACT), frontier, self.forests, {})
 
 
@@ -136,7 +137,7 @@ def enclose(run: Run, ids: Ints, points: Floats, is_tight: bool = True) -> Box:
     width = max(1, _AT_ONCE // len(run.graph))
     for some in np.split(points, range(width, len(points), width)):
         parts = start(run.graph, Box(some, some), np.arange(len(some)))
-        require(parts.forward(False).all(), "an input has no prediction")
+        require(parts.forward().all(), "an input has no prediction")
         if is_tight:
             parts.tighten(ids, np.ones((len(some), len(ids)), bool))
         found.append(parts.box[:, ids])

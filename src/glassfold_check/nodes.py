@@ -94,10 +94,24 @@ class Affine(Node):
         return self.apply(1.0 * (self.weight != 0), 1.0 * xs[0]) > 0
 
 
+@dataclass(frozen=True, eq=False)
+class Combination(Affine):
+    """A short sum in real arithmetic. Each of its ends is widened only by the size of its own
+    terms, since the other end may be huge."""
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        terms = xs[0].mapped(lambda end: end.reshape(len(end), len(self), -1) * self.weight[0])
+        terms, y = hull(terms.lower, terms.upper), []
+        for end, outward in (terms.lower, -OWN), (terms.upper, OWN):
+            is_copy = self.weight.size == 1 and self.weight.item() == 1 and not self.bias.any()
+            y.append(end.sum(2) + self.bias + outward * (abs(end).sum(2) + abs(self.bias)) * (not is_copy))
+        return Image(Box(*y), 0.0, terms.size.sum(2) + abs(self.bias))
+
+
 def combination(graph: Graph, *terms: tuple[float, Ints], bias: float = 0.0) -> Ints:
     """Add a node for a sum of multiples of some values, in real arithmetic."""
     ids, weight = np.column_stack([x for _, x in terms]), np.array([[[c for c, _ in terms]]], float)
-    return graph.add(Affine((ids.ravel(),), EXACT, weight, np.full(len(ids), bias), 0))
+    return graph.add(Combination((ids.ravel(),), EXACT, weight, np.full(len(ids), bias)))
 
 
 def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
@@ -239,17 +253,21 @@ class Change(Node):
     curve: Curve
 
     def _slopes(self, xs: list[Box]) -> Box:
-        return self.curve.slopes(hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper))
+        z, other = xs[:2]
+        slopes = self.curve.slopes(hull(z.lower, z.upper, other.lower, other.upper))
+        if self.curve is not CURVES["relu"]:
+            return slopes
+        # ReLU is convex, so the slope between two points rises with each.
+        ends = (z.lower, other.lower, -OWN), (z.upper, other.upper, OWN)
+        lower, upper = ((a.clip(0) + b.clip(0)) / (abs(a) + abs(b)) * (1 + way) for a, b, way in ends)
+        return Box(np.fmax(slopes.lower, lower), np.fmin(slopes.upper, upper))
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         slopes, (p, q), ends = self._slopes(xs), xs[2:], list[Floats]()
         for s in slopes.lower, slopes.upper:
-            margin = OWN * (abs(s) * p.size + abs(1 - s) * q.size)
-            first, second = (
-                hull(s * p.lower, s * p.upper),
-                hull((1 - s) * q.lower, (1 - s) * q.upper),
-            )
-            ends += [first.lower + second.lower - margin, first.upper + second.upper + margin]
+            first, second = (hull(m * x.lower, m * x.upper) for m, x in ((s, p), (1 - s, q)))
+            ends.append(first.lower + second.lower - OWN * (abs(first.lower) + abs(second.lower)))
+            ends.append(first.upper + second.upper + OWN * (abs(first.upper) + abs(second.upper)))
         return Image(hull(*ends))
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:

@@ -129,14 +129,14 @@ class Parts:
     def operands(self, i: int) -> list[Box]:
         return [self.box[:, ids] for ids in self.graph.sources(i)]
 
-    def forward(self, tightens: bool) -> Bools:
+    def forward(self, tightens: int = 0) -> Bools:
         """Narrow each value's interval by those of its operands, and tell which parts stay open.
-        If it `tightens`, the operands of each nonlinear node are first bounded by backward passes.
+        The operands of the first `tightens` nonlinear layers are bounded by backward passes too.
         """
         self.errors, self.sizes = np.zeros((2, *self.box.lower.shape))
         self._is_open = np.ones(len(self), bool)
         for i, node in enumerate(self.graph.nodes[1:], 1):
-            for ids, is_loose in node.loose(self.operands(i)) if tightens else ():
+            for ids, is_loose in node.loose(self.operands(i)) if 0 < self.graph.depths[i] <= tightens else ():
                 self.tighten(ids, is_loose)
             span = self.graph.span(i)
             box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
@@ -199,12 +199,12 @@ class Parts:
             return self._known["planes", i]
         xs = self.operands(i)
         if (planes := self.graph.nodes[i].planes(xs, slopes)) is not None:
-            below, above, low, high = planes
-            each = zip(below, above, xs, strict=True)
-            size = sum(np.maximum(abs(down), abs(up)) * x.size for down, up, x in each)
-            size += abs(low) + abs(high)
-            margin = self.errors[:, self.graph.span(i)] + self.graph.slack * size + 1e-300
-            planes = Planes(below, above, low - margin, high + margin)
+            error, sizes = self.errors[:, self.graph.span(i)] + 1e-300, [x.size for x in xs]
+            down, up = (
+                error + self.graph.slack * sum(map(np.multiply, map(abs, side), sizes), abs(offset))
+                for side, offset in ((planes.below, planes.low), (planes.above, planes.high))
+            )
+            planes = planes._replace(low=planes.low - down, high=planes.high + up)
         if slopes is None:
             self._known["planes", i] = planes
         return planes

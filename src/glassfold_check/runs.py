@@ -80,15 +80,16 @@ class Run:
 
     def table(self, variable: int, ids: Ints) -> Table:
         frontier, view = self.frontier, self.views.get(variable, View(variable))
-        rows = np.arange(len(frontier.vertices[variable])) if view.rows is None else view.rows
-        return Table((), EXACT, view.variable, frontier.values[:, ids][rows], frontier.errors[ids])
+        values, errors = frontier.table(variable, ids)
+        values = np.ascontiguousarray(values if view.rows is None else values[view.rows])
+        return Table((), EXACT, view.variable, values, errors)
 
     def axes(self, forest: int) -> dict[int, Axis]:
         axes = {}
         for i, axis in self.forests[forest].axes.items():
             view = self.views.get(i, View(i))
             if view.rows is not None:
-                cells = axis.starts.searchsorted(self.frontier.vertices[i], "right") - 1
+                cells = axis.starts.searchsorted(self.frontier.domain.vertices[i], "right") - 1
                 starts = self.graph.domain.vertices[i]
                 axis = Axis(starts, cells[view.lows], cells[view.highs], axis.sets)
             axes[view.variable] = axis
@@ -199,19 +200,24 @@ class Steps(Changes):
     which step, and `lows` has that step's first vertex for each vertex of its own."""
 
     def __init__(self, first: Run, second: Run, variable: int, lows: Ints) -> None:
-        self.variable, self.lows = variable, lows
+        # A slope is measured per length of its step, so that the steps are alike. The lengths have
+        # a mean of 1, so the steps together may lose no more than before.
+        lengths = np.diff(first.frontier.domain.vertices[variable])
+        is_slope = first is second and all(variable not in f.axes for f in first.forests.values())
+        lengths = lengths + 0.01 * lengths.mean() if is_slope else np.ones(len(lengths))
+        self.variable, self.lows, self.lengths = variable, lows, lengths / lengths.mean()
         super().__init__(first, second, first.varies)
 
     def of_tables(self, ids: Ints) -> Ints:
-        rises = np.diff(self.frontier.values[:, ids], axis=0)[self.lows]
-        return self.graph.add(Table((), EXACT, self.variable, rises, np.zeros(len(ids))))
+        rises = np.diff(self.frontier.table(self.variable, ids)[0], axis=0) / self.lengths[:, None]
+        return self.graph.add(Table((), EXACT, self.variable, rises[self.lows], np.zeros(len(ids))))
 
     def of_forest(self, i: int) -> Leaves | None:
         """Every cut is between two vertices. So a step stays in a cell c, or goes on to the next.
         Those are the cells 2c and 2c + 1 of a new axis."""
         forest, variable = self.first.forests[i], self.variable
         axis, starts = forest.axes[variable], self.graph.domain.vertices[variable]
-        cells = axis.starts.searchsorted(self.frontier.vertices[variable], "right") - 1
+        cells = axis.starts.searchsorted(self.frontier.domain.vertices[variable], "right") - 1
         steps, is_in = (
             cells[self.lows] + cells[self.lows + 1],
             unpacked(axis.sets, len(axis.starts)).repeat(2, 1),

@@ -164,7 +164,7 @@ class Tree(NamedTuple):
     """A proof. Each of the first six arrays has an entry for each node. The roots come first."""
 
     kinds: Ints
-    tightens: Ints
+    tightens: Ints  # how many nonlinear layers
     ids: Ints  # the value that a node splits
     cuts: Floats
     children: Ints  # a node's first child. Its second is the next node
@@ -213,7 +213,7 @@ class Tree(NamedTuple):
         return hints if len(rows) else None
 
 
-def left_open(tree: Tree, parts: Parts, tightens: bool) -> Parts:
+def left_open(tree: Tree, parts: Parts, tightens: int) -> Parts:
     """Do the first two steps of some nodes, and return what is left of their parts."""
     if not len(parts := parts.within_budgets()):
         return parts
@@ -236,14 +236,12 @@ def replay(case: Case, tree: Tree) -> None:
         waiting = [roots]
         while waiting:
             batch = take(waiting, width)
-            for tightens in (False, True):
-                parts = left_open(
-                    tree, batch[(tree.tightens[batch.tags] != 0) == tightens], tightens
-                )
+            for tightens in set(tree.tightens[batch.tags].tolist()):
+                parts = left_open(tree, batch[tree.tightens[batch.tags] == tightens], tightens)
                 kinds, children = tree.kinds[parts.tags], tree.children[parts.tags].astype(int)
                 _require_closed(parts[kinds == LEAF])
                 for points in each_point(parts[kinds == EACH], children[kinds == EACH]):
-                    _require_closed(left_open(tree, points, False))
+                    _require_closed(left_open(tree, points, 0))
                 split = parts[kinds == SPLIT]
                 at = tree.ids[split.tags], tree.cuts[split.tags].astype(float)
                 again = Parts(case.graph, parts.box[kinds == AGAIN], children[kinds == AGAIN])

@@ -183,7 +183,7 @@ def sufficient_columns(
         {name: cells[0] if len(cells) == 1 else cells for name, cells in values.items()},
         len(names),
         space.ids(number),
-        _drafts=_drafts(model, space, within, kept, {}),
+        _drafts=_drafts(model, space, within, kept, found.witnesses),
     )
 
 

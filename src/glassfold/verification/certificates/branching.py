@@ -14,6 +14,8 @@ from glassfold_check.forests import Leaves, unpacked
 from glassfold_check.nodes import Affine, Change, Max, Table
 from glassfold_check.parts import Parts
 
+_FEW_UNITS = 3  # of a node that is split by cases
+
 
 class Choice(NamedTuple):
     """For each part: the value to split, or −1 if no split can help, and where."""
@@ -117,18 +119,9 @@ def _forest_cuts(parts: Parts, node: Leaves, a: Floats, gains: Floats, cuts: Flo
         gains[:, i] += each.max(1)
 
 
-def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
-    """`limited` has the values that the claim limits. If they are several, and each is bounded
-    exactly, they are still least at different inputs."""
-    graph, gaps, extra = parts.graph, _own_gaps(parts, last), np.zeros(parts.box.lower.shape)
-    extra[:, limited] = (0.01 if len(limited) > 1 else 1e-6) * abs(last.least.clip(-1e30))[
-        :, None
-    ] + 1e-200
-    blame, gains, cuts = (
-        _blame(parts, gaps, extra),
-        np.zeros(last.gains.shape),
-        np.zeros(last.gains.shape),
-    )
+def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Floats]:
+    """Return the gain and the place of a split of each variable."""
+    graph, gains, cuts = parts.graph, last.gains.copy(), np.zeros(last.gains.shape)
     lengths, forests = dict[int, Floats](), list[tuple[Leaves, Floats]]()
     for i, node in enumerate(graph.nodes):
         own = blame[:, graph.span(i)]
@@ -142,31 +135,42 @@ def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
             weights = own / (parts.box[:, graph.span(i)].radius + 1e-300)
             if (a := np.where(a == 0, weights, a)).any():
                 forests.append((node, a))
-    gains += last.gains
     for i in np.flatnonzero((parts.inputs.lower < parts.inputs.upper).any(0)).tolist():
         cuts[:, i] = _halfway(parts, i, lengths.get(i, 0 * parts.slots(i).points[:, 1:]))
     cuts = np.where((last.gains > gains / 2) & ~np.isnan(last.cuts), last.cuts, cuts)
     for node, a in forests:
         _forest_cuts(parts, node, a, gains, cuts)
-    for (
-        variable,
-        parent,
-        *_,
-    ) in parts.domain.ties:  # a date decides its month only once it is narrow
-        gains[:, parent] += 1e-3 * (gains[:, variable] + gains.max(1))
-    gains[~((parts.inputs.lower <= cuts) & (cuts < parts.inputs.upper))] = 0
-    ids, rows = gains.argmax(1), np.arange(len(parts))
+    for tie in parts.domain.ties:  # a date decides its month only once it is narrow
+        gains[:, tie.parent] += 1e-3 * (gains[:, tie.variable] + gains.max(1))
+    return gains * ((parts.inputs.lower <= cuts) & (cuts < parts.inputs.upper)), cuts
+
+
+def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
+    """`limited` has the values that the claim limits. If they are several, and each is bounded
+    exactly, they are still least at different inputs."""
+    gaps, extra, lacking = _own_gaps(parts, last), np.zeros(parts.box.lower.shape), abs(last.least.clip(-1e30))
+    extra[:, limited] = (0.01 if len(limited) > 1 else 1e-6) * lacking[:, None] + 1e-200
+    gains, cuts = _by_variable(parts, last, _blame(parts, gaps, extra))
+    ids, rows, of_curves = gains.argmax(1), np.arange(len(parts)), np.zeros(len(parts))
     best, cuts = gains[rows, ids], cuts[rows, ids]
-    of_maxima, of_curves = np.zeros(len(parts)), np.zeros(len(parts))
     for i, gap in gaps.items():
-        node = graph.nodes[i]
-        if isinstance(node, Max | Change) and not node.curve.bend and gap.shape[1] <= 16:
+        node = parts.graph.nodes[i]
+        if isinstance(node, Max | Change) and not node.curve.bend and gap.shape[1] <= _FEW_UNITS:
             lead = parts.operands(i)[0]
             gap = gap * ((lead.lower < 0) & (lead.upper > 0))
-            is_better = gap.max(1) > np.maximum(best, of_maxima)
+            is_better, best = gap.max(1) > best, np.maximum(best, gap.max(1))
             ids[is_better], cuts[is_better] = node.operands[0][gap.argmax(1)][is_better], 0
-            of_maxima = np.maximum(of_maxima, gap.max(1))
         of_curves += gap.sum(1) * (not isinstance(node, Max))
-    return Choice(
-        np.where(np.maximum(best, of_maxima) > 0, ids, -1), cuts, of_curves > 0.02 * abs(last.least)
-    )
+    return Choice(np.where(best > 0, ids, -1), cuts, of_curves > 0.02 * lacking)
+
+
+def cuts_of_small_trees(parts: Parts) -> tuple[Ints, Floats]:
+    """Choose a cut of the lone tree that varies most in each part, or −1 if none varies. Such trees
+    are the floors, caps and gates of a model with claims."""
+    gains, cuts = np.zeros((2, *parts.inputs.lower.shape))
+    for i, node in enumerate(parts.graph.nodes):
+        if isinstance(node, Leaves) and len(node.firsts) == 1:
+            if (varies := parts.box[:, parts.graph.span(i)].radius > 0).any():
+                _forest_cuts(parts, node, 1.0 * varies, gains, cuts)
+    ids = gains.argmax(1)
+    return np.where(gains.max(1) > 0, ids, -1), cuts[np.arange(len(parts)), ids]

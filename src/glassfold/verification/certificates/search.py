@@ -6,7 +6,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.certificates.branching import choose_splits
+from glassfold.verification.certificates.branching import choose_splits, cuts_of_small_trees
 from glassfold.verification.certificates.cases import Plan, Planner
 from glassfold.verification.certificates.hints import (
     Attempt,
@@ -17,6 +17,8 @@ from glassfold.verification.certificates.hints import (
 )
 from glassfold.verification.clock import Clock
 from glassfold_check.boxes import Box
+from glassfold_check.nodes import Change
+import os
 from glassfold_check.parts import Parts
 from glassfold_check.reading import Rejected
 from glassfold_check.trees import (
@@ -69,9 +71,11 @@ class _Search:
         self.which, sides = np.nonzero(np.isfinite([case.limits.upper[0], case.limits.lower[0]]).T)
         self.signs, ends = 1.0 - 2 * sides, np.array([case.limits.upper, case.limits.lower])
         self.limits = np.broadcast_to(ends[sides, :, self.which].T, (count, len(sides)))
+        # For a change, intervals are nearly as good after the first layer, and far quicker.
+        self.layers = int(os.environ.get('LAYERS', 1 if any(isinstance(node, Change) for node in case.graph.nodes) else 100))
         self.planner = Planner(case.graph, case.ids[self.which], self.signs)
 
-    def _bear(self, nodes: Ints, kind: int, tightens: Bools | bool) -> Ints:
+    def _bear(self, nodes: Ints, kind: int, tightens: Ints | int) -> Ints:
         """Give some nodes their children, and return the first child of each."""
         count = 1 + (kind == SPLIT)
         firsts, wishes = (
@@ -114,7 +118,7 @@ class _Search:
         ]
         return multipliers
 
-    def _split(self, parts: Parts, ids: Ints, cuts: Floats, tightens: Bools | bool) -> list[Parts]:
+    def _split(self, parts: Parts, ids: Ints, cuts: Floats, tightens: Ints | int) -> list[Parts]:
         for node, value, cut in zip(parts.tags.tolist(), ids.tolist(), cuts.tolist(), strict=True):
             self.ids[node], self.cuts[node] = value, cut
         return halves(parts, ids, cuts, self._bear(parts.tags, SPLIT, tightens))
@@ -126,12 +130,13 @@ class _Search:
             0: np.zeros((len(parts), count)),
             count: np.full((len(parts), count), np.nan),
         }
+        charges = parts.errors + parts.graph.slack * parts.sizes
         for row in np.flatnonzero(is_open).tolist():
             node = int(parts.tags[row])
             plan = self.plans.pop(node, None)
             if plan is None and not self.tightens[node] and self.depths[node] < 24:
                 plan = self.planner.plan(
-                    parts.box[row], parts.errors[row], self.limits[self.roots[node]]
+                    parts.box[row], charges[row], self.limits[self.roots[node]]
                 )
             if plan is not None and plan.split is not None:
                 splitting.append((row, plan))
@@ -146,11 +151,16 @@ class _Search:
             self._keep(parts.tags, hints, is_closed)
             is_open &= ~is_closed
         rows, ids = np.array([(row, plan.split) for row, plan in splitting], int).reshape(-1, 2).T
-        children = self._split(parts[rows], ids, np.zeros(len(ids)), False)
+        children = self._split(parts[rows], ids, np.zeros(len(ids)), 0)
         for side, half in enumerate(children):
             self.plans.update(
                 zip(half.tags.tolist(), (plan.halves[side] for _, plan in splitting), strict=True)
             )
+        if is_open.any():  # a plan may be found in each of their cells
+            ids, cuts = cuts_of_small_trees(parts)
+            is_cut = is_open & (ids >= 0)
+            is_open &= ~is_cut
+            children += self._split(parts[is_cut], ids[is_cut], cuts[is_cut], 0)
         return children
 
     def _list_points(self, parts: Parts, is_open: Bools) -> None:
@@ -171,8 +181,8 @@ class _Search:
                 continue
         is_few &= counts.prod(0) > 1
         is_open &= ~is_few
-        for points in each_point(few := parts[is_few], self._bear(few.tags, EACH, False)):
-            if len(points := points.within_budgets()) and (is_left := points.forward(False)).any():
+        for points in each_point(few := parts[is_few], self._bear(few.tags, EACH, 0)):
+            if len(points := points.within_budgets()) and (is_left := points.forward()).any():
                 hints = Hints(len(points), {0: self._multipliers(self._of(self.margins, points))})
                 self._keep(points.tags, hints, is_left)
                 self._fail(points[is_left & ~(hinted_bound(points, hints).least[:, 0] > 0)])
@@ -181,7 +191,7 @@ class _Search:
         """Bound each margin at the input where a bound is least."""
         points = last.points(parts)
         there = start(parts.graph, Box(points, points), parts.tags)
-        there.forward(False)
+        there.forward()
         ends = there.box[:, self.case.ids[self.which]].mapped(
             lambda end: self.signs * (end - self.limits[self._of(self.roots, parts)])
         )
@@ -222,7 +232,7 @@ class _Search:
         self._keep(parts.tags, best.hints, is_open)
         return best
 
-    def _step(self, parts: Parts, tightens: bool) -> list[Parts]:
+    def _step(self, parts: Parts, tightens: int) -> list[Parts]:
         """Make one node of the tree for each part, and return the parts of their children."""
         if not len(parts := parts.within_budgets()):
             return []
@@ -242,6 +252,7 @@ class _Search:
         left = parts.clipped(best.bound)
         at = np.flatnonzero(np.isin(parts.tags, left.tags))
         ids, cuts, is_loose = (each[at] for each in choice)
+        layers = self.layers * is_loose
         # A cut that clipping has passed is chosen again, and so is one made with loose intervals.
         ends, before = left.box[np.arange(len(left)), ids], parts.inputs[at]
         is_cut = ((left.inputs.lower > before.lower) | (left.inputs.upper < before.upper)).any(1)
@@ -252,11 +263,11 @@ class _Search:
         again, is_split = is_again & ~is_stuck, ~is_again & ~is_stuck
         children.append(
             Parts(
-                parts.graph, left.box[again], self._bear(left.tags[again], AGAIN, is_loose[again])
+                parts.graph, left.box[again], self._bear(left.tags[again], AGAIN, layers[again])
             )
         )
         return children + self._split(
-            left[is_split], ids[is_split], cuts[is_split], is_loose[is_split]
+            left[is_split], ids[is_split], cuts[is_split], layers[is_split]
         )
 
     def run(self) -> None:
@@ -273,7 +284,7 @@ class _Search:
                 if self.clock.is_up or is_large or len(self.kinds) > _MOST_NODES:
                     self._fail(batch)
                     continue
-                for tightens in (False, True):
+                for tightens in set(self._of(self.tightens, batch).tolist()):
                     waiting += filter(
                         len, self._step(batch[self._of(self.tightens, batch) == tightens], tightens)
                     )
