@@ -104,7 +104,11 @@ class Combination(Affine):
         terms, y = hull(terms.lower, terms.upper), []
         for end, outward in (terms.lower, -OWN), (terms.upper, OWN):
             is_copy = self.weight.size == 1 and self.weight.item() == 1 and not self.bias.any()
-            y.append(end.sum(2) + self.bias + outward * (abs(end).sum(2) + abs(self.bias)) * (not is_copy))
+            y.append(
+                end.sum(2)
+                + self.bias
+                + outward * (abs(end).sum(2) + abs(self.bias)) * (not is_copy)
+            )
         return Image(Box(*y), 0.0, terms.size.sum(2) + abs(self.bias))
 
 
@@ -259,7 +263,9 @@ class Change(Node):
             return slopes
         # ReLU is convex, so the slope between two points rises with each.
         ends = (z.lower, other.lower, -OWN), (z.upper, other.upper, OWN)
-        lower, upper = ((a.clip(0) + b.clip(0)) / (abs(a) + abs(b)) * (1 + way) for a, b, way in ends)
+        lower, upper = (
+            (a.clip(0) + b.clip(0)) / (abs(a) + abs(b)) * (1 + way) for a, b, way in ends
+        )
         return Box(np.fmax(slopes.lower, lower), np.fmin(slopes.upper, upper))
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:

@@ -136,7 +136,9 @@ class Parts:
         self.errors, self.sizes = np.zeros((2, *self.box.lower.shape))
         self._is_open = np.ones(len(self), bool)
         for i, node in enumerate(self.graph.nodes[1:], 1):
-            for ids, is_loose in node.loose(self.operands(i)) if 0 < self.graph.depths[i] <= tightens else ():
+            for ids, is_loose in (
+                node.loose(self.operands(i)) if 0 < self.graph.depths[i] <= tightens else ()
+            ):
                 self.tighten(ids, is_loose)
             span = self.graph.span(i)
             box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)

@@ -72,9 +72,9 @@ def _key(columns: Sequence[Any], label: str) -> str | None:
 
 
 def _spans(variable: Variable, unit: float, step: float) -> Json:
-    present = variable.between(-np.inf, ABSENT / 2)
-    spans = np.transpose([present.starts, present.stops]) * unit
-    return {"spans": spans.tolist(), "step": step * unit, "missing": bool(ABSENT in variable.stops)}
+    is_present = variable.stops != ABSENT
+    spans = np.transpose([variable.starts, variable.stops])[is_present] * unit
+    return {"spans": spans.tolist(), "step": step, "missing": not is_present.all()}
 
 
 @final
@@ -116,11 +116,11 @@ class Columns:
                     {"excluded": excluded.tolist()} if len(excluded) else {}
                 )
             else:
-                is_whole = variable.is_whole or bool(self.space.fields[place].seconds)
-                step = float(steps is not None and steps[place]) or float(is_whole)
-                region[name] = _spans(variable, self.unit(place), step)
-                if self.space.fields[place].seconds and not variable.is_whole:
-                    region[name]["step"] = 1.0
+                unit, step = self.unit(place), float(variable.is_whole)
+                step = step if steps is None else float(steps[place]) or step
+                region[name] = _spans(
+                    variable, unit, step * unit or float(self.space.fields[place].seconds > 0)
+                )
         return region
 
     def cells(self, points: Floats) -> Floats:

@@ -148,7 +148,11 @@ def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Fl
 def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
     """`limited` has the values that the claim limits. If they are several, and each is bounded
     exactly, they are still least at different inputs."""
-    gaps, extra, lacking = _own_gaps(parts, last), np.zeros(parts.box.lower.shape), abs(last.least.clip(-1e30))
+    gaps, extra, lacking = (
+        _own_gaps(parts, last),
+        np.zeros(parts.box.lower.shape),
+        abs(last.least.clip(-1e30)),
+    )
     extra[:, limited] = (0.01 if len(limited) > 1 else 1e-6) * lacking[:, None] + 1e-200
     gains, cuts = _by_variable(parts, last, _blame(parts, gaps, extra))
     ids, rows, of_curves = gains.argmax(1), np.arange(len(parts)), np.zeros(len(parts))

@@ -15,7 +15,7 @@ from glassfold_check.boxes import Box
 from glassfold_check.graph import Graph
 from glassfold_check.nodes import Affine, Max
 
-_MOST_STEPS, _MOST_TERMS = 20_000, 4
+_MOST_STEPS, _MOST_TERMS, _WIDEST = 20_000, 4, 64
 Form = dict[int, Floats]  # each value's coefficient in each margin. The key −1 has the constants
 
 
@@ -34,17 +34,20 @@ class Planner:
 
     def __init__(self, graph: Graph, ids: Ints, signs: Floats) -> None:
         self.graph, self.ids, self.signs = graph, ids, signs
-        self.heights, self.leads_on = [0], [False]
+        self.heights, self.is_sum, self.is_max = [0], [False], [False]
         for i, node in enumerate(graph.nodes[1:], 1):
-            sources = [route.node for routes in graph.routes(i) for route in routes]
+            sources = (route.node for routes in graph.routes(i) for route in routes)
             self.heights.append(1 + max((self.heights[s] for s in sources), default=0))
-            is_plain = isinstance(node, Affine) and node.terms.max() <= _MOST_TERMS
-            is_max = isinstance(node, Max) and not node.curve.bend
-            self.leads_on.append(is_max or (is_plain and any(self.leads_on[s] for s in sources)))
+            self.is_sum.append(
+                isinstance(node, Affine)
+                and node.terms.max() <= _MOST_TERMS
+                and len(node) <= _WIDEST
+            )
+            self.is_max.append(isinstance(node, Max) and not node.curve.bend)
         self._terms = functools.cache(self._terms_of)
 
     def __bool__(self) -> bool:
-        return any(self.leads_on[self.graph.node_of(value)] for value in self.ids.tolist())
+        return any(self.is_max) and len(self.ids) > 0
 
     def _terms_of(self, value: int) -> list[tuple[int, float]]:
         node = self.graph.nodes[i := self.graph.node_of(value)]
@@ -69,7 +72,7 @@ class Planner:
     def _add(self, form: Form, value: int, a: Floats, known: dict[int, int]) -> None:
         """Add a multiple of a value, written out as far as the maxima that are still undecided."""
         i = self.graph.node_of(value)
-        if value >= 0 and self.leads_on[i]:
+        if value >= 0 and (self.is_sum[i] or self.is_max[i]):
             node, entry = self.graph.nodes[i], value - self.graph.starts[i]
             if isinstance(node, Affine):
                 form[-1] = form[-1] - abs(a) * self._errors[value] * 1.001
@@ -101,7 +104,7 @@ class Planner:
             multipliers[self.ids[k]] = multipliers.get(self.ids[k], 0) + self.signs[k]
             return Plan(None, (), multipliers, slopes)
         key = tuple((value, form[value].tobytes()) for value in sorted(form))
-        maxima = [value for value in values if self.leads_on[self.graph.node_of(value)]]
+        maxima = [value for value in values if self.is_max[self.graph.node_of(value)]]
         if not maxima or key in self._failed or self._steps > _MOST_STEPS:
             return None
         # The outermost goes first, and of two that are level, the one that must be split.

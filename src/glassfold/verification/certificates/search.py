@@ -18,7 +18,6 @@ from glassfold.verification.certificates.hints import (
 from glassfold.verification.clock import Clock
 from glassfold_check.boxes import Box
 from glassfold_check.nodes import Change
-import os
 from glassfold_check.parts import Parts
 from glassfold_check.reading import Rejected
 from glassfold_check.trees import (
@@ -72,7 +71,7 @@ class _Search:
         self.signs, ends = 1.0 - 2 * sides, np.array([case.limits.upper, case.limits.lower])
         self.limits = np.broadcast_to(ends[sides, :, self.which].T, (count, len(sides)))
         # For a change, intervals are nearly as good after the first layer, and far quicker.
-        self.layers = int(os.environ.get('LAYERS', 1 if any(isinstance(node, Change) for node in case.graph.nodes) else 100))
+        self.layers = 1 if any(isinstance(node, Change) for node in case.graph.nodes) else 100
         self.planner = Planner(case.graph, case.ids[self.which], self.signs)
 
     def _bear(self, nodes: Ints, kind: int, tightens: Ints | int) -> Ints:
@@ -262,9 +261,7 @@ class _Search:
         self._fail(left[is_stuck])
         again, is_split = is_again & ~is_stuck, ~is_again & ~is_stuck
         children.append(
-            Parts(
-                parts.graph, left.box[again], self._bear(left.tags[again], AGAIN, layers[again])
-            )
+            Parts(parts.graph, left.box[again], self._bear(left.tags[again], AGAIN, layers[again]))
         )
         return children + self._split(
             left[is_split], ids[is_split], cuts[is_split], layers[is_split]
