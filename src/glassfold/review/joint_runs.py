@@ -50,7 +50,7 @@ class JointRuns:
         if not self.has_difference:
             ys = [builder.copy_graph(*run)[-1] for run in zip(graphs, xs, strict=True)]
             differences = []
-        elif graphs[0] is graphs[1] and np.array_equal(*xs):
+        elif graphs[0] is graphs[1] and np.array_equal(xs[0], xs[1]):
             ys = [builder.copy_graph(graphs[0], xs[0])[-1]] * 2
             differences = [builder.constant(np.zeros(graphs[0].outputs))]
         else:

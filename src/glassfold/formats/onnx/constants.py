@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from glassfold.flat_graph.builder import GraphBuilder
-from glassfold.formats.onnx.importing.protobuf import OnnxNode
 from glassfold.formats.onnx.messages import dtype_of, to_array
 from glassfold.formats.onnx.moves import Ids, Operand, Wholes, need
 from glassfold.limits import ARRAY_ENTRIES
 from glassfold.ndarrays import Floats, Ints
 
 
-def fold(node: OnnxNode, operands: list[Any]) -> np.ndarray:
+def fold(kind: str, operands: list[Any], attributes: dict[str, Any]) -> np.ndarray:
     need(math.prod(np.broadcast_shapes(*(x.shape for x in operands))) <= ARRAY_ENTRIES)
     need(len({x.dtype for x in operands}) == 1)
     with np.errstate(all="ignore"):
-        return np.asarray(RULES[node.kind](*operands, **node.attributes))
+        return np.asarray(RULES[kind](*operands, **attributes))
 
 
 def exactly(x: np.ndarray, dtype: np.dtype[Any]) -> Floats:
@@ -50,7 +49,7 @@ def _filled(shape: Wholes, *, value: Any = None) -> np.ndarray:
 
 def _range(start: Any, limit: Any, delta: Any) -> np.ndarray:
     need(start.dtype.kind == "i" and abs(int(limit) - int(start)) <= ARRAY_ENTRIES)
-    return np.arange(int(start), int(limit), int(delta), start.dtype)
+    return np.arange(int(start), int(limit), int(delta), dtype=start.dtype)
 
 
 def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:

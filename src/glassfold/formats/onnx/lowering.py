@@ -118,7 +118,7 @@ def _results(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
         return [moves.shape_of(*map(_array, operands), **node.attributes)]
     varying = [x for x in operands if isinstance(x, Ids)]
     if not varying and node.kind in constants.RULES:
-        return [constants.fold(node, operands)]
+        return [constants.fold(node.kind, operands, node.attributes)]
     # With fixed indices, these only move entries.
     is_move = node.kind in moves.MOVES and node.attributes.get("reduction", "none") == "none"
     if node.kind in choosing.RULES and (not is_move or isinstance(operands[1], Ids)):

@@ -140,5 +140,5 @@ MOVES: dict[str, Callable[..., np.ndarray]] = {
     "Resize": _resize,
     "Concat": lambda *xs, axis: np.concatenate(xs, axis),
     "ScatterND": scatter,
-    "Where": lambda condition, x, y: np.where(condition, x, y),
+    "Where": lambda condition, x, y: np.asarray(np.where(condition, x, y)),
 }

@@ -60,7 +60,10 @@ class Routes:
         """Tell whether a node can be computed from whole numbers to whole numbers."""
         if node.kind not in constants.RULES or any(map(self._is_float, node.inputs)):
             return False
-        return node.kind != "Cast" or constants.fold(node, [np.zeros(1, int)]).dtype.kind != "f"
+        return (
+            node.kind != "Cast"
+            or constants.fold(node.kind, [np.zeros(1, int)], node.attributes).dtype.kind != "f"
+        )
 
     def value(self, name: str) -> Any:
         """Return a tensor for an operator that computes with it, so it must have one shape."""
@@ -95,7 +98,8 @@ class Routes:
         fills = {node.outputs[0]: constants.as_ids(builder, _fill(node)) for node in filled}
         keys = np.unique(np.hstack([x.ravel() for x in keyed.values()]))
         pool = np.unique(np.hstack([x.ravel() for x in (ids | fills).values()]))
-        ids, fills = ({k: pool.searchsorted(x) for k, x in each.items()} for each in (ids, fills))
+        ids = {leaf: pool.searchsorted(x) for leaf, x in ids.items()}
+        fills = {output: pool.searchsorted(x) for output, x in fills.items()}
 
         def run(values: tuple[int, ...]) -> Ints | None:
             known = (
@@ -110,9 +114,9 @@ class Routes:
             return known[name]
 
         trials = (run((key,) * len(keys)) for key in _TRIAL_KEYS)
-        first = next((each for each in trials if each is not None and each.size), None)
-        need(first is not None)
-        shape, size = np.shape(first), np.size(first)
+        first = next((each for each in trials if each is not None and each.size), np.zeros(0))
+        need(first.size)
+        shape, size = first.shape, first.size
 
         @functools.lru_cache(1 + _KEPT_ENTRIES // size)
         def route(values: tuple[int, ...]) -> Ints | None:
@@ -124,7 +128,7 @@ class Routes:
 
 def _fill(node: OnnxNode) -> np.ndarray:
     """Return the number that a ConstantOfShape repeats."""
-    return constants.fold(node, [np.zeros(0, int)])
+    return constants.fold(node.kind, [np.zeros(0, int)], node.attributes)
 
 
 def _run(node: OnnxNode, operands: list[Any], fill: Ints | None) -> np.ndarray:
@@ -136,4 +140,4 @@ def _run(node: OnnxNode, operands: list[Any], fill: Ints | None) -> np.ndarray:
         return np.broadcast_to(fill, operands[0].tolist())
     # The keys have lost their own types.
     wide = [x.astype(np.int64) if x.dtype.kind == "i" else x for x in operands]
-    return constants.fold(node, wide)
+    return constants.fold(node.kind, wide, node.attributes)

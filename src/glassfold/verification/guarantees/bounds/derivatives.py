@@ -5,15 +5,12 @@ negative weights kept apart, so that a sign that follows from the weights' signs
 a linear inequality on the derivatives goes backward, as CROWN's does on the values.
 """
 
-import functools
-from dataclasses import replace
-
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box, hull
 from glassfold.flat_graph.forests.operation import ForestOp
 from glassfold.flat_graph.graph import Coefficients
-from glassfold.flat_graph.linear_maps import IdentityMap, LinearMap
+from glassfold.flat_graph.linear_maps import IdentityMap
 from glassfold.flat_graph.lookup import LookupOp
 from glassfold.flat_graph.operations import (
     ActivationOp,
@@ -32,12 +29,6 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.bounding.crown import Query, RelaxedGraph
 
 _JUMP = 1e150
-
-
-@functools.lru_cache(256)
-def _split_by_sign(weights: LinearMap) -> tuple[LinearMap, LinearMap]:
-    rising, falling = np.maximum(weights.weight, 0), np.minimum(weights.weight, 0)
-    return replace(weights, weight=rising), replace(weights, weight=falling)
 
 
 def _times(a: Box, b: Box) -> Box:
@@ -79,7 +70,7 @@ def bound_tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box
         dx = _plus(*dxs)
         if isinstance(node.maps.exact, IdentityMap):
             return dx
-        rising, falling = (each.apply for each in _split_by_sign(node.maps.exact))
+        rising, falling = (each.apply for each in node.maps.exact.by_sign)
         return Box(rising(dx.lower) + falling(dx.upper), rising(dx.upper) + falling(dx.lower))
     if isinstance(node, ActivationOp):
         return _times(curves.bound_slope(node.function, xs[0]), dx)
