@@ -20,6 +20,7 @@ from glassfold.progress import progress_bar
 
 S = TypeVar("S")
 T = TypeVar("T")
+_LARGE_BLOCK = 30 * 2**20
 _QUIET = 1.0  # the seconds before progress is first shown
 # Threads take turns at Python's own work, so more than a few gain nothing.
 CORES = thread_count()
@@ -100,6 +101,9 @@ _local = threading.local()
 @contextlib.contextmanager
 def on_all_cores() -> Iterator[None]:
     """Give `parallel_map` a thread pool, and limit BLAS, whose threads would get in its way."""
+    # Once glibc has freed one large block, it keeps smaller ones for reuse, and does not ask the
+    # system for fresh pages at each step. That saves about a sixth of the time.
+    np.empty(_LARGE_BLOCK, np.uint8)
     with (
         one_blas_thread,
         ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _local.pool,
