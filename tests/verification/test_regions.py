@@ -158,6 +158,7 @@ def test_the_loop_can_keep_its_splits_and_multipliers(by_inputs):
     most = gf.verify(net, gf.box(box.lower[0], box.upper[0]), gf.in_range()).proved_range[1][0]
     prover = prover_of(net, box, outside(np.ones(1), most + 0.05, np.inf))
     strategy = NetworkSplitting(prover, *prover.graphs[0], by_inputs)
+    strategy.takes_shortcuts = False  # as for a certificate
     tree = branch_and_bound.SearchTree(strategy, keeps_history=True)
     with clock.on_all_cores():
         branch_and_bound.branch_and_bound([tree], prover.clock)

@@ -5,6 +5,7 @@ half. If many vary, that gains too little, so an inner value's range is split. A
 bounds the input and every pre-activation, and the table of subproblems has these further columns:
 
     scale           for each inner value that was split, its beta's sign and the length of its steps
+    rank            if subproblems have twins, the bound of the hardest twin of its parent
     (name, node)    the alphas and betas that its parent's bound ended with
 """
 
@@ -32,12 +33,15 @@ from glassfold.verification.pool import Subproblems, concatenate, select
 from glassfold.verification.solver import branching, pgd, step_splits
 from glassfold.verification.solver.prover import Prover, pad_box
 from glassfold.verification.solver.recording import Bounding
+from glassfold.verification.solver.twins import Twins
 from glassfold.verification.specifications import Margins
 
 _DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
 _INNER_QUERIES, _WORK_OF_A_PIECE = 12, 1.5e7
 _ATTACK_EVERY, _ATTACK_STEPS = 4, 20
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
+_STEPS_IN_BULK = 4  # on the slopes, where a batch is so large that Python's share is small
+_FAR = 4, 16  # a bound that loses so many times the room for it needs one more split, or two
 _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
 
@@ -66,17 +70,27 @@ class NetworkSplitting(Strategy):
         most = most_queries(graph) / max(prover.margins, _INNER_QUERIES * by_inputs)
         self.width = max(1, int(min(most, _WORK_OF_A_PIECE / graph.work)))
         self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.region)
+        # A certificate has the bound of every margin, before every split.
+        self.takes_shortcuts = by_inputs and not prover.recorder
+        # The two ends of a range lie in different parts of the region.
+        self.has_twins = self.takes_shortcuts and prover.clauses > 1 and not prover.has_ranges
 
     def roots(self, rows: Ints) -> Subproblems:
         known = pad_box(self.prover.known_of(self.graph, rows), self.entries)
         roots: Subproblems = {"lower": known.lower, "upper": known.upper}
         if not self.by_inputs:
             roots["scale"] = np.zeros(known.lower.shape, np.float32)
+        if self.has_twins:
+            roots["rank"] = np.full(len(rows), -np.inf)
         return roots
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
         """Put first the subproblems with the lowest bounds, taking turns among the input boxes and
-        the claim's clauses (conditions)."""
+        the claim's clauses (conditions). Twins stay side by side."""
+        if self.has_twins:
+            columns = tree.pool.columns
+            corners = columns["lower"][slots, : self.graph.inputs].sum(1)
+            return slots[np.lexsort((corners, columns["rank"][slots]))]
         goal = np.ravel_multi_index(tree.goals_of(slots), aims.shape)
         keys = tree.pool.columns["bound"][slots]
         if goal.min() < goal.max():
@@ -106,22 +120,33 @@ class NetworkSplitting(Strategy):
     def branch(self, parents: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
         parts, rows = parents, parents["row"]
         prover, graph = self.prover, self.graph
-        margins = prover.margins_of(parts["row"], parts["clause"])
+        margins = all_margins = prover.margins_of(parts["row"], parts["clause"])
         box = box_of(parts)[:, : graph.inputs]
         effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
         effort = replace(effort, is_recorded=prover.recorder is not None)
-        relaxed, result, least = self._bound(parts, margins, enough, effort)
+        twins, steps = Twins.of(box_of(parts)) if self.has_twins else None, effort.steps
+        relaxed = self._relax(box_of(parts), effort, twins)
+        if self.takes_shortcuts and 4 * len(rows) >= self.width:
+            margins, steps = _most_promising(relaxed, margins), _STEPS_IN_BULK
+        result, least = self._bound(relaxed, parts, margins, enough, steps)
         evidence = self._evidence(parts, relaxed, result, margins, prover.holds(least, enough))
         linear = result.last.least + margins.constants.T
         slopes = result.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
         scores = self._score(relaxed, result, linear.argmax(0), slopes, enough)
         corners = prover.region.nearest_inputs(box.corner(scores.slopes), parts["row"])
-        values = pgd.margins_at(graph.evaluate(corners), *margins).max(1)
+        values = pgd.margins_at(graph.evaluate(corners), *all_margins).max(1)
 
-        known, cut = relaxed.known, box
+        known, cut, room = relaxed.known, box, enough - linear
+        bound = np.fmax(parts["bound"], least)
+        losses = (values - bound) / (values - enough)
+        if twins:
+            hardest = twins.hardest(bound - enough)
+            scores, losses = scores.of(hardest), losses[hardest]
+            parts = parts | {"rank": (bound - enough)[hardest]}
+            room[:, twins.are_several(~prover.holds(bound, enough))] = np.inf  # none is clipped
         if self.by_inputs:
             cut = prover.region.domain.round_inward(
-                branching.clip_box(box, slopes, enough - linear, graph.dtype)
+                branching.clip_box(box, slopes, room, graph.dtype)
             )
         else:
             parts = parts | _columns(result.dual)
@@ -129,7 +154,7 @@ class NetworkSplitting(Strategy):
         # What is clipped off has a bound past enough.
         past = np.nextafter(enough, np.inf) if prover.is_strict else enough
         is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
-        is_gone, bound = (cut.lower > cut.upper).any(1), np.fmax(parts["bound"], least)
+        is_gone = (cut.lower > cut.upper).any(1)
         settled = np.where(is_cut, np.maximum(past, bound), np.inf)
         left, whole = (b.upper - b.lower + prover.region.domain.is_whole for b in (cut, box))
         share = parts["share"] * np.where(whole > 0, left / whole, 1).prod(1)
@@ -141,6 +166,8 @@ class NetworkSplitting(Strategy):
         can_split = positions >= 0
         at, positions, points = at[can_split], positions[can_split], points[can_split]
         halves = self._split(select(parts, at), positions, points, scores.sizes[at])
+        if self.takes_shortcuts:
+            halves = self._split_further(halves, np.tile(at, 2), scores, losses)
         is_kept = np.isin(np.arange(len(bound)), at)
         # What was clipped down to one point cannot be split, but its next bound is closer.
         if (is_again := is_open & is_cut & ~is_kept).any():
@@ -186,13 +213,22 @@ class NetworkSplitting(Strategy):
         if self.prover.recorder:
             self.prover.recorder.add(step)
 
+    def _relax(self, known: Box, effort: Effort, twins: Twins | None = None) -> RelaxedGraph:
+        if twins and len(twins.firsts) < len(twins.groups):
+            known = self._relax(known[twins.firsts], effort).known[twins.groups]
+            effort = Effort(work=0)
+        sets = self.prover.region.domain.sets
+        return tighten_bounds(self.graph, known, sets, effort, self.prover.clock)
+
     def _bound(
-        self, parts: Subproblems, margins: Margins, enough: Floats, effort: Effort
-    ) -> tuple[RelaxedGraph, DualResult, Floats]:
-        graph, prover = self.graph, self.prover
-        relaxed = tighten_bounds(
-            graph, box_of(parts), prover.region.domain.sets, effort, prover.clock
-        )
+        self,
+        relaxed: RelaxedGraph,
+        parts: Subproblems,
+        margins: Margins,
+        enough: Floats,
+        steps: int,
+    ) -> tuple[DualResult, Floats]:
+        graph = self.graph
         a, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
         warm, scales, is_empty = None, {}, relaxed.is_empty()
         if not self.by_inputs:
@@ -206,9 +242,9 @@ class NetworkSplitting(Strategy):
             return bool((((least + constants).max(0) > enough) | is_empty).all())
 
         query = relaxed.query(len(graph.nodes) - 1, a)
-        result = optimise_dual(relaxed, query, effort.steps, is_enough, warm, scales)
+        result = optimise_dual(relaxed, query, steps, is_enough, warm, scales)
         least = np.maximum(result.least, least_over(relaxed.boxes[-1], a)) + constants
-        return relaxed, result, np.where(is_empty, np.inf, np.fmax.reduce(least))
+        return result, np.where(is_empty, np.inf, np.fmax.reduce(least))
 
     def _score(
         self, relaxed: RelaxedGraph, dual: DualResult, closest: Ints, slopes: Floats, enough: Floats
@@ -283,10 +319,29 @@ class NetworkSplitting(Strategy):
             margins = self.prover.margins_of(np.tile(parts["row"], 2), np.tile(parts["clause"], 2))
             for k in np.flatnonzero(can_split.any(0)):
                 tried = self._split(parts, positions[:, k], points[:, k], scores.sizes)
-                least = self._bound(tried, margins, np.tile(scores.enough, 2), _A_TRIAL)[2]
+                relaxed, enough = self._relax(box_of(tried), _A_TRIAL), np.tile(scores.enough, 2)
+                least = self._bound(relaxed, tried, margins, enough, _A_TRIAL.steps)[1]
                 gain[:, k] = np.nan_to_num(least.reshape(2, -1).mean(0))
         best = np.where(can_split, gain, -np.inf).argmax(1)
         return np.where(can_split[each, best], positions[each, best], -1), points[each, best]
+
+    def _split_further(
+        self, parts: Subproblems, parents: Ints, scores: SplitScores, losses: Floats
+    ) -> Subproblems:
+        """Split again, with no bound in between, the halves that are very unlikely to be proved.
+
+        `scores` and `losses` are by parent. A loss is how far the bound lies below a value of the
+        clause, as a multiple of how far it may.
+        """
+        for limit in _FAR:
+            if not len(at := np.flatnonzero(losses[parents] > limit)):
+                break
+            positions, points = self._choose_splits(select(parts, at), scores.of(parents[at]))
+            at, positions, points = (each[positions >= 0] for each in (at, positions, points))
+            halves = self._split(select(parts, at), positions, points, scores.sizes[parents[at]])
+            rest = np.delete(np.arange(len(parents)), at)
+            parts, parents = concatenate(select(parts, rest), halves), parents[np.r_[rest, at, at]]
+        return parts
 
     def _split(
         self, parts: Subproblems, positions: Ints, points: Floats, sizes: Floats
@@ -311,6 +366,16 @@ class NetworkSplitting(Strategy):
         if self.graph.steps:
             step_splits.split_steps(self.graph, parts, halves, positions)
         return halves | {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
+
+
+def _most_promising(relaxed: RelaxedGraph, margins: Margins) -> Margins:
+    """Keep for each subproblem the margin with the highest bound, since any one proves a clause."""
+    a, each = margins.coefficients.swapaxes(0, 1), np.arange(len(margins.constants))
+    if len(a) == 1:
+        return margins
+    least = relaxed.crown(relaxed.query(len(relaxed.boxes) - 1, a)).least
+    best = (np.maximum(least, least_over(relaxed.boxes[-1], a)) + margins.constants.T).argmax(0)
+    return Margins(*(part[each, best, None] for part in margins))
 
 
 def _columns(dual: Dual) -> Subproblems:
