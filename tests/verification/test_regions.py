@@ -12,10 +12,10 @@ import glassfold as gf
 from glassfold.flat_graph.boxes import Box
 from glassfold.verification import branch_and_bound, clock
 from glassfold.verification.region import Region
-from glassfold.verification.solver import deciding
+from glassfold.verification.solver import deciding, splitting
 from glassfold.verification.solver.prover import Prover
 from glassfold.verification.solver.splitting import NetworkSplitting
-from glassfold.verification.specifications import outside, score_between
+from glassfold.verification.specifications import Specification, outside, score_between
 
 
 def perceptron(seed, inputs):
@@ -149,6 +149,34 @@ def test_an_entry_that_is_a_copy_moves_only_with_its_original():
     total = prover_of(gf.layer([[1.0, 1, 0]]), box, claim, tied)
     ((first, copy),) = deciding.solve(total).counterexamples[0]
     assert first == copy > 0.05
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_clauses_that_share_their_parts_are_each_decided_as_on_a_grid(seed, monkeypatch):
+    """With no search, a false clause must keep open the part in which it fails."""
+    arch = gf.dense(24, "relu") >> gf.dense(24, "relu") >> gf.dense(6)
+    net = terms.Maker(seed).shaken(arch.init(gf.Array(2), dtype="float64"))
+    box, line = Box(-np.ones((1, 2)), np.ones((1, 2))), np.linspace(-1, 1, 250)
+    ys = gf.Verifier(net)._graph().evaluate(np.array(list(itertools.product(line, line))))
+    least, margins = ys.reshape(-1, 3, 2).max(2).min(0), np.eye(6).reshape(3, 2, 6)
+    monkeypatch.setattr(Prover, "_confirm", lambda *_: None)
+    monkeypatch.setattr(splitting, "_INNER_QUERIES", 400)  # so that small batches count as bulk
+    for false in (None, 0, 1, 2):
+        needed = least + np.where(np.arange(3) == false, 1e-6, -0.01 * np.ptp(ys))
+        prover = prover_of(net, box, Specification(margins, np.zeros((3, 2)), needed))
+        tree = branch_and_bound.SearchTree(NetworkSplitting(prover, *prover.graphs[0], True))
+        with clock.on_all_cores():
+            for _ in range(20):
+                tree.step(False, prover.clock)
+        assert np.all(prover.proved[0] <= least) and tree.strategy.has_twins
+        assert prover.is_proved.all() == (false is None)
+
+
+def test_sampling_finds_a_counterexample_in_a_corner_where_no_gradient_leads():
+    net = gf.layer([[1.0, 1, 1, -2.9999]], "relu")
+    prover = prover_of(net, Box(np.zeros((1, 3)), np.ones((1, 3))), outside(np.ones(1), 1e-5, 9))
+    prover.try_samples(*prover.graphs[0], 1000)
+    assert prover.counterexamples[0].sum() > 2.9999
 
 
 @pytest.mark.parametrize("by_inputs", [False, True])

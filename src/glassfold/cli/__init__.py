@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import os
 import sys
 import warnings
@@ -58,11 +59,22 @@ def _run(arguments: list[str] | None) -> None:
         use_cache()
         if arguments is not None:
             sys.exit(run_verify(**query))
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the solver has threads of its own
+        _load_solver()
         end_now(run_verify(**query))  # all is flushed, and unloading would take a tenth of the time
     from glassfold.cli.commands import app  # it loads Click, which a plain query does without
 
     app(arguments, prog_name="glassfold")
+
+
+def _load_solver() -> None:
+    """Import the solver, in a process that is to do nothing else."""
+    from glassfold.flat_graph.blas_threads import start_with_one_thread
+
+    start_with_one_thread()  # the solver has threads of its own
+    gc.disable()  # modules are no garbage
+    importlib.import_module("glassfold.review.competition")
+    gc.freeze()
+    gc.enable()
 
 
 def _exit(status: int) -> None:

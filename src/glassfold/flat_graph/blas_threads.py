@@ -2,14 +2,28 @@
 
 import functools
 import os
+import sys
 import threading
 from typing import Any, final
 
 from threadpoolctl import ThreadpoolController
 
+_LIMITS = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"
+_starts_alone = threading.Event()
+
+
+def start_with_one_thread() -> None:
+    """If NumPy is yet to be imported, give BLAS one thread for good, so that nothing need look for
+    its libraries."""
+    if "numpy" not in sys.modules:
+        os.environ.update(dict.fromkeys(_LIMITS, "1"))
+        _starts_alone.set()
+
 
 @functools.cache
 def _libraries() -> list[Any]:
+    if _starts_alone.is_set():
+        return []
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 

@@ -6,9 +6,8 @@ import functools
 import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
-from typing import TypeVar, final
+from typing import Any, TypeVar, final
 
 import numpy as np
 
@@ -104,11 +103,16 @@ def on_all_cores() -> Iterator[None]:
     # Once glibc has freed one large block, it keeps smaller ones for reuse, and does not ask the
     # system for fresh pages at each step. That saves about a sixth of the time.
     np.empty(_LARGE_BLOCK, np.uint8)
-    with (
-        one_blas_thread,
-        ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _local.pool,
-        np.errstate(all="ignore"),
-    ):
+    with one_blas_thread, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+
+        @functools.cache
+        def pool() -> Any:
+            from concurrent.futures import ThreadPoolExecutor  # an easy proof does without it
+
+            quiet = functools.partial(np.seterr, all="ignore")
+            return stack.enter_context(ThreadPoolExecutor(CORES, initializer=quiet))
+
+        _local.pool = pool
         try:
             yield
         finally:
@@ -122,7 +126,7 @@ def parallel_map(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]
         yield from map(function, pieces)
         return
     for start in range(0, len(pieces), 4 * CORES):
-        yield from pool.map(function, pieces[start : start + 4 * CORES])
+        yield from pool().map(function, pieces[start : start + 4 * CORES])
 
 
 def split_range(count: int, most: float, fewest: float | None = None) -> list[slice]:

@@ -11,6 +11,7 @@ from typing import Any, final
 
 import numpy as np
 
+import glassfold.flat_graph.schedule  # noqa: F401  # now, as a fork must not interrupt an import
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
 from glassfold.core.primitives import affine, routing
 from glassfold.core.primitives.families import Primitive

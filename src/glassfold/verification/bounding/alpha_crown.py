@@ -46,10 +46,10 @@ class Effort:
     is_recorded: bool = False  # whether to keep a `Trace`, and use only what it can hold
 
 
-def most_queries(graph: FlatGraph) -> float:
+def most_queries(graph: FlatGraph, at_a_node: float = _IN_CACHE) -> float:
     """Return how many linear functions CROWN should bound in one batch, over all rows: few enough
     to fit the cache and memory, and for the time limit to be checked often."""
-    return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
+    return min(at_a_node / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
 def tighten_bounds(
@@ -150,7 +150,8 @@ def _tighten(
             relaxed.trace.slopes.setdefault(i, []).append(batch)
         return result.least.reshape(2, -1, rows)
 
-    most = most_queries(relaxed.graph) / (2 * rows)
+    # Many rows are one thread's share, and threads wait less for each other in longer calls.
+    most = most_queries(relaxed.graph, _IN_CACHE * (4 if rows > 16 else 1)) / (2 * rows)
     least, negated = np.concatenate([*parallel_map(bound, split_range(count, most))], axis=1)
     lower, upper = box.lower.copy(), box.upper.copy()
     tighter = box[row, chosen].cut(Box(least, -negated))

@@ -22,6 +22,7 @@ from glassfold.verification.specifications import Specification
 
 _FIRST_SEARCH, _BRIEF_SEARCH = 2e8, 4e6  # the multiplications of one step of the first attack
 _WORK_IN_A_SECOND = 4e10  # of the time limit, as the cap on a pass in patches
+_FIRST_SAMPLES = 1024
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
 _MANY_STEPS = 256
 _THROUGH_STEPS = (2, 40), (8, 120), (4, 400)  # rounds of attack: how many starts, and how long
@@ -52,7 +53,10 @@ def solve(prover: Prover) -> Result:
         # A wide network of ReLUs is quick to bound, and is searched again if that leaves it open.
         is_brief = not (is_narrow or has_ranges or graph.is_smooth)
         starts = min(32, few, max(4, int(_BRIEF_SEARCH / graph.work)) if is_brief else few)
-        prover.search_all(starts, 50 if has_ranges or not is_narrow else 20, few)
+        if is_narrow and is_one and not has_ranges:  # PGD comes soon, in branch and bound
+            prover.try_samples(*prover.graphs[0], _FIRST_SAMPLES)
+        else:
+            prover.search_all(starts, 50 if has_ranges or not is_narrow else 20, few)
         if not is_narrow:
             if not is_one:  # enough for a network that was trained for proof
                 prover.bound(Effort(work=0, steps=8))

@@ -37,7 +37,7 @@ def attack(
     logs, slopes = surrogates.in_logs(graph, *clause), None
     guide = logs or graph
     if graph.steps:
-        pair = np.vstack([_sample(box[:1], domain, random) for _ in range(2)])
+        pair = np.vstack([sample(box[:1], domain, random) for _ in range(2)])
         sharpness = 2 ** random.uniform(-1, 1, (len(each), 1)).astype(graph.dtype)
         slopes = surrogates.step_slopes(graph, domain.round_down(pair), sharpness)
 
@@ -49,7 +49,7 @@ def attack(
         return values, margins
 
     for _ in range(steps // 4):
-        evaluate(_sample(box, domain, random))
+        evaluate(sample(box, domain, random))
         if clock.is_up:
             break
     # Long steps find the corners, and short ones a narrow valley, so each row draws a length.
@@ -66,7 +66,7 @@ def attack(
     return margins_at(graph.evaluate(best), *clause).max(1) if logs else least, best
 
 
-def _sample(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
+def sample(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
     """Draw a random point in each box. Extremes often lie on a box's faces, so points are drawn
     from a larger box and clipped."""
     spill = random.random((len(box.lower), 1))

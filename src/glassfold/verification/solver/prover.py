@@ -232,6 +232,22 @@ class Prover(ProofState):
                 at = np.full(count, row)
                 self.search(graph, at, chosen, self.region.inner[at], steps)
 
+    def try_samples(self, graph: FlatGraph, rows: Ints, most: int) -> None:
+        """Try random points of those rows that are undecided. Where few inputs vary, that finds
+        counterexamples that no gradient leads to."""
+        if not len(rows := rows[self.is_undecided[rows].any(1)]):
+            return
+        entries = graph.entries + self.clauses * self.margins * graph.outputs
+        rows = self.random.choice(rows, 1 + int(min(1e8 / graph.work, 2**21 / entries, most)))
+        points = pgd.sample(self.region.inner[rows], self.region.domain, self.random)
+        points = self.region.nearest_inputs(points, rows)
+        ys = graph.evaluate(points).astype(DOUBLE)
+        values = self.specification.clause_values(ys, rows)
+        needed = np.broadcast_to(self.needed, self.shape)[rows]
+        clauses = (values - needed).argmin(1)
+        least = np.where(np.isfinite(ys).all(1), values[np.arange(len(rows)), clauses], np.inf)
+        self.try_points(graph, rows, clauses, least, points)
+
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
         """Run PGD within `box[i]` against the claim's condition `clauses[i]` for the input box
         `rows[i]`, and record the inputs that come nearest to violating the claim."""

@@ -39,6 +39,7 @@ from glassfold.verification.specifications import Margins
 _DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
 _INNER_QUERIES, _WORK_OF_A_PIECE = 12, 1.5e7
 _ATTACK_EVERY, _ATTACK_STEPS = 4, 20
+_FIRST_ATTACK, _SAMPLES = 64, 4096  # the subproblems after which one is due, and its points
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
 _STEPS_IN_BULK = 4  # on the slopes, where a batch is so large that Python's share is small
 _FAR = 4, 16  # a bound that loses so many times the room for it needs one more split, or two
@@ -106,12 +107,18 @@ class NetworkSplitting(Strategy):
 
     def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
         is_turn = tree.branchings >= _ATTACK_EVERY * (tree.attacks + 1)
+        is_turn |= self.by_inputs and tree.created >= _FIRST_ATTACK << tree.attacks
         return is_turn and bool(self.prover.is_undecided[self.rows].any())
 
     def attack(self, tree: SearchTree, is_wanted: Bools, clock: Clock) -> None:
-        """Run PGD in some of the subproblems with the lowest bounds, to find a counterexample."""
+        """Run PGD in some of the subproblems with the lowest bounds, to find a counterexample.
+        If few inputs vary, that takes turns with sampling the whole boxes."""
         prover = self.prover
-        if len(slots := tree.next_slots(prover.is_undecided[self.rows], prover.needed[self.rows])):
+        if self.by_inputs and not tree.attacks % 2:
+            prover.try_samples(self.graph, self.rows, _SAMPLES)
+        elif len(
+            slots := tree.next_slots(prover.is_undecided[self.rows], prover.needed[self.rows])
+        ):
             chosen = prover.random.choice(slots, max(len(slots) // 4, min(16, self.width)))
             parts = select(tree.pool.columns, chosen)
             box = box_of(parts)[:, : self.graph.inputs]
