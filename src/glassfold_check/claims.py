@@ -15,8 +15,10 @@ from glassfold_check.boxes import EXACT, OWN, Box, Floats, Ints
 from glassfold_check.columns import with_copies
 from glassfold_check.curves import CURVES
 from glassfold_check.domains import ABSENT, Variable
+from glassfold_check.forests import Leaves
 from glassfold_check.frontier import Frontier
 from glassfold_check.graph import Graph
+from glassfold_check.merging import merged
 from glassfold_check.models import Models, enclose, logit
 from glassfold_check.nodes import Activation, combination
 from glassfold_check.reading import Rejected, number, require
@@ -112,12 +114,26 @@ def _steady(statement: Statement) -> Iterator[Case]:
         yield _case(run.graph, statement.roots, (run(score), *ends))
 
 
+def _run_near(statement: Statement, ids: Ints) -> Run:
+    """Return a run that need be right only for the inputs within the first budget."""
+    run, merges = statement.models(False).run(ids), statement.arrays.get("merges")
+    for i, node in enumerate(run.graph.nodes):
+        if isinstance(node, Leaves) and run.graph.domain.budgets:
+            run.graph.nodes[i], merges = (
+                merged(node, run.graph.domain, np.zeros((0, 3), int) if merges is None else merges),
+                None,
+            )
+    return run
+
+
 def _nearest(statement: Statement) -> Iterator[Case]:
     """No input within the budgets reaches the goal by the margin."""
     claim, target, models = statement.claim, statement.target, statement.models(False)
     goal, margin, roots = claim["goal"], number(claim["margin"], 0), statement.roots
     if "class" in goal:
-        run = models.run(leads := models.leads(_pairs(statement, [target.label(goal["class"])])))
+        run = _run_near(
+            statement, leads := models.leads(_pairs(statement, [target.label(goal["class"])]))
+        )
         if goal["is_wanted"] is True:
             yield _case(run.graph, roots, (run(leads), margin, INF))
         else:
@@ -125,7 +141,7 @@ def _nearest(statement: Statement) -> Iterator[Case]:
                 _case(run.graph, roots, (lead, -INF, -margin)) for lead in run(leads)[:, None]
             )
         return
-    run = models.run(score := models.scores([target.label(goal["output"])]))
+    run = _run_near(statement, score := models.scores([target.label(goal["output"])]))
     low, high = target.limit(goal["low"], -1), target.limit(goal["high"], 1)
     ends = Box(
         low.lower + margin if low else np.array(-INF),

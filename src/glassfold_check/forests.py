@@ -8,7 +8,7 @@ bounded in the same way, with a leaf for each pair of leaves that the runs can r
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, reduce
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Sets: TypeAlias = np.ndarray  # of cells, as bits: words × leaves
 Feature: TypeAlias = tuple[int | None, Callable[[Floats], Floats]]  # a function of one variable
-_MOST_PAIRS, _AT_ONCE = 2**24, 2**20
+_MOST_PAIRS, _AT_ONCE, _MASK_BYTES = 2**24, 2**16, 2**26
 
 
 def packed(is_in: Bools) -> Sets:
@@ -72,22 +72,21 @@ class Leaves(Node):
         """The first leaf of each tree."""
         return np.flatnonzero(np.diff(self.trees, prepend=-1))
 
-    def reached(self, inputs: Box) -> Bools:
-        """Tell which leaves each box can reach."""
-        is_reached = np.ones((len(inputs.lower), len(self.trees)), bool)
-        for variable, axis in self.axes.items():
-            first, last = axis.cells(inputs[:, variable])
-            if first.any() or last.min() < axis.lasts[-1]:
-                ranges, which = np.unique(first * 2**32 + last, return_inverse=True)
-                cells = np.arange(64 * len(axis.sets))
-                held = packed(
-                    (ranges[:, None] // 2**32 <= cells) & (cells <= ranges[:, None] % 2**32)
-                )
-                meets = np.zeros((len(ranges), len(self.trees)), bool)
-                for word in np.flatnonzero(held.any(1)):
-                    meets |= (axis.sets[word] & held[word, :, None]) != 0
-                is_reached &= meets[which]
-        return is_reached
+    @cached_property
+    def rankings(self) -> list["Ranking"]:
+        return [Ranking(self, values) for values in self.values.T]
+
+    def pairs(self, firsts: Ints, seconds: Ints, most: int = _MOST_PAIRS) -> tuple[Ints, Ints]:
+        """Pair each leaf of each of some trees with each leaf of another tree."""
+        counts = np.bincount(self.trees, minlength=len(self.outputs))
+        starts, sizes = counts.cumsum() - counts, counts[firsts] * counts[seconds]
+        if sizes.sum() > most:
+            raise Unsupported("the forest's trees have too many leaves to take them in pairs")
+        pair = np.arange(len(sizes)).repeat(sizes)
+        ranks = np.divmod(
+            np.arange(len(pair)) - (sizes.cumsum() - sizes)[pair], counts[seconds][pair]
+        )
+        return starts[firsts][pair] + ranks[0], starts[seconds][pair] + ranks[1]
 
     def total(self, of_trees: Floats) -> Floats:
         """Add up parts × trees × the outputs of one tree."""
@@ -97,13 +96,15 @@ class Leaves(Node):
         )
 
     def _extremes(self, inputs: Box) -> Floats:
-        is_reached = self.reached(inputs)[..., None]
-        least = np.minimum.reduceat(np.where(is_reached, self.values, np.inf), self.firsts, 1)
-        most = np.maximum.reduceat(np.where(is_reached, self.values, -np.inf), self.firsts, 1)
-        return np.array([self.total(x) for x in (least, most, abs(least), abs(most))])
+        least, most = np.stack([ranking.extremes(inputs) for ranking in self.rankings], -1)
+        is_empty = (least > most).any((1, 2))  # some tree has no leaf there
+        least[is_empty] = most[is_empty] = 0
+        totals = np.array([self.total(x) for x in (least, most, abs(least), abs(most))])
+        totals[0, is_empty], totals[1, is_empty] = 1 + 2 * self.error, -1 - 2 * self.error
+        return totals
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
-        each = max(1, _AT_ONCE // self.values.size)
+        each = max(1, _AT_ONCE // (self.rankings[0].words * len(self.rankings)))
         some = (parts.inputs[at : at + each] for at in range(0, len(parts), each))
         least, most, below, above = np.hstack([*map(self._extremes, some)])
         # If no tree changes, then the two runs add the same numbers, and round alike.
@@ -113,6 +114,10 @@ class Leaves(Node):
         lower = least + self.bias - error - own * (below + abs(self.bias))
         return Image(Box(lower, most + self.bias + error + own * (above + abs(self.bias))), error)
 
+    def at(self, leaves: Ints | Bools) -> "Leaves":
+        axes = {i: axis._replace(sets=axis.sets[:, leaves]) for i, axis in self.axes.items()}
+        return replace(self, axes=axes, trees=self.trees[leaves], values=self.values[leaves])
+
     def change(self, before: dict[int, Axis], after: dict[int, Axis]) -> "Leaves | None":
         """Return the change between two runs that read these axes. It is None if no tree changes.
         A variable that both runs read must have the same cells in both."""
@@ -121,16 +126,7 @@ class Leaves(Node):
             for i, axis in runs[0].items():
                 if axis is not runs[1].get(i):
                     is_read |= (axis.sets != axis.sets[:, self.firsts[self.trees]]).any(0)
-        kept = np.flatnonzero(np.isin(self.trees, self.trees[is_read]))
-        counts = np.bincount(self.trees)[self.trees[kept]]
-        if counts.sum() > _MOST_PAIRS:
-            raise Unsupported("the forest's trees have too many leaves to compare two runs")
-        old = kept.repeat(counts)
-        new = (
-            self.firsts[self.trees[old]]
-            + np.arange(len(old))
-            - (counts.cumsum() - counts).repeat(counts)
-        )
+        old, new = self.pairs(*[np.unique(self.trees[is_read])] * 2)
         for i in before.keys() & after.keys():
             meets = np.zeros(len(old), bool)
             for first, second in zip(before[i].sets, after[i].sets, strict=True):
@@ -144,6 +140,65 @@ class Leaves(Node):
         values, zeros = self.values[new] - self.values[old], 0 * self.bias
         changed = replace(self, axes=axes, trees=self.trees[old], values=values, bias=zeros)
         return replace(changed, error=2 * self.error, is_change=True) if len(old) else None
+
+
+class Ranking:
+    """Finds the leaves that a box reaches, with a bit for each, as QuickScorer does (Lucchese et
+    al., 2015). Each tree has whole words, in which its leaves are in the order of their values."""
+
+    def __init__(self, leaves: Leaves, values: Floats) -> None:
+        counts = np.diff(leaves.firsts, append=len(values))
+        lengths = -(-counts // 64)
+        self.axes, self.firsts, self.words = leaves.axes, lengths.cumsum() - lengths, lengths.sum()
+        self.places = np.empty(len(values), int)  # each leaf's bit
+        ranks = np.arange(len(values)) + (64 * self.firsts - leaves.firsts).repeat(counts)
+        self.places[np.lexsort((values, leaves.trees))] = ranks
+        # A word's values stand between those that it gives if none of its bits is set.
+        self.values = np.tile([-np.inf] + [np.inf] * 65, self.words)
+        self.values[self.places // 64 * 66 + self.places % 64 + 1] = values
+        self.all = self._mask(np.ones(len(values), bool))
+        self._window = lru_cache(max(2, _MASK_BYTES // self.all.nbytes))(self._leaves_in)
+
+    def _mask(self, is_in: Bools) -> Sets:
+        bits = np.zeros(64 * self.words, bool)
+        bits[self.places] = is_in
+        return np.packbits(bits, bitorder="little").view("<u8")
+
+    def _leaves_in(self, variable: int, first: int, count: int) -> Sets:
+        """Return the leaves that allow any of `count` cells from the `first` on."""
+        sets, wanted = self.axes[variable].sets, (2**count - 1) << first
+        words = range(first // 64, (first + count - 1) // 64 + 1)
+        held = (sets[k] & np.uint64(wanted >> 64 * k & 2**64 - 1) for k in words)
+        return self._mask(reduce(np.bitwise_or, held) != 0)
+
+    def reached(self, inputs: Box) -> Sets:
+        """Return boxes × words. A range of cells is two windows whose length is a power of 2, so
+        that few masks are ever needed."""
+        masks = np.tile(self.all, (len(inputs.lower), 1))
+        for i, axis in self.axes.items():
+            first, last = axis.cells(inputs[:, i])
+            if first.any() or last.min() < axis.lasts[-1]:
+                count = 2 ** (np.frexp(last - first + 1)[1].astype(int) - 1)
+                keys = np.array([first, last + 1 - count]) * 2**31 + count
+                distinct, which = np.unique(keys, return_inverse=True)
+                table = np.array(
+                    [self._window(i, *divmod(key, 2**31)) for key in distinct.tolist()]
+                )
+                masks &= table[which[0]] | table[which[1]]
+        return masks
+
+    def extremes(self, inputs: Box) -> Floats:
+        """Return each tree's least and greatest leaf that each box reaches: 2 × boxes × trees."""
+        masks, one, starts = self.reached(inputs), np.uint64(1), 66 * np.arange(self.words)
+        lowest = np.bitwise_count(~masks & masks - one) + starts + 1
+        # With no two bits side by side, rounding to a float cannot reach the next power of 2.
+        highest = np.frexp((masks & ~(masks >> one)).astype(float))[1] + starts
+        least, most = self.values[lowest], self.values[highest]
+        if len(self.firsts) == self.words:
+            return np.array([least, most])
+        return np.array(
+            [np.minimum.reduceat(least, self.firsts, 1), np.maximum.reduceat(most, self.firsts, 1)]
+        )
 
 
 def _feature(net: Net, value: int, dtype: type) -> Feature:

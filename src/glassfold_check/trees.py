@@ -23,6 +23,7 @@ from glassfold_check.parts import Linear, Parts, Pass
 from glassfold_check.reading import Arrays, Rejected, require
 
 LEAF, AGAIN, EACH, SPLIT = range(4)
+UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
 CHILDREN = np.array([0, 1, 1, 2])
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
 _MOST_BUDGETS, _LARGEST_HINT = 2, 1e30
@@ -215,7 +216,7 @@ class Tree(NamedTuple):
 
 def left_open(tree: Tree, parts: Parts, tightens: int) -> Parts:
     """Do the first two steps of some nodes, and return what is left of their parts."""
-    if not len(parts := parts.within_budgets()):
+    if tightens == UNBOUNDED or not len(parts := parts.within_budgets()):
         return parts
     is_open = parts.forward(tightens)
     if not is_open.any() or (hints := tree.hints_of(parts.tags)) is None:

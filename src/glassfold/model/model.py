@@ -694,6 +694,7 @@ class Model:
             build_dossier,
         )
         from glassfold.review.validation.gate import Gate
+        from glassfold.verification.guarantees.trails import keeping_trails
 
         gate = Gate.of(fail_on)
         check_ending(path, HTML)
@@ -711,7 +712,8 @@ class Model:
         record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
-            proved = ClaimChecks.of(self._parts, claims, load_reference)
+            with keeping_trails() if folder else contextlib.nullcontext():
+                proved = ClaimChecks.of(self._parts, claims, load_reference)
             request = ReportOptions(
                 near,
                 is_asked,
@@ -721,6 +723,7 @@ class Model:
                 _as_list(training_data),
                 proved,
                 folder,
+                variation,
             )
             contents = build_dossier(record, data, request)
         write_atomically(path, page(record, contents, notes).encode())

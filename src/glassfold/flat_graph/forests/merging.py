@@ -16,9 +16,13 @@ _MOST_LEAVES, _MOST_PAIRS, _ROUNDS = 64, 512, 5
 _MOST_TREES = 3000  # since every two are compared
 
 
-def merge_trees(leaves: Leaves, prune: Callable[[Leaves], Leaves]) -> Leaves:
+def merge_trees(leaves: Leaves, prune: Callable[[Leaves], Leaves]) -> tuple[Leaves, list[Ints]]:
     """Merge the trees that read the same axes, in pairs and again in pairs, while they stay small.
-    Each leaf has one value. `prune` drops the leaves that do not matter."""
+    Each leaf has one value. `prune` drops the leaves that do not matter.
+
+    Also return each round's pairs. A merged tree there has the number of the first of its pair.
+    """
+    names, rounds = np.unique(leaves.trees), list[Ints]()
     for _ in range(_ROUNDS):
         _, starts, counts = np.unique(leaves.trees, return_index=True, return_counts=True)
         if not len(pairs := _alike_trees(leaves, starts, counts)):
@@ -40,7 +44,9 @@ def merge_trees(leaves: Leaves, prune: Callable[[Leaves], Leaves]) -> Leaves:
         is_left = ~np.isin(np.arange(len(starts)), pairs[is_kept])
         rest = leaves.at(np.flatnonzero(np.repeat(is_left, counts)))
         leaves = concatenate_leaves([merged.at(np.flatnonzero(is_kept[merged.trees])), rest])
-    return leaves
+        rounds.append(names[pairs[is_kept]])
+        names = np.append(rounds[-1][:, 0], names[is_left])
+    return leaves, rounds
 
 
 def _alike_trees(leaves: Leaves, starts: Ints, counts: Ints) -> Ints:

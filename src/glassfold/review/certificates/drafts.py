@@ -2,7 +2,7 @@
 quick to make, and every answer about a table keeps its own."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
@@ -19,6 +19,7 @@ from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.variation import ANY, Variation, amount_and_share
 from glassfold.verification.domain import ABSENT, Variable
+from glassfold.verification.guarantees.trails import Guide
 from glassfold.verification.result import PROVED, REFUTED
 
 Json = dict[str, Any]
@@ -34,6 +35,7 @@ class Draft:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     other: tuple[Task, Network] | None = None
     weaker: tuple[Json, ...] = ()
+    guides: tuple[Guide, ...] = ()  # the verifier's own cuts, if they were kept
 
     def named(self, name: str) -> "Draft":
         return replace(self, given=self.given | {"name": name})
@@ -134,6 +136,21 @@ class Columns:
                 present = np.where(x == ABSENT, np.nan, x) * self.unit(place)
                 cells[..., k] = np.rint(present) if self.space.fields[place].seconds else present
         return cells
+
+    def guides(self, guides: Iterable[Guide]) -> tuple[Guide, ...]:
+        """Convert the values at which some guides cut the space."""
+
+        def converted(guide: Guide) -> Guide:
+            values = guide.values.copy()
+            for place in self.places.values():
+                x = values[at := guide.variables == place]
+                is_category = place in self._keys
+                values[at] = (
+                    self._values(place)[1][x.astype(int)] if is_category else x * self.unit(place)
+                )
+            return guide._replace(values=values)
+
+        return tuple(map(converted, guides))
 
     def rows(self, at: Any = slice(None)) -> dict[str, np.ndarray]:
         if not len(self.space.numbers):

@@ -10,6 +10,7 @@ from glassfold.files import PathLike, check_writable
 from glassfold.review.certificates import status
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Task
+from glassfold.verification.guarantees.trails import keeping_trails
 
 R = TypeVar("R")
 
@@ -50,7 +51,9 @@ class Issuer(NamedTuple):
         check_writable(
             path, [x for x in (*inputs, self.source) if isinstance(x, str | os.PathLike)]
         )
-        content, result = self.checked_file(), work()
+        content = self.checked_file()
+        with keeping_trails():
+            result = work()
         return replace(result, certificate=write_for(result, content, path))
 
 

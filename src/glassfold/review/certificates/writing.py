@@ -1,7 +1,7 @@
 """Makes the certificate of an answer about a table's model, by finding a proof for each draft."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ from glassfold.formats.container import MAIN, document_bytes
 from glassfold.formats.term_json import encode
 from glassfold.review.certificates.drafts import Draft, Json
 from glassfold.tasks.records import to_json
+from glassfold.verification.certificates.guided import find_guided
 from glassfold.verification.certificates.search import Found, find_tree
 from glassfold.verification.clock import Clock, on_all_cores
+from glassfold.verification.guarantees.trails import Guide
 from glassfold.verification.result import PROVED
 from glassfold.verification.specifications import TILTS
 from glassfold_check.claims import cases_of
@@ -40,7 +42,7 @@ def why_not(model: bytes) -> str | None:
     """Say why no answer about the model in this file can have a certificate, if that is so."""
     try:
         file = read_model(model)
-        anything = {"spans": [[0.0, 86_400.0]], "step": 1.0, "missing": False}
+        anything = {"spans": [[0.0, 0.0]], "step": 1.0, "missing": False}
         region = {
             column["name"]: {"values": [*keys_of(column), None]} if "levels" in column else anything
             for column in file.task["columns"]
@@ -112,14 +114,31 @@ class _Proof(NamedTuple):
         return Draft(statement.given, arrays)
 
 
-def _try(statement: Statement, clock: Clock, most_nodes: float, goes_on: bool) -> _Proof:
+def _try(
+    statement: Statement, clock: Clock, most_nodes: float, goes_on: bool, guides: Sequence[Guide]
+) -> _Proof:
     is_proved, trees = np.ones(len(statement.roots.lower), bool), []
     for case in cases_of(statement):
-        trees.append((case, found := find_tree(case, clock, most_nodes)))
+        is_guided = guides and most_nodes == np.inf
+        found = (
+            find_guided(case, guides, clock) if is_guided else find_tree(case, clock, most_nodes)
+        )
+        trees.append((case, found))
         is_proved[slice(None) if case.rows is None else case.rows] &= found.is_closed
         if not (is_proved.any() or goes_on):
             break
     return _Proof(statement, trees, is_proved)
+
+
+def _guides(draft: Draft, statement: Statement) -> Sequence[Guide]:
+    """The two runs of `ignores` can be swapped, and the checker may take them so."""
+    if statement.kind != "ignores":
+        return draft.guides
+    copied, count = statement.region.places(statement.free), len(statement.region.domain)
+    swap = np.append(np.arange(count), copied).astype(int)
+    swap[copied] = np.arange(count, len(swap))
+    swapped = (x._replace(variables=swap.take(x.variables, mode="clip")) for x in draft.guides)
+    return [*draft.guides, *swapped]
 
 
 def _prove(draft: Draft, files: list[ModelFile], clock: Clock, keeps_open: bool) -> Draft | None:
@@ -132,7 +151,7 @@ def _prove(draft: Draft, files: list[ModelFile], clock: Clock, keeps_open: bool)
             draft.given | {"way": statement.way},
             draft.arrays | labels,
         )
-        proof = _try(statement, clock, most_nodes, keeps_open)
+        proof = _try(statement, clock, most_nodes, keeps_open, _guides(draft, statement))
         if proof.is_proved.all() or (keeps_open and most_nodes == np.inf):
             return proof.written(proof.is_proved | True)
         if proof.is_proved.any() and most_nodes == np.inf:

@@ -25,6 +25,7 @@ from glassfold.verification.domain import Variable
 from glassfold.verification.guarantees.bounds.metric import CHARGE, Metric
 from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.guarantees.steps import Steps
+from glassfold.verification.guarantees.trails import Guide, take_guides
 from glassfold.verification.result import PROVED
 
 SECONDS = 10.0
@@ -91,6 +92,7 @@ class _Answer(NamedTuple):
     search: "_Search"
     point: Floats | None
     least: float
+    guides: tuple[Guide, ...] = ()
 
     @property
     def distance(self) -> float:
@@ -153,7 +155,8 @@ class _Search:
         given = goal.cleared if self.is_practical else goal.exact, steps.metric(self.metric)
         counts, least = find_nearest(steps.domain, network, *given, clock, self.seed, patience)
         least /= self.space.most_copies  # the metric counts a cell once for each field it fills
-        answer = _Answer(self, None if counts is None else steps.values(counts), least)
+        guides = (x._replace(values=steps.values(x.values, x.variables)) for x in take_guides())
+        answer = _Answer(self, None if counts is None else steps.values(counts), least, (*guides,))
         # The row itself is no answer, so something must change.
         return answer._replace(least=min(max(least, CHARGE), answer.distance))
 
@@ -175,7 +178,7 @@ def _alternatives(answer: _Answer, clock: Clock) -> Iterator[_Answer]:
 
 
 def _drafts(answer: _Answer) -> tuple[Draft, ...]:
-    (search, point, least), goal = answer, answer.search.goal.stated
+    (search, point, least, guides), goal = answer, answer.search.goal.stated
     if (columns := Columns.of(search.space, search.model.task)) is None:
         return ()
     steps, metric, arrays = search.steps, search.metric, columns.rows()
@@ -201,12 +204,15 @@ def _drafts(answer: _Answer) -> tuple[Draft, ...]:
     }
     arrays |= {} if point is None else {"witnesses": columns.cells(point[None, None])}
     weaker = tuple({"least": min(least, len(places)) * share} for share in (0.95, 0.7, 0.4))
-    return (Draft(given | {"claim": claim}, arrays, weaker=weaker),)
+    if guides and (merges := guides[0].merges):
+        rounds = (np.insert(pairs, 0, number, axis=1) for number, pairs in enumerate(merges))
+        arrays["merges"] = np.vstack([*rounds]).astype(np.int32)
+    return (Draft(given | {"claim": claim}, arrays, weaker=weaker, guides=columns.guides(guides)),)
 
 
 def _result(answer: _Answer) -> Counterfactual:
     """Write an answer in the user's columns."""
-    search, point, least = answer
+    search, point, least, _ = answer
     model, space, sticks = search.model, search.space, search.sticks
     (row,), number = space.rows, int(space.numbers[0])
     points, ids = np.array([row, row if point is None else point]), space.ids(number)

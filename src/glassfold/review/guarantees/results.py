@@ -11,6 +11,7 @@ from glassfold.review.certificates.drafts import Columns, Draft, Json
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.regions import ClaimRegion
+from glassfold.verification.guarantees.trails import take_guides
 from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
@@ -24,9 +25,13 @@ def _drafts(
 ) -> Iterator[Draft]:
     if columns := Columns.of(region.space, *(model.task for model in models)):
         other = (models[1].task, models[1].net) if models[1:] else None
+        guides = columns.guides(take_guides())
         for positions, group in region.groups:
             given = group.domain.variables, positions, answer.verdicts, answer.counterexamples
-            yield from (replace(draft, other=other) for draft in columns.drafts(stated, *given))
+            yield from (
+                replace(draft, other=other, guides=guides)
+                for draft in columns.drafts(stated, *given)
+            )
 
 
 def summarise(

@@ -24,6 +24,7 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.abduction import find_sufficient, free_features
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.trails import take_guides
 from glassfold.verification.inputs import around
 from glassfold.verification.result import PROVED
 from glassfold.verification.specifications import Specification
@@ -137,7 +138,7 @@ def _drafts(
         claim["needed"] = [names[i] for i in witnesses]
         arrays["witnesses"] = columns.cells(np.array([*witnesses.values()]))[:, None]
     given = {"verdict": PROVED, "claim": claim, "region": columns.region(space.domain.variables)}
-    return (Draft(given, arrays),)
+    return (Draft(given, arrays, guides=columns.guides(take_guides())),)
 
 
 def sufficient_columns(

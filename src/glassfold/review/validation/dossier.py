@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -16,6 +17,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
+from glassfold.review.certificates.drafts import drafts_near_rows
 from glassfold.review.certificates.folders import CertificateFolder, ReportCertificates
 from glassfold.review.certificates.issuing import why_not
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
@@ -45,7 +47,7 @@ from glassfold.review.validation.worked import WorkedExample, work_examples
 from glassfold.tasks.capabilities import Forecasts, Tabular, protected_features_of
 from glassfold.tasks.outputs import Outcomes, decisions
 from glassfold.tasks.protocol import Task
-from glassfold.tasks.variation import Perturbation
+from glassfold.tasks.variation import Perturbation, Variation
 from glassfold.verification.bounds import check_boundable
 
 RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS = 1000, 200, 15.0
@@ -76,6 +78,7 @@ class ReportOptions(NamedTuple):
     training_data: Sequence[Data]
     claims: ClaimChecks
     certificates: CertificateFolder | None = None
+    variation: Variation | None = None  # which gave the perturbation
 
 
 @final
@@ -217,7 +220,7 @@ def _run_checks(
     begin("proving")
     is_brief = isinstance(task, Tabular) and not options.is_asked
     seconds = _SECONDS_FOR_SENSITIVITY if is_brief else PROOF_SECONDS
-    proofs = _prove_sample(its_net, explainer, positions, options, seconds)
+    proofs = _prove_sample(task, its_net, explainer, positions, options, seconds)
     certificates = _certificates(task, options, proofs)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
@@ -302,7 +305,12 @@ def _check_explanations(explainer: Explainer, positions: Ints) -> Checks | None:
 
 
 def _prove_sample(
-    net: Network, explainer: Explainer, positions: Ints, options: ReportOptions, seconds: float
+    task: Task,
+    net: Network,
+    explainer: Explainer,
+    positions: Ints,
+    options: ReportOptions,
+    seconds: float,
 ) -> Proofs | None:
     if options.perturbation is None:
         return None
@@ -316,4 +324,8 @@ def _prove_sample(
         return None
     subject = explainer.subject
     rows = explainer.sample(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))
-    return prove_rows(net, subject, rows, options.perturbation, options.within, seconds, 0)
+    given, drafting = (
+        (options.within, seconds, 0, None),
+        partial(drafts_near_rows, task, options.variation),
+    )
+    return prove_rows(net, subject, rows, options.perturbation, *given, drafting)

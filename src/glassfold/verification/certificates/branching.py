@@ -83,11 +83,17 @@ def _halfway(parts: Parts, variable: int, lengths: Floats) -> Floats:
     return np.where(last > 1e300, first, first + share.clip(0.1, 0.9) * (last - first))
 
 
+def _reached(node: Leaves, parts: Parts) -> np.ndarray:
+    """Tell which leaves each part can reach."""
+    masks, places = node.rankings[0].reached(parts.inputs), node.rankings[0].places
+    return np.unpackbits(masks.view(np.uint8), 1, bitorder="little")[:, places] != 0
+
+
 def _forest_cuts(parts: Parts, node: Leaves, a: Floats, gains: Floats, cuts: Floats) -> None:
     """Raise the `gains` of the cuts across which the trees' least leaves pull most. Both arrays are
     parts × variables. Where no leaves conflict, the bound is met at some input."""
     outputs = node.outputs[node.trees, None] + np.arange(node.values.shape[1])
-    scores, is_reached = np.sum(a[:, outputs] * node.values, axis=2), node.reached(parts.inputs)
+    scores, is_reached = np.sum(a[:, outputs] * node.values, axis=2), _reached(node, parts)
     owners, rows = np.cumsum(np.diff(node.trees, prepend=-1) > 0) - 1, np.arange(len(parts))
     least = np.minimum.reduceat(reached := np.where(is_reached, scores, np.inf), node.firsts, 1)
     is_best = reached == least[:, owners]

@@ -235,8 +235,9 @@ class _Search:
         """Make one node of the tree for each part, and return the parts of their children."""
         if not len(parts := parts.within_budgets()):
             return []
-        is_open = parts.forward(tightens)
-        children = self._follow_plans(parts, is_open) if self.planner and is_open.any() else []
+        if not (is_open := parts.forward(tightens)).any():
+            return []
+        children = self._follow_plans(parts, is_open) if self.planner else []
         if not len(self.signs) or self.most_nodes <= 1:
             self._fail(parts[is_open])
             return children

@@ -126,7 +126,7 @@ class NearestProblem(DomainProblem):
         left = ball.parts
         for lower, margin in zip(bounds, margins, strict=True):
             left = left.cut(lower.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
-        left = self.domain.narrow(left)
+        clips, left = (ball.parts, left), self.domain.narrow(left)
         is_gone = (left.lower > left.upper).any(1) | (margins.max(0) > 0)
         left = Box(*np.where(is_gone[:, None], [ball.homes], [left.lower, left.upper]))
         nearest = nearest_in(self.domain, self.metric, left)
@@ -144,7 +144,7 @@ class NearestProblem(DomainProblem):
         is_better = (gains > bound.gains) & (bound.gains >= 0)
         gains, cuts = np.where(is_better, gains, bound.gains), np.where(is_better, cuts, bound.cuts)
         gains = favour_ties(self.domain, gains, ends.upper)
-        return bound._replace(gains=gains, cuts=cuts, points=tried[None])
+        return bound._replace(gains=gains, cuts=cuts, points=tried[None], clips=clips)
 
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats

@@ -33,6 +33,7 @@ class Bound(NamedTuple):
     points: Floats  # any number × parts × variables: those worth trying
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
     halves: Floats | None = None  # 2 × parts × variables: the bounds on either side of those cuts
+    clips: tuple[Box, Box] | None = None  # before and after the forests' clips, if not `left`
 
 
 class DomainProblem(ProofState, abc.ABC):

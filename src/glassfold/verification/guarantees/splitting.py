@@ -9,6 +9,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.problems import Bound, DomainProblem
+from glassfold.verification.guarantees.trails import new_trail
 from glassfold.verification.pool import Subproblems, concatenate, select
 
 _DEEPEST = 400
@@ -24,7 +25,7 @@ class DomainSplitting(Strategy):
     memory_share = 0.25
 
     def __init__(self, problem: DomainProblem, seed: int) -> None:
-        self.problem = problem
+        self.problem, self.trail = problem, new_trail(problem)
         self.rows, self.random = np.arange(problem.shape[0]), np.random.default_rng(seed)
         self.width, self.entries = problem.width, len(problem.domain)
         self.most_listed = np.clip(_WORK_OF_A_LIST / problem.frontier.body.work, 8, 2048)
@@ -35,6 +36,10 @@ class DomainSplitting(Strategy):
             self.most_listed *= is_small and len(self.rows) == 1
         if problem.width == 1 and problem.is_tight:
             self.cores = 1
+
+    def record(self, step: Step) -> None:
+        if self.trail:
+            self.trail.add(step)
 
     def roots(self, rows: Ints) -> Subproblems:
         return {"lower": self.problem.roots.lower[rows], "upper": self.problem.roots.upper[rows]}
@@ -126,7 +131,8 @@ class DomainSplitting(Strategy):
         lost[at] = share * is_stuck * ~problem.holds(bound[at], problem.needed[kept["clause"]])
         points = domain.tied(result.points.reshape(-1, len(domain)))
         candidates = _candidates(parts, np.resize(np.arange(len(bound)), len(points)), points)
-        return Step(parts, halves, settled, lost, candidates, splits)
+        clips = result.clips or (box, result.left)
+        return Step(parts, halves, settled, lost, candidates, splits, evidence=clips)
 
     def _cuts(self, box: Box, result: Bound, at: Ints) -> tuple[Ints, Floats]:
         """Choose each box's variable to split, or −1 if it has none, and the value to split at."""

@@ -95,6 +95,7 @@ class DomainForests:
         self.nodes = [i for i, _, _ in found]
         # If set before any bound: the cells' distances, and the radius that bounds are to cover.
         self.ball: tuple[list[Floats], float] | None = None
+        self.merges: list[Ints] = []  # by round, the trees that were last merged for that ball
         self._blocks, self._derived = list[_Block](), list[_Derived]()
         self._ends = np.cumsum([0, *(graph.nodes[i].size for i in self.nodes)])
         self.size = int(self._ends[-1])
@@ -255,7 +256,7 @@ class DomainForests:
                 parts.append(replace(leaves, values=leaves.scores(a)[:, None]))
         leaves = concatenate_leaves(parts or [Leaves.none(grid_axes(self._cell_counts, []))])
         if ball := self.ball:  # its trees are small, and many read the same few variables
-            leaves = merge_trees(leaves, lambda each: each.within(*ball))
+            leaves, self.merges = merge_trees(leaves, lambda each: each.within(*ball))
         return TreeSum(leaves.ranked(leaves.values[:, 0]))
 
     def bound(

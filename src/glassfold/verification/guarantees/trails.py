@@ -1,0 +1,135 @@
+"""Keeps the cuts that proofs about forests make, so that a certificate need not find them again."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.branch_and_bound import Step
+from glassfold.verification.domain import Domain
+from glassfold.verification.guarantees.problems import DomainProblem
+
+_KEPT = ContextVar[list["Trail"] | None]("trails", default=None)
+_MOST_CUTS = 2**21
+_LOWER, _UPPER, _BOTH = range(3)  # which halves of a cut the proof goes on in
+
+
+class Guide(NamedTuple):
+    """A tree of cuts. Cut k divides the node `nodes[k]` into the nodes 2k + 1, where its variable
+    is at most its value, and 2k + 2. Node 0 is the root."""
+
+    nodes: Ints
+    variables: Ints
+    values: Floats
+    merges: tuple[Ints, ...] = ()  # by round, the pairs of trees that the bounds took together
+
+
+@final
+class Trail:
+    """The cuts of one search, by subproblem. Clipping is a cut too, of which one half is proved."""
+
+    def __init__(self, problem: DomainProblem) -> None:
+        self.problem, self.count = problem, 0
+        self._parts, self._cuts = list[Floats](), list[Floats]()
+
+    def add(self, step: Step) -> None:
+        if step.splits is None or self.count > _MOST_CUTS:
+            return
+        parents, children, (ids, variables, points) = step.parents, step.children, step.splits
+        before, after = step.evidence
+        # Where the clips of one variable leave nothing, the others are not needed.
+        is_gone = after.lower > after.upper
+        is_gone &= is_gone.cumsum(1) == 1
+        is_needed = is_gone | ~is_gone.any(1, keepdims=True)
+        for is_clipped, ends, rest in [
+            (after.lower > before.lower, np.nextafter(after.lower, -np.inf), _UPPER),
+            (after.upper < before.upper, after.upper, _LOWER),
+        ]:
+            rows, clipped = np.nonzero(is_clipped & is_needed)
+            self._add_cuts(parents["id"][rows], clipped, ends[rows, clipped], rest)
+        self._add_cuts(ids, variables, points, _BOTH)
+        sides, order = np.zeros(len(children["id"])), np.argsort(ids)
+        if len(at := np.flatnonzero(np.isin(children["parent"], ids))):
+            split = order[ids.searchsorted(children["parent"][at], sorter=order)]
+            sides[at] = children["lower"][at, variables[split]] > points[split]
+        roots = parents["parent"] < 0
+        for parts, rows, its_sides in (parents, roots, 0), (children, slice(None), sides):
+            columns = [parts[name][rows] for name in ("id", "parent", "clause", "bound")]
+            self._parts.append(np.array(np.broadcast_arrays(*columns, its_sides), float))
+
+    def _add_cuts(self, ids: Ints, variables: Ints, values: Floats, rest: int) -> None:
+        self._cuts.append(np.array([ids, variables, values, np.full(len(ids), rest)], float))
+        self.count += len(ids)
+
+    def guides(self) -> Iterator[Guide]:
+        """Yield a tree for each clause, without the cuts that only made its bound tighter."""
+        if not self.count:
+            return
+        problem, parts, cuts = self.problem, np.hstack(self._parts), np.hstack(self._cuts)
+        cuts, size = cuts[:, np.argsort(cuts[0], kind="stable")], int(parts[0].max()) + 1
+        parents, clauses, bounds, sides = table = np.full((4, size), -1.0)
+        table[:, parts[0].astype(int)] = parts[1:]
+        for clause, needed in enumerate(problem.needed.tolist()):
+            is_done = bounds > needed if needed > -np.inf else bounds >= problem.proved[0, clause]
+            own = cuts[:, ((clauses == clause) & ~is_done)[cuts[0].astype(int)]]
+            ids, variables, _, rests = own.astype(int)
+            if len(ids):
+                nodes = _nodes(ids, rests, parents.astype(int), sides.astype(int))
+                values = _last_values(problem.domain, variables, own[2])
+                yield Guide(nodes, variables, values, tuple(problem.frontier.forests.merges))
+
+
+def _nodes(ids: Ints, rests: Ints, parents: Ints, sides: Ints) -> Ints:
+    """Return the node that each cut divides. The cuts are in order of their subproblems' `ids`."""
+    each, lasts = np.arange(len(ids)), np.full(len(parents), -1)
+    lasts[ids] = each
+    heirs, above = ids.copy(), parents[ids]
+    while (is_passed := (above >= 0) & (lasts[above] < 0)).any():  # it was only bounded again
+        heirs[is_passed], above[is_passed] = above[is_passed], parents[above[is_passed]]
+    is_first = np.diff(ids, prepend=-1) > 0
+    earlier = np.where(is_first, lasts[above], each - 1)
+    halves = np.where(rests[earlier] == _BOTH, sides[heirs], rests[earlier])
+    return np.where(is_first & (above < 0), 0, 2 * earlier + 1 + halves)
+
+
+def _last_values(domain: Domain, variables: Ints, cuts: Floats) -> Floats:
+    """Return the last value that each variable can take at or below its cut."""
+    values = cuts.copy()
+    for i in np.unique(variables).tolist():
+        alone = Domain((domain.variables[i],))
+        values[variables == i] = alone.snap(cuts[variables == i, None], alone.box)[:, 0]
+    return values
+
+
+@contextlib.contextmanager
+def keeping_trails() -> Iterator[None]:
+    token = _KEPT.set([])
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
+def _latest_proof(trails: list[Trail]) -> list[Trail]:
+    """Return the last search that ended in a proof. One that only bounds a range comes second."""
+    proved = [each for each in trails if each.problem.is_proved.all()]
+    return sorted(proved, key=lambda each: bool(np.isfinite(each.problem.needed).any()))[-1:]
+
+
+def new_trail(problem: DomainProblem) -> Trail | None:
+    """Begin a trail, if they are being kept and the problem is about forests alone, in one box."""
+    kept, is_plain = _KEPT.get(), problem.ordered is None and problem.shape[0] == 1
+    if kept is None or not (is_plain and problem.frontier.is_stepwise):
+        return None
+    kept[:] = [*_latest_proof(kept), trail := Trail(problem)]
+    return trail
+
+
+def take_guides() -> tuple[Guide, ...]:
+    """Return the trees of the latest proof, and forget all the trails."""
+    kept = _KEPT.get() or []
+    latest, kept[:] = _latest_proof(kept), []
+    return tuple(guide for trail in latest for guide in trail.guides())
