@@ -4,6 +4,8 @@ A forest's cuts divide each variable into *cells*, in which no tree changes. A l
 cells for each variable, and is reached if every variable is in its set. So a tree's value is at
 least that of its least leaf whose sets all meet the part. The change in a tree between two runs is
 bounded in the same way, with a leaf for each pair of leaves that the runs can reach together.
+
+A feature that is computed from others, as by another forest, counts as a variable of its own.
 """
 
 from collections.abc import Callable
@@ -54,9 +56,9 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Leaves(Node):
-    """A forest, or the change in one. Each of `values` is a leaf's, and they are in order of tree."""
+    """A forest, or the change in one. Each of `values` is a leaf's, in order of tree."""
 
-    axes: dict[int, Axis]
+    axes: dict[int, Axis]  # by the id of a variable, or of a feature that is computed
     trees: Ints  # of each leaf
     values: Floats  # leaves × the outputs of one tree
     outputs: Ints  # the first that each tree adds to
@@ -105,7 +107,7 @@ class Leaves(Node):
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         each = max(1, _AT_ONCE // (self.rankings[0].words * len(self.rankings)))
-        some = (parts.inputs[at : at + each] for at in range(0, len(parts), each))
+        some = (parts.box[at : at + each] for at in range(0, len(parts), each))
         least, most, below, above = np.hstack([*map(self._extremes, some)])
         # If no tree changes, then the two runs add the same numbers, and round alike.
         error = self.error * (below + above > 0 if self.is_change else 1)
@@ -201,9 +203,9 @@ class Ranking:
         )
 
 
-def _feature(net: Net, value: int, dtype: type) -> Feature:
-    """Return a feature as a function of one variable. It must be made by steps that every run
-    rounds alike, and that never fall: copies, lookups, constants and sums of two numbers."""
+def _feature(net: Net, value: int, dtype: type) -> Feature | None:
+    """Return a feature as a function of one variable, if it is made by steps that every run rounds
+    alike, and that never fall: copies, lookups, constants and sums of two numbers."""
     node, entry = net.nodes[i := net.node_of(value)], value - net.starts[i]
     if value == net.zero:
         return None, np.zeros_like
@@ -212,13 +214,23 @@ def _feature(net: Net, value: int, dtype: type) -> Feature:
     if isinstance(node, Affine):
         weights = node.transposed(node.weight, 1.0 * (np.arange(len(node)) == entry))
         read = np.flatnonzero((weights != 0) & (node.operands[0] != net.zero))
-        terms = [_feature(net, x, dtype) for x in node.operands[0][read].tolist()]
+        terms = [
+            *filter(None, (_feature(net, x, dtype) for x in node.operands[0][read][:2].tolist()))
+        ]
+        if len(terms) < len(read):
+            return None
         variables, bias = {variable for variable, _ in terms} - {None}, dtype(node.bias[entry])
         if np.all(weights[read] == 1) and len(terms) + (bias != 0) <= 2 and len(variables) <= 1:
             return min(variables, default=None), lambda x: sum(
                 (f(x) for _, f in terms), np.full(len(x), bias)
             )  # type: ignore[type-var]
-    raise Unsupported("a forest reads a feature that is computed from others")
+    return None
+
+
+def features_of(net: Net, forest: Forest) -> dict[int, Feature]:
+    """Return each feature that a forest reads, as a function of a variable or of its own value."""
+    read, ids = np.unique(forest.splits[0][forest.splits[0] >= 0]), forest.operands[0].tolist()
+    return {f: _feature(net, ids[f], forest.dtype) or (ids[f], np.asarray) for f in read.tolist()}
 
 
 def _first_past(variable: Variable, feature: Callable[[Floats], Floats], cuts: Floats) -> Floats:
@@ -241,8 +253,7 @@ def leaves_of(net: Net, forest: Forest) -> Leaves:
     """List a forest's leaves, with the cells of each."""
     features, sizes, outputs, counts, cuts, missing_left, largest = forest.splits
     cuts, of_cuts = cuts.astype(float), features.repeat(counts)
-    read = np.unique(features[features >= 0]).tolist()
-    functions = {f: _feature(net, int(forest.operands[0][f]), forest.dtype) for f in read}
+    functions = features_of(net, forest)
     trees, roots = np.arange(len(sizes)).repeat(sizes), np.cumsum(sizes) - sizes
     ranks = np.cumsum(features >= 0) - (features >= 0)  # of each split
     lefts, levels = roots[trees] + 2 * (ranks - ranks[roots[trees]]) + 1, [roots]
@@ -253,10 +264,13 @@ def leaves_of(net: Net, forest: Forest) -> Leaves:
     axes, is_leaf = dict[int, Axis](), features < 0
     for i in sorted({variable or 0 for variable, _ in functions.values()}):
         own = {f: function for f, (owner, function) in functions.items() if (owner or 0) == i}
-        variable = net.domain.variables[i]
         edges = {f: np.union1d(cuts[of_cuts == f], largest) for f in own}
-        found = (_first_past(variable, own[f], edges[f]) for f in own)
-        starts = np.unique(np.concatenate([variable.starts, *found]))
+        if i < len(net.domain):
+            variable = net.domain.variables[i]
+            found = [variable.starts, *(_first_past(variable, own[f], edges[f]) for f in own)]
+        else:
+            found = [np.array([-np.inf]), *(np.nextafter(each, np.inf) for each in edges.values())]
+        starts = np.unique(np.concatenate(found))
         sets = packed(np.ones((1, len(starts)), bool)).repeat(len(features), 1)
         for f, function in own.items():
             nodes, values = np.flatnonzero(features == f), function(starts).astype(float)

@@ -11,6 +11,7 @@ import numpy as np
 
 from glassfold_check.boxes import OWN, Box, Floats, Ints, hull
 from glassfold_check.domains import ABSENT
+from glassfold_check.forests import features_of
 from glassfold_check.nodes import Activation, Affine
 from glassfold_check.reading import require
 from glassfold_check.terms import Encoded, Forest, Net
@@ -61,7 +62,10 @@ class Frontier:
     def _needed(self, outputs: Ints) -> list[int]:
         net, needed = self.net, {route.node for route in self.net.route(outputs)}
         for i in reversed(range(len(net.nodes))):
-            if i in needed and not isinstance(net.nodes[i], Forest):
+            if i in needed and isinstance(forest := net.nodes[i], Forest):
+                read = (owner or 0 for owner, _ in features_of(net, forest).values())
+                needed.update(net.node_of(value) for value in read if value >= len(net.domain))
+            elif i in needed:
                 needed.update(route.node for routes in net.routes(i) for route in routes)
         return sorted(needed)
 

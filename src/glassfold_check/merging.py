@@ -39,7 +39,7 @@ def merged(forest: Leaves, domain: Domain, merges: Ints) -> Leaves:
     limit, ranked = domain.budgets[0].limit * (1 + 1e-9), []
     require(merges.dtype.kind == "i" and merges.shape[1:] == (3,), "its merges are malformed")
     for i, axis in forest.axes.items():
-        costs = _costs(domain, i, axis.starts) if i >= 0 else 0 * axis.firsts
+        costs = _costs(domain, i, axis.starts) if i < len(domain) else 0 * axis.firsts
         order = np.argsort(costs)[: max(1, np.count_nonzero(costs <= limit))]
         sets = packed(unpacked(axis.sets, len(costs)).take(order, 1))
         ranked.append((sets, np.append(costs[order], np.inf)))

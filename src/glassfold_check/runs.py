@@ -20,6 +20,7 @@ from glassfold_check.nodes import (
     Table,
     combination,
 )
+from glassfold_check.reading import Unsupported
 
 
 class View(NamedTuple):
@@ -87,7 +88,8 @@ class Run:
     def axes(self, forest: int) -> dict[int, Axis]:
         axes = {}
         for i, axis in self.forests[forest].axes.items():
-            view = self.views.get(i, View(i))
+            is_variable = i < len(self.frontier.domain)
+            view = self.views.get(i, View(i)) if is_variable else View(self(np.array([i])).item())
             if view.rows is not None:
                 cells = axis.starts.searchsorted(self.frontier.domain.vertices[i], "right") - 1
                 starts = self.graph.domain.vertices[i]
@@ -216,6 +218,8 @@ class Steps(Changes):
         """Every cut is between two vertices. So a step stays in a cell c, or goes on to the next.
         Those are the cells 2c and 2c + 1 of a new axis."""
         forest, variable = self.first.forests[i], self.variable
+        if self.first.varies[[*forest.axes.keys() - {variable}]].any():
+            raise Unsupported("the column reaches a forest through a feature that is computed")
         axis, starts = forest.axes[variable], self.graph.domain.vertices[variable]
         cells = axis.starts.searchsorted(self.frontier.domain.vertices[variable], "right") - 1
         steps, is_in = (
@@ -223,7 +227,7 @@ class Steps(Changes):
             unpacked(axis.sets, len(axis.starts)).repeat(2, 1),
         )
         ends = (Axis(starts, steps, steps, packed(side)) for side in (is_in[:, :-1], is_in[:, 1:]))
-        return forest.change(*(forest.axes | {variable: end} for end in ends))
+        return forest.change(*(self.first.axes(i) | {variable: end} for end in ends))
 
 
 class Blur(Changes):

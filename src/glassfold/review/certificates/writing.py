@@ -141,9 +141,8 @@ def _guides(draft: Draft, statement: Statement) -> Sequence[Guide]:
     return [*draft.guides, *swapped]
 
 
-def _prove(draft: Draft, files: list[ModelFile], clock: Clock, keeps_open: bool) -> Draft | None:
+def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -> Draft | None:
     """Return a draft with its proof, for those of its rows for which one is found."""
-    statement = Statement(draft.given, draft.arrays, files)
     for way, most_nodes in _ways(statement):
         labels = {"labels": _labels(statement)} if way.pop("labels", False) else {}
         statement.way = {key: value for key, value in way.items() if value}
@@ -159,15 +158,18 @@ def _prove(draft: Draft, files: list[ModelFile], clock: Clock, keeps_open: bool)
             if not labels or len(set(kept.arrays["labels"])) == len(set(labels["labels"])):
                 return kept
             rows = {name: kept.arrays[name] for name in ("rows", "numbers")}  # its graph differs
-            return _prove(replace(draft, arrays=draft.arrays | rows), files, clock, keeps_open)
+            fewer = replace(draft, arrays=draft.arrays | rows)
+            return _prove(
+                fewer, Statement(fewer.given, fewer.arrays, statement.files), clock, keeps_open
+            )
     return None
 
 
-def _with_good_witnesses(draft: Draft, files: list[ModelFile], left_out: list[str]) -> Draft | None:
+def _with_good_witnesses(draft: Draft, statement: Statement, left_out: list[str]) -> Draft | None:
     """Drop the witnesses that the checker cannot confirm, with the rows or columns that they are for."""
     if "witnesses" not in draft.arrays:
         return draft
-    is_good, _ = good_witnesses(Statement(draft.given, draft.arrays, files))
+    is_good, _ = good_witnesses(statement)
     if is_good.all():
         return draft
     left_out.append(f"{counted(int(np.sum(~is_good)), 'counterexample')} that rounding decides")
@@ -203,13 +205,15 @@ def _finished(
     if draft.other is not None:
         files.append(read_model(other := _other_file(draft)))
         draft = replace(draft, arrays=draft.arrays | {"other": np.frombuffer(other, np.uint8)})
-    checked = draft if keeps_open else _with_good_witnesses(draft, files, left_out)
+    statement = Statement(draft.given, draft.arrays, files)  # which reads the model only once
+    checked = draft if keeps_open else _with_good_witnesses(draft, statement, left_out)
     if checked is None or checked.given["verdict"] != PROVED:
         return checked
     for done, change in enumerate([{}, *draft.weaker]):
         tried = replace(checked, given=checked.given | {"claim": checked.given["claim"] | change})
+        statement = Statement(tried.given, tried.arrays, files) if change else statement
         if proved := _prove(
-            tried, files, clock.share(1 if done == len(draft.weaker) else 0.4), keeps_open
+            tried, statement, clock.share(1 if done == len(draft.weaker) else 0.4), keeps_open
         ):
             if lost := len(draft.arrays.get("rows", ())) - len(proved.arrays.get("rows", ())):
                 left_out.append(

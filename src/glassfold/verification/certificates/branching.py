@@ -42,6 +42,8 @@ def _blame(parts: Parts, gaps: dict[int, Floats], extra: Floats) -> Floats:
     graph, blame, widths = parts.graph, extra.copy(), parts.box.radius
     for i in reversed(range(1, len(graph.nodes))):
         node, own = graph.nodes[i], blame[:, graph.span(i)] + gaps.get(i, 0)
+        for value in (x for x in getattr(node, "axes", ()) if x >= len(graph.domain)):
+            blame[:, value] += own.sum(1) * (widths[:, value] > 0) / 4
         if not node.operands or not own.any():
             continue
         xs = [widths[:, ids] for ids in graph.sources(i)]
@@ -85,7 +87,7 @@ def _halfway(parts: Parts, variable: int, lengths: Floats) -> Floats:
 
 def _reached(node: Leaves, parts: Parts) -> np.ndarray:
     """Tell which leaves each part can reach."""
-    masks, places = node.rankings[0].reached(parts.inputs), node.rankings[0].places
+    masks, places = node.rankings[0].reached(parts.box), node.rankings[0].places
     return np.unpackbits(masks.view(np.uint8), 1, bitorder="little")[:, places] != 0
 
 
@@ -101,6 +103,8 @@ def _forest_cuts(parts: Parts, node: Leaves, a: Floats, gains: Floats, cuts: Flo
     rises = np.add.reduceat(np.where(is_reached, scores - least[:, owners], 0), node.firsts, 1)
     rises /= np.add.reduceat(is_reached, node.firsts, 1, dtype=float)
     for i, axis in node.axes.items():
+        if i >= len(parts.domain):  # its blame goes to what it is computed from
+            continue
         first, last = (
             axis.starts.searchsorted(x[:, i], "right") - 1
             for x in (parts.inputs.lower, parts.inputs.upper)

@@ -43,7 +43,10 @@ def _grafted(guide: Guide, leaves: Ints, below: Tree) -> Tree:
     """Join a guide with the trees that were found for some of its leaves."""
     count = 2 * len(guide.nodes) + 1
     numbers = np.append(leaves, count + np.arange(len(below.kinds) - len(leaves)))
-    below, count = below._replace(children=numbers[below.children]), count + len(numbers) - len(leaves)
+    below, count = (
+        below._replace(children=numbers[below.children]),
+        count + len(numbers) - len(leaves),
+    )
     cuts = SPLIT, UNBOUNDED, guide.variables, guide.values, 2 * np.arange(len(guide.nodes)) + 1
     fields = [np.full(count, LEAF, dtype) for dtype in ("i1", "i1", "i4", "f8", "i4")]
     for field, of_cuts, of_rest in zip(fields, cuts, below, strict=False):
