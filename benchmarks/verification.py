@@ -2,10 +2,11 @@
 
 python benchmarks/verification.py lstm CASES_FOLDER
 python benchmarks/verification.py delhi|mnist DATA_FOLDER
-python benchmarks/verification.py growth
+python benchmarks/verification.py growth|rounding
 """
 
 import functools
+import itertools
 import json
 import operator
 import statistics
@@ -46,6 +47,19 @@ def lstm(folder):
     found, seconds = timed(gf.verify, net, region, gf.in_range(), timeout=30)
     print(f"split: {np.ptp(found.proved_range):.3f} wide in {seconds:.1f} s")
     print(f"found by search: {np.ptp(found.found_range):.3f}")
+
+
+def rounding():
+    """The range that is proved on a box of no width, which only rounding widens."""
+    for units, depth in (256, 6), (256, 12), (1024, 4), (1024, 6), (4096, 2):
+        random, sizes = np.random.default_rng(0), [16, *[units] * depth, 1]
+        *inner, last = (
+            random.normal(0, (2 / inputs) ** 0.5, (outputs, inputs + 1)).astype(np.float32)
+            for inputs, outputs in itertools.pairwise(sizes)
+        )
+        layers = [*(gf.layer(weight, "relu") for weight in inner), gf.layer(last)]
+        net, x = functools.reduce(operator.rshift, layers), np.linspace(-1, 1, 16, dtype=np.float32)
+        print(f"{depth} layers of {units}: ±{np.ptp(gf.bounds(net, x, x)) / 2:.2g}", flush=True)
 
 
 def growth():
@@ -100,6 +114,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["growth"]:
             growth()
+        case ["rounding"]:
+            rounding()
         case ["lstm", folder]:
             lstm(Path(folder))
         case [name, folder] if name in runs:

@@ -4,11 +4,15 @@ Unlike those of `hazards.py`, the boxes are wide enough for the relaxations to m
 layers are stacked deep enough for every way of back-substituting.
 """
 
+import functools
+import operator
+
 import jax
 import numpy as np
 import terms
 
 import glassfold as gf
+from glassfold.flat_graph.activations import FUNCTIONS
 
 
 class Stacks(terms.Maker):
@@ -21,13 +25,32 @@ class Stacks(terms.Maker):
             stack = stack >> make()
         return stack
 
-    def perceptron(self):
-        is_relu, inputs = self.flip(), self.pick([2, 5, 16])
-
+    def perceptron(self, activation=None):
         def hidden():
-            return gf.dense(self.pick([4, 12, 24]), "relu" if is_relu else self.activation())
+            return gf.dense(self.pick([4, 12, 24]), activation or self.activation())
 
-        return gf.Array(inputs), hidden() >> self.some(hidden, 2)
+        return gf.Array(self.pick([2, 5, 16])), hidden() >> self.some(hidden, 2)
+
+    def ensemble(self):
+        depth, outputs = self.pick([1, 2, 3]), self.pick([1, 2])
+
+        def member():
+            layers = [gf.dense(self.pick([3, 8, 40]), "relu") for _ in range(depth)]
+            return functools.reduce(operator.rshift, layers) >> gf.dense(outputs)
+
+        def mean(x):
+            bent = gf.concat(x, gf.relu(x - 0.3), gf.activation("ramp")(x))
+            y = (member()(bent) + member()(bent)) / 2
+            return gf.activation("softplus")(y) if self.flip() else y
+
+        return gf.Array(self.pick([2, 6])), gf.graph(mean)
+
+    def steps(self):
+        def stepping():
+            name = self.pick([name for name, f in FUNCTIONS.items() if f.is_step])
+            return gf.dense(self.pick([3, 6])) >> gf.graph(lambda x: gf.activation(name)(2 * x) + x)
+
+        return gf.Array(self.pick([2, 14])), self.some(stepping, 2)
 
     def convolutions(self):
         channels, bend = self.pick([2, 3]), self.pick(["relu", "relu", "leaky_relu", "tanh"])
@@ -88,7 +111,9 @@ class Stacks(terms.Maker):
 def stack(seed, dtype):
     """A network, and the two ends of a box."""
     maker = Stacks(seed)
-    kinds = maker.perceptron, maker.convolutions, maker.attention, maker.arithmetic, maker.any_term
+    kinds = [maker.perceptron, maker.ensemble, maker.steps, maker.convolutions]
+    kinds += [maker.attention, maker.arithmetic, maker.any_term]
+    kinds += 2 * [lambda: maker.perceptron("relu")]  # which have the most ways to be split
     dom, layers = maker.pick(kinds)()
     net = (layers >> gf.dense(maker.pick([1, 2]))).init(dom, seed=seed, dtype="float64")
     net = jax.tree.map(lambda w: np.asarray(w) + maker.random.normal(0, 0.2, w.shape), net)

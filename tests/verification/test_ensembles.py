@@ -1,6 +1,5 @@
 """The bounds on an ensemble's members hold at every point, and close in as boxes shrink."""
 
-
 import numpy as np
 import pytest
 

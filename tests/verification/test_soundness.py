@@ -31,6 +31,12 @@ from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.verification.bounding import alpha_crown, patches
 from glassfold.verification.branch_and_bound import SearchTree
 from glassfold.verification.clock import Clock
+from glassfold.verification.domain import Domain, Variable
+from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Hull
+from glassfold.verification.guarantees.bounds.members import find_members
+from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
 from glassfold.verification.inputs import TypedRegion, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
 from glassfold.verification.solver.prover import Prover
@@ -189,6 +195,17 @@ def by_bounds_alone(narrow):
         yield
 
 
+def least_over_a_domain(graph, box):
+    """Bound the first output as a table model's is, if the network is an ensemble of ReLUs."""
+    domain = Domain(tuple(map(Variable.span, box.lower[0], box.upper[0])))
+    frontier = Frontier(domain, EncodedNet.of_entries(graph, domain, graph.evaluate))
+    if graph.has_forests or not find_members(frontier):
+        return -np.inf
+    bounds = choose_bounder(frontier).over(hull := Hull(frontier, box), Clock(math.inf))
+    bound = bounds.under(np.eye(1, graph.outputs))
+    return (bound.constant + hull.lowest(bound.costs).sum(1))[0]
+
+
 def check_without_compiling(net, lower, upper, dtype):
     """The share of the outputs that have a bound."""
     placed = TypedRegion.of(region := gf.box(lower, upper), net.dom, np.dtype(dtype))
@@ -212,6 +229,8 @@ def check_without_compiling(net, lower, upper, dtype):
                 assert is_inside.all(), f"{name} escaped at node {i}"
 
         low, high = (entries_of(net.cod, end) for end in verifier.bounds(lower, upper))
+        if isinstance(net.dom, gf.Array):
+            low[0] = max(low[0], least_over_a_domain(graph, box))
         # Where only rounding could decide a forest's cell, one run does.
         covered = [outputs["the schedule"]] if graph.has_forests else [*outputs.values()]
         with by_bounds_alone(narrow):
