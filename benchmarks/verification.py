@@ -50,8 +50,8 @@ def lstm(folder):
 
 
 def rounding():
-    """The range that is proved on a box of no width, which only rounding widens."""
-    for units, depth in (256, 6), (256, 12), (1024, 4), (1024, 6), (4096, 2):
+    """How far a bound reaches on a box of no width, which only rounding widens."""
+    for units, depth in (256, 6), (256, 12), (1024, 4), (4096, 2):
         random, sizes = np.random.default_rng(0), [16, *[units] * depth, 1]
         *inner, last = (
             random.normal(0, (2 / inputs) ** 0.5, (outputs, inputs + 1)).astype(np.float32)

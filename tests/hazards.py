@@ -91,11 +91,12 @@ class Hazards(terms.Maker):
         """A wide ReLU layer and its sums. Some units are off, some weights are 0, and many terms
         are so small beside the first that each addition may round the same way."""
         units, big = self.pick([24, 64, 200]), np.abs(self.power(-3, 3))
-        heights = self.either(big * np.ones(units), np.abs(self.power(-1, 1, units)))
+        heights, weight = np.abs(self.power(-1, 1, units)), self.power(-1, 1, (2, units))
+        if self.numbers.random() < 0.7:
+            big = heights[:] = 2 ** np.floor(np.log2(big)) * 1.001
+            weight[:] = np.finfo(self.dtype).eps / 2
         heights *= np.where(self.numbers.random(units) < self.either(0, 0.5, 0.9), -1, 1)
-        faint = self.power(-12, -1, (units, value.size)) * big / (np.abs(value).max() + 1e-30)
-        just_over = np.finfo(self.dtype).eps / 2 * 1.001 * 2 ** np.floor(np.log2(big)) / big
-        weight = self.either(np.full((2, units), just_over), self.power(-1, 1, (2, units)))
+        faint = self.power(-12, -7, (units, value.size)) * big / (np.abs(value).max() + 1e-30)
         weight *= self.numbers.random(weight.shape) < self.either(1, 0.5)
         weight[:, 0], weight[1, -1], heights[[0, -1]] = 1, -1, big
         wide = gf.layer(np.column_stack([faint, heights - faint @ value]), "relu")

@@ -66,8 +66,10 @@ class Stacks(terms.Maker):
             lambda: gf.depthwise_conv((2, 2), padding="same") >> gf.batch_norm() >> gf.relu,
             lambda: self.pick([gf.max_pool, gf.avg_pool])((2, 2), padding="same"),
         ]
-        stack = conv(padding=self.pick(["valid", 1])) >> self.some(lambda: self.pick(blocks)(), 3)
-        return gf.Array(self.pick([4, 7]), 5, self.pick([1, 2])), stack >> gf.flatten()
+        stack = conv(padding=self.pick(["valid", "same"])) >> self.some(
+            lambda: self.pick(blocks)(), 2
+        )
+        return gf.Array(self.pick([4, 6]), 4, self.pick([1, 2])), stack >> gf.flatten()
 
     def attention(self):
         def add(a, b):

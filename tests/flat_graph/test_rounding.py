@@ -1,6 +1,8 @@
 """The allowance for rounding a sum, against sums that are built to round as badly as any can."""
 
+import functools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.clock import Clock
+from glassfold.verification.solver import deciding, splitting
 
 TERMS, FLOAT = 1024, np.dtype(np.float32)
 ROUNDS_UP = 2.0**-24 * (1 + 2.0**-10)  # added to 1, it counts twice
@@ -53,3 +56,16 @@ def test_a_deep_and_wide_network_is_proved_near_a_point():
     net = (layer >> layer >> layer >> gf.dense(1)).init(gf.Array(8))
     claim = gf.in_range((y := float(net(x)[0])) - 2e-4, y + 2e-4)
     assert gf.verify(net, gf.box(x, x), claim).verdict == "proved"
+
+
+def test_a_network_that_swamps_its_intervals_gets_inner_bounds_before_any_split(monkeypatch):
+    """The budgets are cut, so that a small network stands for a large one."""
+    monkeypatch.setattr(splitting, "_BY_INPUTS", Effort(work=1, steps=1))
+    monkeypatch.setattr(deciding, "_TOO_LARGE_FOR_EACH_SPLIT", 0)
+    layers, x = functools.reduce(operator.rshift, [gf.dense(64, "relu")] * 12), np.ones(2, FLOAT)
+    net = (layers >> gf.dense(1)).init(gf.Array(2))
+    y, region = float(net(x)[0]), gf.box(x, x + 1e-6)
+    claim = gf.satisfies([1], y + 0.01 * abs(y))
+    assert gf.verify(net, region, claim).verdict == "proved"
+    monkeypatch.setattr(deciding, "_TOO_LARGE_FOR_EACH_SPLIT", math.inf)
+    assert gf.verify(net, region, claim, timeout=1).verdict == "unknown"

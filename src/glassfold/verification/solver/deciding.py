@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
 from glassfold.verification.bounding import patches
-from glassfold.verification.bounding.alpha_crown import NARROW, Effort
+from glassfold.verification.bounding.alpha_crown import NARROW, Effort, tighten_bounds
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.region import Region
@@ -25,6 +26,7 @@ _WORK_IN_A_SECOND = 4e10  # of the time limit, as the cap on a pass in patches
 _FIRST_SAMPLES = 1024
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
 _MANY_STEPS = 256
+_TOO_LARGE_FOR_EACH_SPLIT = 4e9  # the multiplications that all of a graph's inner bounds take
 _THROUGH_STEPS = (2, 40), (8, 120), (4, 400)  # rounds of attack: how many starts, and how long
 
 
@@ -76,11 +78,23 @@ def solve(prover: Prover) -> Result:
                 prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
             elif is_one:
                 prover.bound(Effort(inner_steps=2, steps=8))
+        elif is_one and prover.is_undecided.any() and _is_swamped(prover, graph):
+            prover.bound(Effort(work=2e11))  # each half of a split keeps these inner bounds
         is_cheap = is_narrow or not graph.is_smooth
         trees = [SearchTree(NetworkSplitting(prover, *pair, is_narrow)) for pair in prover.graphs]
         spare_steps = math.inf if wants_range else _SPARE_STEPS * is_cheap
         branch_and_bound(trees, prover.clock, spare_steps=spare_steps if has_ranges else 0)
     return prover.result()
+
+
+def _is_swamped(prover: Prover, graph: FlatGraph) -> bool:
+    """Tell whether a large network's intervals magnify its rounding until, even at one point, most
+    of a layer's units may have either sign. Then splitting the input cannot help."""
+    if graph.work_of_sites < _TOO_LARGE_FOR_EACH_SPLIT:
+        return False
+    x, sets = prover.region.examples[:1].astype(float), prover.region.domain.sets
+    boxes = tighten_bounds(graph, Box(x, x), sets, Effort(work=0), prover.clock).boxes
+    return any(np.mean(boxes[i].lower * boxes[i].upper < 0) > 0.5 for i in graph.sites)
 
 
 def decide(
