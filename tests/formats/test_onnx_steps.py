@@ -38,6 +38,7 @@ BATCHED = [
     "i = ArgMax<axis=1>(x); c = Equal(i, i2); y = Where(c, x, v)",
     "i = ArgMax<axis=1, keepdims=0>(x); y = Gather(w, i)",
     "i = ArgMin<axis=1, keepdims=0>(x); j = Sub(i, i2); y = Gather(cube, j)",
+    "i = ArgMin<axis=1, keepdims=0>(x); j = Sub(i, i2); y = Gather(w, j)",
     "h = MatMul(x, w); i = ArgMax<axis=1>(x); y = GatherElements<axis=1>(h, i)",
 ]
 SINGLE = [
@@ -153,6 +154,26 @@ def test_a_moving_window_is_decided_by_its_cells(is_listed, tmp_path, monkeypatc
         proofs = verify(path, [0.5, 0, 0], [high, 0, 0], unsafe, 3)
         assert proofs.verdict == verdict
         assert verdict == "proved" or 0.5 <= proofs.counterexample[0] <= high
+
+
+def test_a_slice_may_move_by_a_negated_flag(tmp_path):
+    body = (
+        "p = Slice(x, i0, i1, i1); q = Squeeze(p, i0); c = Greater(q, zero); n = Not(c);"
+        "i = Where(n, i0, i1); j = Add(i, i1); r = Slice(x, i, j, i1); y = Mul(r, two)"
+    )
+    _, model = saved(body, tmp_path)
+    expected = np.array([*map(runner(model), points())])
+    np.testing.assert_array_equal(lowering.lower_model(model).graph.evaluate(points()), expected)
+
+
+def test_a_range_of_floats_is_not_taken_for_one_of_their_ids(tmp_path):
+    body = (
+        "i = ArgMax<axis=1, keepdims=0>(x); j = Add(i, i1); r = Slice(x, i, j, i1); f = Squeeze(r);"
+        "k = Range(f, ten, two); s = Shape(k); m = Mul(s, i); n = Min(m, i2); o = Add(n, i1);"
+        "u = Slice(x, n, o, i1); y = Mul(u, two)"
+    )
+    _, model = saved(body, tmp_path)
+    assert lowering.lower_model(model) is None
 
 
 def classifier(folder, head):

@@ -90,6 +90,16 @@ def test_equivalence_is_decided_at_the_greatest_difference(verify, element, othe
     assert verify(model="[('f', 'f.onnx'), ('g', 'g.onnx')]")["result"] == "unsat"
 
 
+def test_files_that_differ_only_in_the_weights_beside_them_are_two_networks(verify):
+    for folder, scale in ("old", 1.0), ("new", 1.5):
+        Path(folder).mkdir()
+        save(name := f"{folder}/net.onnx", scale=scale)
+        onnx.save(onnx.load(name), name, save_as_external_data=True, location="w", size_threshold=0)
+    assert Path("old/net.onnx").read_bytes() == Path("new/net.onnx").read_bytes()
+    write([*SAME, apart(0.01)], "(isomorphic-to f)")
+    assert verify("--network", "g=new/net.onnx", model="old/net.onnx")["result"] == "sat"
+
+
 def test_a_network_equals_itself_exactly(verify):
     save("f.onnx")
     write([*SAME, "(!= F[1] G[1])"])

@@ -136,6 +136,16 @@ def test_orders_compose_through_one_number():
         gf.verify(ADD, SQUARE, gf.in_range(0, 2.1)) >> second
 
 
+def test_an_order_covers_only_its_box_as_given():
+    """Other proofs also cover the floats next to a box, but here the order ends at its edge."""
+    edge, beyond = 0.1, float(np.float32(0.1))
+    peak = gf.graph(lambda x: x - 1e9 * gf.relu(x - edge)).init(gf.Array(1))
+    rises = gf.verify(peak, gf.box([0], [edge]), gf.increasing(0))
+    wider = gf.verify(gf.relu.init(gf.Array(1)), gf.box([0], [beyond]), gf.increasing(0))
+    with pytest.raises(gf.GlassfoldError, match="leaves a gap"):
+        wider >> rises
+
+
 @pytest.mark.parametrize(("distance", "order"), [("max", np.inf), ("sum", 1), ("euclidean", 2)])
 def test_refinement_of_a_composite_follows_from_its_parts(distance, order):
     f, g = random_net(2), random_net(3)

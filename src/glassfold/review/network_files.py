@@ -45,9 +45,15 @@ def is_same(one: Any, other: Any) -> bool:
     if not all(isinstance(each, str | os.PathLike) for each in (one, other)):
         return bool(type(one) is type(other) and one == other)
     try:
-        return Path(one) == Path(other) or Path(one).read_bytes() == Path(other).read_bytes()
+        if Path(one).samefile(other):
+            return True
+        is_copy = Path(one).read_bytes() == Path(other).read_bytes()
     except OSError:
-        return False
+        return Path(one) == Path(other)
+    from glassfold.formats.onnx.importing.protobuf import read_model  # it needs the onnx extra
+
+    # Files with the same bytes may still keep different weights beside them.
+    return is_copy and read_model(one) == read_model(other)
 
 
 def match(declared: Sequence[DeclaredNetwork], model: Any, given: Networks) -> list[Any]:

@@ -56,7 +56,7 @@ def in_series(first: Theorem, second: Theorem, prove: Prove) -> Theorem:
     """Return the theorem about `first.net >> second.net`, on the first one's region."""
     net = _in_one_precision(first.net >> second.net, first, second)
     middle = _conclusion(first, prove)
-    rows = _boxes_that_hold(first, middle, second.region)
+    rows = _boxes_that_hold(first, middle, second)
     claim = _for_rows(second.claim, second, rows)
     outputs = second.outputs and second.outputs[rows]
     if isinstance(claim, Relation):
@@ -168,9 +168,12 @@ def _shape_key(type_: Type, frame: Value) -> object:
     return [np.asarray(leaf).tolist() for leaf in leaves]
 
 
-def _boxes_that_hold(first: Theorem, middle: Box, target: TypedRegion) -> Ints:
-    """Return, for each box of the first region, a box of `target` that holds all its outputs."""
+def _boxes_that_hold(first: Theorem, middle: Box, second: Theorem) -> Ints:
+    """Return, for each box of the first region, a box of the second that holds all its outputs."""
+    target = second.region
     region, type_ = target.region, target.type
+    # A claim about pairs is proved on the boxes as given, and any other on the floats around them.
+    boxes = region.boxes if isinstance(second.claim, Relation) else region.outer
     is_listed = np.isin(np.arange(region.outer.lower.shape[1]), list(region.domain.sets))
     whole = np.flatnonzero(is_listed | region.domain.is_whole & ~is_token(type_, target.frame))
     if whole.size:
@@ -186,7 +189,7 @@ def _boxes_that_hold(first: Theorem, middle: Box, target: TypedRegion) -> Ints:
         for at in np.roll(np.arange(len(region)), -row):  # a row's own box is the likeliest
             if keys[at] != key:
                 continue
-            covered = region.outer[at][is_live[at]]
+            covered = boxes[at][is_live[at]]
             gaps = np.maximum(covered.lower - given.lower, given.upper - covered.upper)
             if nearest is None or gaps.max() < nearest[0].max():
                 nearest = gaps, at

@@ -20,10 +20,6 @@ REDUCTIONS = {"none": "", "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"
 EXACT_ON_WHOLES = frozenset(
     "Abs Add Clip Concat Max Min Mul Neg ReduceMax ReduceMin ReduceSum ScatterND Sign Sub".split()  # noqa: SIM905
 )
-# These give whole numbers of whole numbers, and do so in floats too.
-EXACT_ON_WHOLES = frozenset(
-    "Abs Add Clip Concat Max Min Mul Neg ReduceMax ReduceMin ReduceSum ScatterND Sign Sub".split()  # noqa: SIM905
-)
 _MOST_UPDATES = 1024  # of a scatter whose places vary, since each adds operations
 
 

@@ -67,7 +67,7 @@ RULES: dict[str, Callable[..., np.ndarray]] = {
     "Range": _range,
     "Div": _divide,
     "Neg": lambda x: -x,
-    "Not": lambda x: ~x,
+    "Not": lambda x: x == 0,  # a flag that varies comes as a whole number
     "Add": _binary(np.add),
     "Sub": _binary(np.subtract),
     "Mul": _binary(np.multiply),

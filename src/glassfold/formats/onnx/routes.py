@@ -43,9 +43,12 @@ class Routes:
                 return False
             if node.kind != "Shape" and node.kind not in moves.MOVES and not self._is_whole(node):
                 return False
-        if node.kind in moves.MOVES:
-            moved = node.inputs[moves.moved_inputs(node.kind, len(node.inputs))[0]]
-            self.waiting[name] = self._is_float(moved)
+        moved = moves.moved_inputs(node.kind, len(node.inputs)) if node.kind in moves.MOVES else ()
+        read = (x for i, x in enumerate(node.inputs) if x and i not in moved)
+        if node.kind != "Shape" and any(map(self._is_float, read)):
+            return False  # a route has only the ids of floats, and not their values
+        if moved:
+            self.waiting[name] = self._is_float(node.inputs[moved[0]])
         else:
             self.waiting[name] = node.kind == "ConstantOfShape" and _fill(node).dtype.kind == "f"
         return True

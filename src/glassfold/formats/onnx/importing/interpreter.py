@@ -170,7 +170,7 @@ def _result(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
     results = operator(call, inputs, node.attributes)
     data = inputs[1:] if node.kind == "Where" else inputs[:1] if "Scatter" in node.kind else views
     if node.kind in (*EXACT_ON_WHOLES, "Where") and any(map(_is_whole, data)):
-        return [replace(y, is_whole=True) for y in results]
+        return [replace(y, is_whole=True, is_computed=True) for y in results]
     return results
 
 

@@ -70,6 +70,7 @@ class View:
     shift: Ints | None = None  # the offset that was added to each token or whole number
     is_whole: bool = False  # whether the file takes these numbers as integers
     is_rounded: bool = False  # whether the file cast them to integers, for a lookup
+    is_computed: bool = False  # whether they are the results of arithmetic on integers, not codes
 
     @property
     def shape(self) -> tuple[int, ...]:

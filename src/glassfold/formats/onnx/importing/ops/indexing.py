@@ -36,7 +36,7 @@ def compose(call: NodeCall, kind: str, *xs: Operand, **attributes: Any) -> View:
         raise UnsupportedGraph(str(error).rstrip(".")) from None
     data = xs[0]
     is_whole = data.is_whole if isinstance(data, View) else data.dtype.kind == "i"
-    return replace(y, is_whole=is_whole or kind.startswith("Arg"))
+    return replace(y, is_whole=is_whole or kind.startswith("Arg"), is_computed=True)
 
 
 def _move(x: Operand, function: Any) -> Operand:
