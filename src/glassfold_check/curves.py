@@ -8,7 +8,7 @@ import numpy as np
 from glassfold_check.boxes import OWN, Box, Floats, hull
 
 _SAMPLES = 16
-STEEPEST = 1.1  # of every curve here
+STEEPEST = 1.1  # of every curve that has a finite `bend`
 
 
 class Curve(NamedTuple):
@@ -20,8 +20,10 @@ class Curve(NamedTuple):
     bend: float = 0.0
     inflections: tuple[float, ...] = ()  # of a smooth curve: where f″ is 0
     is_exact: bool = False  # whether computing it rounds nothing
+    # Of a convex or concave curve whose `bend` is infinite: the point that has a given slope.
+    has_slope_at: Callable[[Floats], Floats] | None = None
 
-    def _points(self, x: Box, inner: tuple[float, ...]) -> list[Floats]:
+    def _points(self, x: Box, inner: tuple[Floats | float, ...]) -> list[Floats]:
         return [x.lower, x.upper, *(np.minimum(np.maximum(x.lower, at), x.upper) for at in inner)]
 
     def image(self, x: Box) -> Box:
@@ -31,7 +33,8 @@ class Curve(NamedTuple):
     def slopes(self, x: Box) -> Box:
         """Bound the slope between any two different points of each interval."""
         if self.bend:
-            return hull(*map(self.slope, self._points(x, self.inflections))).widened(OWN)
+            slopes = hull(*map(self.slope, self._points(x, self.inflections)))
+            return slopes.widened(OWN * np.maximum(1, slopes.size))
         edges = [self.turns[0] - 2, *self.turns, self.turns[-1] + 2]
         pieces = self.slope(np.add(edges[:-1], edges[1:]) / 2)
         first = sum(1 * (x.lower >= kink) for kink in self.turns)
@@ -42,8 +45,14 @@ class Curve(NamedTuple):
         """Bound `f(x) − slope · x` over each interval, for each of the slopes.
 
         A piecewise-linear function is extreme at an end or at a kink. A smooth one is sampled, and
-        between samples that are h apart it is within `bend · h² / 8` of their chord.
+        between samples that are h apart it is within `bend · h² / 8` of their chord. A convex or
+        concave one is extreme at an end, or where it has that slope.
         """
+        if self.has_slope_at:
+            each = ((slope, self._points(x, (self.has_slope_at(slope),))) for slope in slopes)
+            found = [hull(*(self.value(at) - slope * at for at in xs)) for slope, xs in each]
+            sizes = (1 + self.image(x).size + abs(slope) * x.size for slope in slopes)
+            return [box.widened(OWN * size) for box, size in zip(found, sizes, strict=True)]
         if self.bend:
             shares = np.linspace(0, 1, _SAMPLES + 1).tolist()
             points = [x.lower * (1 - share) + x.upper * share for share in shares]
@@ -78,6 +87,9 @@ CURVES = {
     ),
     "sigmoid": Curve(sigmoid, lambda x: sigmoid(x) * sigmoid(-x), (), 0.1, (0,)),
     "tanh": Curve(np.tanh, lambda x: 1 - np.tanh(x) ** 2, (), 0.77, (0,)),
+    "exp": Curve(np.exp, np.exp, (), np.inf, has_slope_at=lambda m: np.log(m.clip(0))),
+    "log": Curve(np.log, np.reciprocal, (), np.inf, has_slope_at=lambda m: 1 / m.clip(1e-300)),
+    "square": Curve(np.square, lambda x: 2 * x, (0,), np.inf, has_slope_at=lambda m: m / 2),
     "softplus": Curve(lambda x: np.logaddexp(0, x), sigmoid, (), 0.25),
     "silu": Curve(
         lambda x: x * sigmoid(x),

@@ -123,7 +123,8 @@ def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
     whichever is closer there."""
     middle, width = x.centre, x.upper - x.lower
     tangent, rise = curve.slope(middle), curve.value(x.upper) - curve.value(x.lower)
-    chord = np.divide(rise, width, tangent.copy(), where=width > 1e-9 * x.size).clip(-2, 2)
+    chord = np.divide(rise, width, tangent.copy(), where=width > 1e-9 * x.size)
+    chord = chord if curve.has_slope_at else chord.clip(-2, 2)
     given = [] if slopes is None else [np.where(np.isnan(slopes), tangent, slopes)]
     first, second, *third = curve.offsets(x, [chord, tangent, *given])
     lead = (tangent - chord) * middle
@@ -150,6 +151,7 @@ class Activation(Node):
         if self.curve.is_exact:
             return Image(y, self.rounding.tiny)
         scale = 1 + y.size + (xs[0].size if self.curve is CURVES["silu"] else 0)
+        scale *= 1 + xs[0].size if self.curve is CURVES["exp"] else 1
         error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN) * scale
         return Image(y.widened(error), error)
 
