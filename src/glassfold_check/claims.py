@@ -259,14 +259,14 @@ def _ignores(statement: Statement) -> Iterator[Case]:
         yield from _differences(statement, graph, roots, first(ids), second(ids), carried)
     else:  # the two runs are one computation, which must not overflow
         run = Run(Graph(frontier.domain, EXACT), frontier, models.forests, {})
-        yield _case(run.graph, _roots(statement), (run(ids), INF, INF))
+        yield _case(run.graph, _roots(statement), (run(ids), 1, -1))
 
 
 def _agrees(statement: Statement) -> Iterator[Case]:
     models, (ours, theirs) = statement.models(False), (_compared(statement, k) for k in (0, 1))
     run, partners, carried = models.run(np.append(ours, theirs)), models.partners, None
     if np.array_equal(ours, theirs):
-        yield _case(run.graph, _roots(statement), (run(ours), INF, INF))
+        yield _case(run.graph, _roots(statement), (run(ours), 1, -1))
         return
     if statement.way.get("carried") and np.array_equal(partners[ours], theirs):
         carried = Disagreements(run, run, partners != np.arange(len(partners)), partners)(ours)

@@ -63,7 +63,9 @@ class Variable:
         return np.sum(inner + (widths >= 0), axis=1)
 
     def values(self, low: float = -np.inf, high: float = np.inf) -> Floats:
-        """List the values from `low` to `high`."""
+        """List the values from `low` to `high`, which must be values themselves if they are equal."""
+        if low == high:
+            return np.array([low])
         count = self.count(np.array([low]), np.array([high]))[0]
         require(count <= MOST_LISTED, "a column has too many values to list")
         starts, stops = np.maximum(self.starts, low), np.minimum(self.stops, high)
@@ -113,8 +115,9 @@ class Slots(NamedTuple):
 
     def of(self, table: Floats) -> Floats:
         """Interpolate a table of vertices × entries, which gives parts × slots × entries."""
-        values, inner = table[self.before], np.nonzero(self.shares)
-        values[inner] += self.shares[inner][:, None] * (
+        values, inner = table.take(self.before, 0), np.nonzero(self.shares)
+        if len(inner[0]):
+            values[inner] += self.shares[inner][:, None] * (
             table[self.before[inner] + 1] - values[inner]
         )
         return values

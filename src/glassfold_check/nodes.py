@@ -62,10 +62,13 @@ class Affine(Node):
         flushes = self.apply(self.sizes, np.ones(len(self.operands[0]))) + 2 * self.terms + 1
         return abs(self.bias - self.rounding.held(self.bias)) + 2 * self.rounding.tiny * flushes
 
-    def most_terms(self, is_live: Bools) -> Floats:
-        """Bound how many products of each entry can be other than 0, given such operands."""
-        live = is_live.reshape(len(is_live), -1, self.weight.shape[2]).sum(2)
-        return np.minimum(self.terms, live.repeat(self.weight.shape[1], 1))
+    def _additions(self, x_size: Floats) -> Floats:
+        """Bound how many additions of each entry can round, or give −1 if it has no terms."""
+        terms = self.terms
+        if self.weight.shape[2] > 2 or not self.rounding.unit:
+            live = np.count_nonzero(x_size.reshape(len(x_size), -1, self.weight.shape[2]), 2)
+            terms = np.minimum(terms, live.repeat(self.weight.shape[1], 1))
+        return terms - (self.bias == 0)
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         """A sum errs by at most one rounding of each partial sum. No partial sum, in any order, is
@@ -77,16 +80,20 @@ class Affine(Node):
             lower = np.where((y.lower > 0) & (y.lower < small), 0, y.lower)
             upper = np.where((y.upper < 0) & (y.upper > -small), 0, y.upper)
             return Image(Box(lower, upper), small, y.size)
-        x_size = x.size
-        centre = self.apply(self.weight, x.centre) + self.bias
+        x_size, centre = x.size, self.apply(self.weight, x.centre) + self.bias
         radius, products = self.apply(self.sizes, x.radius), self.apply(self.sizes, x_size)
-        size, terms = products + abs(self.bias), self.most_terms(x_size != 0) + has_bias
-        total, sums = abs(centre) + radius, rounding.share(np.maximum(terms - 1, 0))
-        error = sums * np.where(terms > 2, (size + total) / 2, total) + self._constant_error
+        size, additions = products + abs(self.bias), self._additions(x_size)
+        error = self._constant_error + (OWN + 2.0**-52 * self.terms) * size
         if not self._only_doubles:  # a weight may be flushed to 0 too
             error += rounding.share(self.roundings) * products
             error += rounding.tiny * x_size.sum(1, keepdims=True)
-        error = (error * (1 + sums) + (OWN + 2.0**-52 * self.terms) * size) * (terms > 0)
+        if rounding.unit:
+            total, most = abs(centre) + radius, rounding.share(self.terms.max())
+            partial = np.where(additions > 1, (size + total) / 2, total)
+            error += np.maximum(additions, 0) * rounding.unit * partial
+            error *= 1 + 2 * most
+        else:
+            error *= additions >= 0  # so a change of exactly 0 stays so
         radius += error
         return Image(Box(centre - radius, centre + radius), error, size)
 
@@ -246,8 +253,8 @@ class Table(Node):
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         values = parts.at_slots(self)
-        y = Box(values.min(1) - self.allowance, values.max(1) + self.allowance)
-        return Image(y, self.allowance, self.size)
+        y = Box(values.min(1), values.max(1)) if values.shape[1] > 1 else hull(values[:, 0])
+        return Image(y.widened(self.allowance), self.allowance, self.size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,27 +133,20 @@ class Parts:
         """Narrow each value's interval by those of its operands, and tell which parts stay open.
         The operands of the first `tightens` nonlinear layers are bounded by backward passes too.
         """
-        self.errors, self.sizes = np.zeros((2, *self.box.lower.shape))
-        self._is_open = np.ones(len(self), bool)
-        for i, node in enumerate(self.graph.nodes[1:], 1):
-            for ids, is_loose in (
-                node.loose(self.operands(i)) if 0 < self.graph.depths[i] <= tightens else ()
-            ):
+        graph = self.graph
+        self.errors, self.sizes = np.empty((2, *self.box.lower.shape))
+        self.errors[:, graph.span(0)] = self.sizes[:, graph.span(0)] = 0
+        for i, node in enumerate(graph.nodes[1:], 1):
+            for ids, is_loose in node.loose(self.operands(i)) if 0 < graph.depths[i] <= tightens else ():
                 self.tighten(ids, is_loose)
-            span = self.graph.span(i)
+            span, old = graph.span(i), self.box[:, graph.span(i)]
             box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
-            largest = np.max([-box.lower.min(), box.upper.max(), self.sizes[:, span].max()])
-            require(largest < node.rounding.most, "the network may overflow")
-            self._meet(span, box)
-        return self._is_open
-
-    def _meet(self, ids: Ints | slice, box: Box) -> None:
-        old = self.box[:, ids]
-        lower, upper = np.fmax(old.lower, box.lower), np.fmin(old.upper, box.upper)
-        if (is_empty := lower > upper).any():  # its intervals no longer matter, if they are finite
-            self._is_open &= ~is_empty.any(1)
-            lower[is_empty] = upper[is_empty] = 0
-        self.box.lower[:, ids], self.box.upper[:, ids] = lower, upper
+            np.fmax(old.lower, box.lower, out=old.lower)
+            np.fmin(old.upper, box.upper, out=old.upper)
+        # Only a sum or a product can make a number much larger than those that it is made from.
+        largest = np.maximum.reduceat(self.sizes.max(0), graph.starts[:-1])
+        require(np.all(largest < [node.rounding.most for node in graph.nodes]), "the network may overflow")
+        return (self.box.lower <= self.box.upper).all(1)
 
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
         """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
@@ -161,7 +154,7 @@ class Parts:
         if all(isinstance(self.graph.nodes[route.node], Table) for route in routes):
             return
         ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]
-        rows, found = np.arange(len(self))[:, None], self.box[:, ids]
+        rows = np.arange(len(self))[:, None]
         each = max(1, _AT_ONCE // (2 * len(self) * len(ids)))
         for start in range(0, ranked.shape[1], each):
             entries = ranked[:, start : start + each]
@@ -170,8 +163,8 @@ class Parts:
             least = self._least(bound)
             least[~(np.tile(is_chosen[rows, entries], 2) & np.isfinite(least))] = -np.inf
             lower, negated = np.hsplit(least, 2)
-            found.lower[rows, entries], found.upper[rows, entries] = lower, -negated
-        self._meet(ids, found)
+            np.maximum.at(self.box.lower, (rows, ids[entries]), lower)
+            np.minimum.at(self.box.upper, (rows, ids[entries]), -negated)
 
     def _least(self, bound: Linear) -> Floats:
         """Return a bound's least value. Any price times what is overspent may be added to it."""
