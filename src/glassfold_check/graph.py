@@ -7,7 +7,7 @@ or a slice is only indexing. The first ids are those of the variables.
 import bisect
 import functools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from glassfold_check.domains import Domain
 from glassfold_check.reading import Unsupported
 
 if TYPE_CHECKING:
-    from glassfold_check.pairs import Pair
     from glassfold_check.parts import Parts
 
 MOST_VALUES = 2**22
@@ -100,7 +99,7 @@ class Graph:
         self.nodes: list[Node] = [Input((), rounding, len(domain))]
         self.starts = [0, len(domain) + 1]  # the first id of each node, and then the next id
         self.depths = [0]  # the most nonlinear nodes on any path to each, with itself
-        self.pairs: dict[int, list[Pair]] = {}  # of the products that have been met
+        self.once: Any = functools.cache(lambda make, i: make(self, i))  # for a fact about a node
         self.sources = functools.cache(self._sources)
         self.routes = functools.cache(lambda i: [*map(self.route, self.nodes[i].operands)])
 

@@ -44,16 +44,14 @@ class Pair(NamedTuple):
 
 def pair_terms(graph: Graph, i: int) -> list[Pair]:
     """Group the entries of the product at node `i` whose factors are both in tables."""
-    if i not in graph.pairs:
-        groups = defaultdict(list)
-        for entry, ids in enumerate(np.transpose(graph.nodes[i].operands).tolist()):
-            nodes = [(graph.nodes[at := graph.node_of(x)], x - graph.starts[at]) for x in ids]
-            tables = [(node, at) for node, at in nodes if isinstance(node, Table)]
-            if len(tables) == 2:
-                (p, in_p), (q, in_q) = sorted(tables, key=lambda each: each[0].variable)
-                groups[p, q].append((entry, in_p, in_q))
-        graph.pairs[i] = [_pair(graph, *both, *np.transpose(at)) for both, at in groups.items()]
-    return graph.pairs[i]
+    groups = defaultdict(list)
+    for entry, ids in enumerate(np.transpose(graph.nodes[i].operands).tolist()):
+        nodes = [(graph.nodes[at := graph.node_of(x)], x - graph.starts[at]) for x in ids]
+        tables = [(node, at) for node, at in nodes if isinstance(node, Table)]
+        if len(tables) == 2:
+            (p, in_p), (q, in_q) = sorted(tables, key=lambda each: each[0].variable)
+            groups[p, q].append((entry, in_p, in_q))
+    return [_pair(graph, *both, *np.transpose(at)) for both, at in groups.items()]
 
 
 def _pair(graph: Graph, p: Table, q: Table, entries: Ints, in_p: Ints, in_q: Ints) -> Pair:

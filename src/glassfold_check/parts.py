@@ -56,6 +56,22 @@ def _dot(a: Floats, x: Floats) -> Floats:
     return (a @ x[..., None])[..., 0]
 
 
+def _curves(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats] | None:
+    """If a node is an affine function of tables, return what each variable adds to it at each
+    vertex, and a bound on what the tables' errors add."""
+    node, tables, errors = graph.nodes[i], dict[int, Floats](), 0.0
+    if not isinstance(node, Affine):
+        return None
+    for source, places, entries, _ in graph.routes(i)[0]:
+        if not isinstance(table := graph.nodes[source], Table):
+            return None
+        x = np.zeros((len(table.values) + 1, len(node.operands[0])))
+        x[:-1, places], x[-1, places] = table.values[:, entries], table.allowance[entries]
+        tables[table.variable] = tables.get(table.variable, 0) + node.apply(node.weight, x[:-1])
+        errors += node.apply(node.sizes, x[-1]) * (1 + graph.slack)
+    return tables, errors
+
+
 class Parts:
     """A batch of parts. `tags` has a number for each, which goes wherever the part goes."""
 
@@ -153,6 +169,9 @@ class Parts:
         routes = self.graph.route(ids)
         if all(isinstance(self.graph.nodes[route.node], Table) for route in routes):
             return
+        if len(routes) == 1 and not self.domain.budgets and (curves := self.graph.once(_curves, routes[0].node)):
+            self._tighten_sum(routes[0].node, *curves)
+            return
         ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]
         rows = np.arange(len(self))[:, None]
         each = max(1, _AT_ONCE // (2 * len(self) * len(ids)))
@@ -165,6 +184,25 @@ class Parts:
             lower, negated = np.hsplit(least, 2)
             np.maximum.at(self.box.lower, (rows, ids[entries]), lower)
             np.minimum.at(self.box.upper, (rows, ids[entries]), -negated)
+
+    def _tighten_sum(self, i: int, tables: dict[int, Floats], error: Floats) -> None:
+        """Narrow an affine function of tables to the sum of its range in each variable."""
+        node, span = self.graph.nodes[i], self.graph.span(i)
+        margin = error + self.errors[:, span] + self.graph.slack * self.sizes[:, span]
+        lower, upper = node.bias - margin, node.bias + margin
+        for variable, table in tables.items():
+            slots, which = self._once(("distinct", variable), lambda v=variable: self._distinct(v))
+            values = slots.of(table)
+            lower += values.min(1)[which]
+            upper += values.max(1)[which]
+        np.fmax(self.box.lower[:, span], lower, out=self.box.lower[:, span])
+        np.fmin(self.box.upper[:, span], upper, out=self.box.upper[:, span])
+
+    def _distinct(self, variable: int) -> tuple[Slots, Ints]:
+        """Return the slots of each distinct range of a variable, and which each part has."""
+        ends = self.box[:, variable]
+        ranges, which = np.unique(ends.lower + 1j * ends.upper, return_inverse=True)
+        return self.domain.slots(variable, Box(ranges.real, ranges.imag)), which
 
     def _least(self, bound: Linear) -> Floats:
         """Return a bound's least value. Any price times what is overspent may be added to it."""
@@ -249,7 +287,7 @@ class Parts:
                 continue
             if isinstance(node, Product) and slopes is not None:
                 found.coefficients[i] = a = a.copy()
-                for pair in pair_terms(graph, i):
+                for pair in graph.once(pair_terms, i):
                     on_pair, a[..., pair.entries] = a[..., pair.entries], 0
                     constant -= _dot(abs(on_pair), charge[:, pair.entries] + pair.error)
                     pair.add_to(bound, on_pair, self.slots)
