@@ -118,8 +118,8 @@ class Slots(NamedTuple):
         values, inner = table.take(self.before, 0), np.nonzero(self.shares)
         if len(inner[0]):
             values[inner] += self.shares[inner][:, None] * (
-            table[self.before[inner] + 1] - values[inner]
-        )
+                table[self.before[inner] + 1] - values[inner]
+            )
         return values
 
 

@@ -63,12 +63,12 @@ class Affine(Node):
         return abs(self.bias - self.rounding.held(self.bias)) + 2 * self.rounding.tiny * flushes
 
     def _additions(self, x_size: Floats) -> Floats:
-        """Bound how many additions of each entry can round, or give −1 if it has no terms."""
+        """Bound how many additions of each entry can round."""
         terms = self.terms
-        if self.weight.shape[2] > 2 or not self.rounding.unit:
+        if self.weight.shape[2] > 2:
             live = np.count_nonzero(x_size.reshape(len(x_size), -1, self.weight.shape[2]), 2)
             terms = np.minimum(terms, live.repeat(self.weight.shape[1], 1))
-        return terms - (self.bias == 0)
+        return np.maximum(terms - (self.bias == 0), 0)
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         """A sum errs by at most one rounding of each partial sum. No partial sum, in any order, is
@@ -82,18 +82,17 @@ class Affine(Node):
             return Image(Box(lower, upper), small, y.size)
         x_size, centre = x.size, self.apply(self.weight, x.centre) + self.bias
         radius, products = self.apply(self.sizes, x.radius), self.apply(self.sizes, x_size)
-        size, additions = products + abs(self.bias), self._additions(x_size)
+        size = products + abs(self.bias)
         error = self._constant_error + (OWN + 2.0**-52 * self.terms) * size
-        if not self._only_doubles:  # a weight may be flushed to 0 too
-            error += rounding.share(self.roundings) * products
-            error += rounding.tiny * x_size.sum(1, keepdims=True)
         if rounding.unit:
-            total, most = abs(centre) + radius, rounding.share(self.terms.max())
-            partial = np.where(additions > 1, (size + total) / 2, total)
-            error += np.maximum(additions, 0) * rounding.unit * partial
-            error *= 1 + 2 * most
-        else:
-            error *= additions >= 0  # so a change of exactly 0 stays so
+            if not self._only_doubles:  # a weight may be flushed to 0 too
+                error += rounding.share(self.roundings) * products
+                error += rounding.tiny * x_size.sum(1, keepdims=True)
+            total, additions = abs(centre) + radius, self._additions(x_size)
+            error += additions * rounding.unit * np.where(additions > 1, (size + total) / 2, total)
+            error *= 1 + 2 * rounding.share(self.terms.max())
+        elif not self.bias.any():
+            error *= x_size.any(1, keepdims=True)  # so a change of exactly 0 stays so
         radius += error
         return Image(Box(centre - radius, centre + radius), error, size)
 
@@ -128,6 +127,13 @@ def combination(graph: Graph, *terms: tuple[float, Ints], bias: float = 0.0) -> 
 def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
     """Bound a curve by two lines. Each is parallel to the chord or to the tangent at the middle,
     whichever is closer there."""
+    if curve is CURVES["relu"]:  # the same, in closed form
+        top, bottom = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
+        above, below = top / np.maximum(top + bottom, 1e-300), 1.0 * (top > bottom)
+        if slopes is not None:
+            below = np.where(np.isnan(slopes), below, slopes.clip(0, 1))
+        high = np.maximum(above * bottom, (1 - above) * top) * (1 + OWN)
+        return Planes([below], [above], np.zeros(top.shape), high)
     middle, width = x.centre, x.upper - x.lower
     tangent, rise = curve.slope(middle), curve.value(x.upper) - curve.value(x.lower)
     chord = np.divide(rise, width, tangent.copy(), where=width > 1e-9 * x.size)
@@ -259,26 +265,50 @@ class Table(Node):
 
 @dataclass(frozen=True, eq=False)
 class Change(Node):
-    """The change in `q + f(z)` between two runs, where z changes by `Δp − Δq`. By the mean value
-    theorem that is `s·Δp + (1 − s)·Δq`, for a slope s that f has between the two values of z. The
-    operands are those two values, Δp and Δq. If they are one value, this is the chain rule."""
+    """The change in `f(z)` between two runs. By the mean value theorem it is `s·Δz`, for a slope s
+    that f has between the two values of z. The operands are those two values, and Δz. If they are
+    one value, this is the chain rule."""
 
     curve: Curve
 
-    def _slopes(self, xs: list[Box]) -> Box:
-        z, other = xs[:2]
-        slopes = self.curve.slopes(hull(z.lower, z.upper, other.lower, other.upper))
+    def slopes(self, z: Box, other: Box) -> Box:
         if self.curve is not CURVES["relu"]:
-            return slopes
+            return self.curve.slopes(hull(z.lower, z.upper, other.lower, other.upper))
         # ReLU is convex, so the slope between two points rises with each.
-        ends = (z.lower, other.lower, -OWN), (z.upper, other.upper, OWN)
         lower, upper = (
-            (a.clip(0) + b.clip(0)) / (abs(a) + abs(b)) * (1 + way) for a, b, way in ends
+            (top := np.maximum(np.maximum(a, b), 0)) / (top - np.minimum(np.minimum(a, b), 0))
+            for a, b in ((z.lower, other.lower), (z.upper, other.upper))
         )
-        return Box(np.fmax(slopes.lower, lower), np.fmin(slopes.upper, upper))
+        is_on = np.minimum(z.lower, other.lower) >= 0
+        upper = np.minimum(np.fmax(upper * (1 + OWN), 0), 1)  # 0 / 0 is taken from the left
+        return Box(np.where(is_on, upper, np.fmax(lower * (1 - OWN), 0)), upper)
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
-        slopes, (p, q), ends = self._slopes(xs), xs[2:], list[Floats]()
+        s, x = self.slopes(*xs[:2]), xs[2]
+        y = hull(s.lower * x.lower, s.lower * x.upper, s.upper * x.lower, s.upper * x.upper)
+        return Image(y.widened(OWN * y.size))
+
+    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
+        """The least `s·Δz` is concave in Δz and the greatest is convex, so chords bound them."""
+        s, x, zeros = self.slopes(*xs[:2]), xs[2], [np.zeros(xs[2].lower.shape)] * 2
+        rise, fall = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
+        share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
+        height = spread * share * fall + 2 * OWN * x.size * (spread > 0)
+        below, above = s.upper - share * spread, s.lower + share * spread
+        return Planes([*zeros, below], [*zeros, above], -height, height)
+
+    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
+        s = self.slopes(*xs[:2])
+        return [(self.operands[2], (s.lower < s.upper) & (xs[2].lower < xs[2].upper))]
+
+
+@dataclass(frozen=True, eq=False)
+class MaxChange(Change):
+    """The change in `q + f(p − q)`, which is `s·Δp + (1 − s)·Δq`. The operands are the two values
+    of `p − q`, then Δp and Δq."""
+
+    def image(self, xs: list[Box], parts: "Parts") -> Image:
+        slopes, (p, q), ends = self.slopes(*xs[:2]), xs[2:], list[Floats]()
         for s in slopes.lower, slopes.upper:
             first, second = (hull(m * x.lower, m * x.upper) for m, x in ((s, p), (1 - s, q)))
             ends.append(first.lower + second.lower - OWN * (abs(first.lower) + abs(second.lower)))
@@ -286,18 +316,10 @@ class Change(Node):
         return Image(hull(*ends))
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
-        """With e = Δp − Δq, the least `s·e` is concave in e and the greatest is convex. So they are
-        bounded by their chords."""
-        s, (p, q) = self._slopes(xs), xs[2:]
-        e = Box(p.lower - q.upper, p.upper - q.lower).widened(OWN * (p.size + q.size))
-        rise, fall = np.maximum(e.upper, 0), np.maximum(-e.lower, 0)
-        share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
-        height = spread * (share * fall + OWN * e.size) + OWN * s.size * e.size * (spread > 0)
-        return _mixture(2, s.upper - share * spread, s.lower + share * spread, -height, height, q)
-
-    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
-        slopes = self._slopes(xs)
-        return [(self.operands[2], (slopes.lower < slopes.upper) & (xs[2].lower < xs[2].upper))]
+        p, q = xs[2:]
+        lead = Box(p.lower - q.upper, p.upper - q.lower).widened(OWN * (p.size + q.size))
+        below, above, low, high = super().planes([*xs[:2], lead], None)
+        return _mixture(2, below[2], above[2], low, high, q)
 
 
 @dataclass(frozen=True, eq=False)

@@ -153,7 +153,9 @@ class Parts:
         self.errors, self.sizes = np.empty((2, *self.box.lower.shape))
         self.errors[:, graph.span(0)] = self.sizes[:, graph.span(0)] = 0
         for i, node in enumerate(graph.nodes[1:], 1):
-            for ids, is_loose in node.loose(self.operands(i)) if 0 < graph.depths[i] <= tightens else ():
+            for ids, is_loose in (
+                node.loose(self.operands(i)) if 0 < graph.depths[i] <= tightens else ()
+            ):
                 self.tighten(ids, is_loose)
             span, old = graph.span(i), self.box[:, graph.span(i)]
             box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
@@ -161,7 +163,10 @@ class Parts:
             np.fmin(old.upper, box.upper, out=old.upper)
         # Only a sum or a product can make a number much larger than those that it is made from.
         largest = np.maximum.reduceat(self.sizes.max(0), graph.starts[:-1])
-        require(np.all(largest < [node.rounding.most for node in graph.nodes]), "the network may overflow")
+        require(
+            np.all(largest < [node.rounding.most for node in graph.nodes]),
+            "the network may overflow",
+        )
         return (self.box.lower <= self.box.upper).all(1)
 
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
@@ -169,7 +174,11 @@ class Parts:
         routes = self.graph.route(ids)
         if all(isinstance(self.graph.nodes[route.node], Table) for route in routes):
             return
-        if len(routes) == 1 and not self.domain.budgets and (curves := self.graph.once(_curves, routes[0].node)):
+        if (
+            len(routes) == 1
+            and not self.domain.budgets
+            and (curves := self.graph.once(_curves, routes[0].node))
+        ):
             self._tighten_sum(routes[0].node, *curves)
             return
         ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]

@@ -15,6 +15,7 @@ from glassfold_check.nodes import (
     Affine,
     Change,
     Max,
+    MaxChange,
     Noise,
     Product,
     Table,
@@ -154,9 +155,10 @@ class Changes:
             if other is not node:
                 terms.append(Affine((xs[0],), EXACT, other.weight - node.weight, 0 * node.bias, 0))
             made = [*map(graph.add, terms)]
-        elif isinstance(node, Activation | Max):
-            p, q = changes[1:] if isinstance(node, Max) else (changes[0], zeros)
-            made = [graph.add(Change((xs[0], others[0], p, q), EXACT, node.curve))]
+        elif isinstance(node, Activation):
+            made = [graph.add(Change((xs[0], others[0], changes[0]), EXACT, node.curve))]
+        elif isinstance(node, Max):
+            made = [graph.add(MaxChange((xs[0], others[0], *changes[1:]), EXACT, node.curve))]
         else:
             factors = (others[0], changes[1]), (changes[0], xs[1])
             made = [graph.add(Product(pair, EXACT)) for pair in factors]

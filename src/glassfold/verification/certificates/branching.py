@@ -11,7 +11,7 @@ import numpy as np
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.certificates.hints import Attempt
 from glassfold_check.forests import Leaves, unpacked
-from glassfold_check.nodes import Affine, Change, Max, Table
+from glassfold_check.nodes import Affine, Change, Max, MaxChange, Table
 from glassfold_check.parts import Parts
 
 _FEW_UNITS = 3  # of a node that is split by cases
@@ -53,16 +53,11 @@ def _blame(parts: Parts, gaps: dict[int, Floats], extra: Floats) -> Floats:
             ]
         elif isinstance(node, Change):  # its own gap closes with the range of its slope
             passed = blame[:, graph.span(i)] / 2
-            shares = [
-                (own - passed) / 2,
-                (own - passed) / 2,
-                passed * (xs[2] > 0),
-                passed * (xs[3] > 0),
-            ]
+            shares = [(own - passed) / 2] * 2 + [passed * (x > 0) for x in xs[2:]]
         else:
             shares = [own * (x > 0) / len(xs) for x in xs]
-        for ids, share in zip(node.operands, shares, strict=True):
-            np.add.at(blame, (..., ids), share if share.shape[1] == len(ids) else 0)
+        for ids, share in zip(graph.sources(i), shares, strict=True):
+            blame[:, ids] += share
     return blame
 
 
@@ -169,7 +164,7 @@ def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
     best, cuts = gains[rows, ids], cuts[rows, ids]
     for i, gap in gaps.items():
         node = parts.graph.nodes[i]
-        if isinstance(node, Max | Change) and not node.curve.bend and gap.shape[1] <= _FEW_UNITS:
+        if isinstance(node, Max | MaxChange) and not node.curve.bend and gap.shape[1] <= _FEW_UNITS:
             lead = parts.operands(i)[0]
             gap = gap * ((lead.lower < 0) & (lead.upper > 0))
             is_better, best = gap.max(1) > best, np.maximum(best, gap.max(1))

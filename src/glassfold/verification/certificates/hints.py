@@ -168,9 +168,12 @@ def _price_gaps(parts: Parts, bound: Linear, prices: Floats) -> tuple[Floats, Fl
     return gains.clip(0), cuts
 
 
-def attempt(parts: Parts, multipliers: Floats, slopes: Floats, is_open: Bools) -> Attempt:
+def attempt(
+    parts: Parts, multipliers: Floats, is_open: Bools, slopes: Floats | None = None
+) -> Attempt:
     """Bound some parts with these multipliers and slopes, and the best prices and messages."""
     graph, prices, chosen = parts.graph, np.zeros((len(parts), 2)), dict[int, Ints]()
+    slopes = np.full(multipliers.shape, np.nan) if slopes is None else slopes
     hints = Hints(len(parts), {0: multipliers, len(graph): slopes})
     found, gains = (
         lagrangian(parts, multipliers, slopes, prices),
@@ -242,7 +245,7 @@ def closing_slopes(parts: Parts, first: Attempt, is_hopeful: Bools) -> tuple[Hin
     for done, step in enumerate(_SLOPE_STEPS):
         if not is_hopeful.any() or np.isnan(slopes := _stepped_slopes(parts, last, step)).all():
             break
-        last = attempt(parts, first.hints.blocks[0], slopes, is_hopeful)
+        last = attempt(parts, first.hints.blocks[0], is_hopeful, slopes)
         hints.update(last.hints, is_new := is_hopeful & (last.least > 0), len(parts.graph))
         is_closed, is_hopeful = is_closed | is_new, is_hopeful & ~is_new
         if done:  # most of what can be gained comes in the first steps

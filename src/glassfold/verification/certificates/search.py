@@ -37,6 +37,8 @@ from glassfold_check.trees import (
 _DEEPEST, _MOST_NODES, _MOST_HINTS = 200, 2**20, 2**24
 _FEW_POINTS, _FEW_NEAR = 16, 400  # that are listed; and if a budget rules out most of the box
 _MARGINS_TRIED = 3
+# An effort on a batch costs 1, and earns so much if it closes every part. Each batch adds a little.
+_FIRST_CREDIT, _WORTH, _RETRIED = 12.0, 6.0, 0.1
 
 
 class Found(NamedTuple):
@@ -65,6 +67,7 @@ class _Search:
         self.cuts, self.roots, self.depths = [0.0] * count, [*range(count)], [0] * count
         self.margins = [0] * count
         self.hints, self.plans = dict[int, tuple[Ints, Floats]](), dict[int, Plan]()
+        self.credit = dict.fromkeys(("margins", "slopes"), _FIRST_CREDIT)
         self.is_failed = np.zeros(count, bool)
         # A margin is a limited value less its upper limit, or its lower limit less the value.
         self.which, sides = np.nonzero(np.isfinite([case.limits.upper[0], case.limits.lower[0]]).T)
@@ -196,38 +199,49 @@ class _Search:
         )
         return Box(np.minimum(ends.lower, ends.upper), np.maximum(ends.lower, ends.upper))
 
-    def _bound(self, parts: Parts, is_open: Bools) -> Attempt:
-        """Try the parent's margin, and then any that might be above 0 where the last was least.
-        Keep the hints that close a part, and return the attempt by which to split the others."""
-        margins, none = self._of(self.margins, parts), np.full(parts.box.lower.shape, np.nan)
-        best = last = attempt(parts, self._multipliers(margins), none, is_open)
-        rows, hopes, chosen = (
-            np.arange(len(parts)),
-            np.full((len(parts), len(self.signs)), np.inf),
-            margins,
-        )
-        for _ in range(_MARGINS_TRIED if len(self.signs) > 1 else 0):
-            if not (is_open & (best.least <= 0)).any():
-                break
-            hopes = np.minimum(hopes, self._values_at(parts, last).centre)
-            hopes[rows, chosen] = -np.inf
-            if not (is_hopeful := is_open & (best.least <= 0) & (hopes.max(1) > 0)).any():
-                break
-            last = attempt(parts, self._multipliers(chosen := hopes.argmax(1)), none, is_hopeful)
-            widths = 2 * parts.box[:, self.case.ids[self.which]].radius + 1e-300
-            is_better = is_hopeful & (
-                last.least / widths[rows, chosen] > best.least / widths[rows, margins]
-            )
-            self._keep(parts.tags, last.hints, is_closed := is_hopeful & (last.least > 0))
-            is_open &= ~is_closed
-            if (is_better & is_open).any():
-                margins = np.where(is_better, chosen, margins)
-                best = attempt(parts, self._multipliers(margins), none, is_open)
-        for node, margin in zip(parts.tags.tolist(), margins.tolist(), strict=True):
-            self.margins[node] = margin
-        hints, is_closed = closing_slopes(parts, best, is_open & (best.least <= 0))
+    def _pays(self, effort: str) -> bool:
+        """Tell whether to spend this kind of effort on a batch: it has closed parts, or is due."""
+        self.credit[effort] += _RETRIED
+        return self.credit[effort] > 0
+
+    def _close(
+        self, effort: str, parts: Parts, hints: Hints, is_closed: Bools, is_open: Bools
+    ) -> None:
+        self.credit[effort] += _WORTH * is_closed.sum() / is_open.sum() - 1
         self._keep(parts.tags, hints, is_closed)
         is_open &= ~is_closed
+
+    def _other_margins(self, parts: Parts, best: Attempt, is_open: Bools) -> Attempt:
+        """Try any margins that might be above 0 where the last bound was least. Return the attempt
+        with each part's most hopeful one."""
+        margins = chosen = self._of(self.margins, parts)
+        rows, hopes = np.arange(len(parts)), np.full((len(parts), len(self.signs)), np.inf)
+        widths, last = parts.box[:, self.case.ids[self.which]].radius + 1e-300, best
+        for _ in range(_MARGINS_TRIED):
+            hopes = np.minimum(hopes, self._values_at(parts, last).centre)
+            hopes[rows, chosen] = -np.inf
+            if not (is_hopeful := is_open & (hopes.max(1) > 0)).any():
+                break
+            last = attempt(parts, self._multipliers(chosen := hopes.argmax(1)), is_hopeful)
+            self._close("margins", parts, last.hints, is_hopeful & (last.least > 0), is_open)
+            is_better = last.least / widths[rows, chosen] > best.least / widths[rows, margins]
+            if (is_better := is_better & is_hopeful & is_open).any():
+                self.credit["margins"] += is_better.mean()
+                margins = np.where(is_better, chosen, margins)
+                best = attempt(parts, self._multipliers(margins), is_open)
+        for node, margin in zip(parts.tags.tolist(), margins.tolist(), strict=True):
+            self.margins[node] = margin
+        return best
+
+    def _bound(self, parts: Parts, is_open: Bools) -> Attempt:
+        """Close what hints can close, and return the attempt by which to clip and split the rest."""
+        best = attempt(parts, self._multipliers(self._of(self.margins, parts)), is_open)
+        self._keep(parts.tags, best.hints, is_closed := is_open & (best.least > 0))
+        is_open &= ~is_closed
+        if len(self.signs) > 1 and is_open.any() and self._pays("margins"):
+            best = self._other_margins(parts, best, is_open)
+        if is_open.any() and self._pays("slopes"):
+            self._close("slopes", parts, *closing_slopes(parts, best, is_open), is_open)
         self._keep(parts.tags, best.hints, is_open)
         return best
 
@@ -245,7 +259,7 @@ class _Search:
         if not is_open.any():
             return children
         best = self._bound(parts, is_open)
-        if not (is_open & ~(best.least > 0)).any():
+        if not is_open.any():
             return children
         choice = choose_splits(parts, best, self.case.ids)
         best.bound.constant[~is_open] = 1e300
