@@ -22,17 +22,13 @@ class Curve(NamedTuple):
     is_exact: bool = False  # whether computing it rounds nothing
     # Of a convex or concave curve whose `bend` is infinite: the point that has a given slope.
     has_slope_at: Callable[[Floats], Floats] | None = None
-    rises: bool = True  # whether it never falls
+    is_monotone: bool = False  # although it has turns
 
     def _points(self, x: Box, inner: tuple[Floats | float, ...]) -> list[Floats]:
         return [x.lower, x.upper, *(np.minimum(np.maximum(x.lower, at), x.upper) for at in inner)]
 
     def image(self, x: Box) -> Box:
-        y = (
-            x.mapped(self.value)
-            if self.rises
-            else hull(*map(self.value, self._points(x, self.turns)))
-        )
+        y = hull(*map(self.value, self._points(x, () if self.is_monotone else self.turns)))
         return y if self.is_exact else y.widened(OWN * (1 + y.size))
 
     def slopes(self, x: Box) -> Box:
@@ -84,9 +80,17 @@ def _silu_slope(x: Floats) -> Floats:
 
 _SILU_LEAST, _SILU_STEEPEST = -1.278464542761074, 2.399357280515468
 CURVES = {
-    "relu": Curve(lambda x: np.maximum(x, 0), lambda x: 1.0 * (x > 0), (0,), is_exact=True),
-    "abs": Curve(np.abs, lambda x: 2.0 * (x > 0) - 1, (0,), is_exact=True, rises=False),
-    "ramp": Curve(lambda x: x.clip(0, 1), lambda x: 1.0 * (x > 0) * (x < 1), (0, 1), is_exact=True),
+    "relu": Curve(
+        lambda x: np.maximum(x, 0), lambda x: 1.0 * (x > 0), (0,), is_exact=True, is_monotone=True
+    ),
+    "abs": Curve(np.abs, lambda x: 2.0 * (x > 0) - 1, (0,), is_exact=True),
+    "ramp": Curve(
+        lambda x: x.clip(0, 1),
+        lambda x: 1.0 * (x > 0) * (x < 1),
+        (0, 1),
+        is_exact=True,
+        is_monotone=True,
+    ),
     "leaky_relu": Curve(
         lambda x: np.maximum(x, 0.01 * x), lambda x: np.where(x > 0, 1, 0.01), (0,)
     ),
@@ -102,6 +106,5 @@ CURVES = {
         (_SILU_LEAST,),
         0.5,
         (-_SILU_STEEPEST, _SILU_STEEPEST),
-        rises=False,
     ),
 }

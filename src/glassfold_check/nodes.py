@@ -166,7 +166,7 @@ class Activation(Node):
         scale = 1 + y.size + (xs[0].size if self.curve is CURVES["silu"] else 0)
         scale *= 1 + xs[0].size if self.curve is CURVES["exp"] else 1
         error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN) * scale
-        return Image(y.widened(error), error)
+        return Image(y.widened(error), error, y.size)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
         return _lines(self.curve, xs[0], slopes)
@@ -286,14 +286,14 @@ class Change(Node):
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         s, x = self.slopes(*xs[:2]), xs[2]
         y = hull(s.lower * x.lower, s.lower * x.upper, s.upper * x.lower, s.upper * x.upper)
-        return Image(y.widened(OWN * y.size))
+        return Image(y.widened(OWN * y.size), 0.0, y.size)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
         """The least `s·Δz` is concave in Δz and the greatest is convex, so chords bound them."""
         s, x, zeros = self.slopes(*xs[:2]), xs[2], [np.zeros(xs[2].lower.shape)] * 2
         rise, fall = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
         share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
-        height = spread * share * fall + 2 * OWN * x.size * (spread > 0)
+        height = spread * share * fall + 2 * OWN * s.size * x.size * (spread > 0)
         below, above = s.upper - share * spread, s.lower + share * spread
         return Planes([*zeros, below], [*zeros, above], -height, height)
 

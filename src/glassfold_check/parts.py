@@ -161,7 +161,7 @@ class Parts:
             box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
             np.fmax(old.lower, box.lower, out=old.lower)
             np.fmin(old.upper, box.upper, out=old.upper)
-        # Only a sum or a product can make a number much larger than those that it is made from.
+        # Every node that can give a larger number than those that it reads has given its size.
         largest = np.maximum.reduceat(self.sizes.max(0), graph.starts[:-1])
         require(
             np.all(largest < [node.rounding.most for node in graph.nodes]),
