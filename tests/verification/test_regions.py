@@ -11,6 +11,7 @@ from hypothesis import given
 import glassfold as gf
 from glassfold.flat_graph.boxes import Box
 from glassfold.verification import branch_and_bound, clock
+from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.region import Region
 from glassfold.verification.solver import deciding, splitting
 from glassfold.verification.solver.prover import Prover
@@ -170,6 +171,25 @@ def test_clauses_that_share_their_parts_are_each_decided_as_on_a_grid(seed, monk
                 tree.step(False, prover.clock)
         assert np.all(prover.proved[0] <= least) and tree.strategy.has_twins
         assert prover.is_proved.all() == (false is None)
+
+
+def test_many_boxes_with_other_free_inputs_are_decided_by_forward_bounds(monkeypatch):
+    """Each box frees one input, and fixes the rest at numbers that no float32 holds."""
+    monkeypatch.setattr(alpha_crown, "_LARGE", 0)
+    net = (gf.dense(16, "relu") >> gf.dense(16, "tanh") >> gf.dense(1)).init(gf.Array(20), seed=0)
+    lower = np.random.default_rng(0).uniform(-1, 1, (40, 20))
+    widths = 3 * np.eye(20)[np.arange(40) % 20]
+    points = lower + np.linspace(0, 1, 300)[:, None, None] * widths
+    least = gf.Verifier(net)._graph().evaluate(points)[..., 0].min(0)[:, None]
+    is_false = np.arange(40)[:, None] % 3 == 0
+    needed = least + np.where(is_false, 1e-4, -1e-2)
+    claim = Specification(np.ones((1, 1, 1)), np.zeros((1, 1)), needed)
+    prover = prover_of(net, Box(lower, lower + widths), claim)
+    strategy = NetworkSplitting(prover, *prover.graphs[0], True)
+    with clock.on_all_cores():
+        branch_and_bound.branch_and_bound([branch_and_bound.SearchTree(strategy)], prover.clock)
+    assert strategy.effort == splitting._BY_FORMS and np.all(prover.proved <= least)
+    assert list(prover.result().verdicts) == [("proved", "refuted")[int(f)] for f in is_false[:, 0]]
 
 
 def test_sampling_finds_a_counterexample_in_a_corner_where_no_gradient_leads():

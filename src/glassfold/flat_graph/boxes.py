@@ -63,6 +63,10 @@ class Box:
     def magnitude(self) -> Numbers:
         return self.xp.maximum(-self.lower, self.upper)
 
+    def is_wide(self, dtype: Float) -> Numbers:
+        """Tell which intervals are more than one number, rounded outward to the dtype."""
+        return self.upper - self.lower > 2 * float(np.finfo(dtype).eps) * self.magnitude
+
     def mapped(self, function: Any) -> "Box":
         return Box(function(self.lower), function(self.upper))
 

@@ -85,14 +85,19 @@ def tighten_bounds(
     return relaxed
 
 
+def is_large(graph: FlatGraph) -> bool:
+    return graph.work_of_sites >= _LARGE
+
+
 def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | None:
-    """Return the indices of the input entries that vary, or None if forward-mode bounds are not
-    worth computing. Those bounds pay when few entries vary and the graph is large, since they
-    cheaply fix most ReLUs' signs."""
-    if not effort.work or effort.is_recorded or graph.work_of_sites < _LARGE:
+    """Return the indices of the input entries that vary in each row, as entries × rows, or None if
+    forward-mode bounds are not worth computing. Those bounds pay when few entries vary and the
+    graph is large, since they cheaply fix most ReLUs' signs."""
+    if not effort.work or effort.is_recorded or not is_large(graph):
         return None
-    free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))
-    return free if len(free) <= NARROW else None
+    is_free = known[:, : graph.inputs].is_wide(graph.dtype)
+    count = is_free.sum(1).max()
+    return np.argsort(~is_free, axis=1, kind="stable")[:, :count].T if count <= NARROW else None
 
 
 def _loosest(relaxed: RelaxedGraph, i: int, most: int, is_unread: Bools | None = None) -> Ints:

@@ -33,8 +33,8 @@ class Form(NamedTuple):
         centre, radius = np.zeros((2, 1 + len(free), *box.lower.shape))
         centre[0], radius[0] = box.centre, box.radius
         if is_input:
-            centre[1 + np.arange(len(free)), :, free] = box.radius.T[free]
-            radius[0][:, free] = 0
+            slots, rows = np.indices(free.shape)
+            centre[1 + slots, rows, free], radius[0, rows, free] = box.radius[rows, free], 0
         radius[0] += share * box.magnitude + _TINY
         return Form(centre, radius)
 

@@ -53,7 +53,9 @@ def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Fl
     """Estimate how much halving each input's interval would raise the lower bound. That counts the
     input's slope in the bound, and how far the input alone moves each intermediate value whose
     relaxation is costly."""
-    gains, free = abs(slopes), np.flatnonzero((box.lower < box.upper).any(0))
+    is_wide = box.is_wide(graph.dtype)
+    is_wide &= is_wide.sum(1, keepdims=True) > 1  # one alone needs no score
+    gains, free = abs(slopes), np.flatnonzero(is_wide.any(0))
     is_scored = 0 < len(free) <= _MOST_SCORED_INPUTS
     gains += gains.mean(1, keepdims=True) * (0.01 if is_scored else 0.3) + 1e-30
     gains *= box.radius
@@ -66,7 +68,7 @@ def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Fl
         rates = np.nan_to_num(cost / (known.upper - known.lower), posinf=0)
         for i, site in graph.sites.items():
             low, high = values[i].reshape(*points.shape[:-1], -1)
-            gains[:, free] += np.nan_to_num(
+            gains[:, free] += is_wide[:, free] * np.nan_to_num(
                 np.vecdot(abs(high - low), rates[:, site.entries].astype(graph.dtype)).T
             )
     return gains

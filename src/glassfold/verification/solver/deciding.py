@@ -55,8 +55,9 @@ def solve(prover: Prover) -> Result:
         # A wide network of ReLUs is quick to bound, and is searched again if that leaves it open.
         is_brief = not (is_narrow or has_ranges or graph.is_smooth)
         starts = min(32, few, max(4, int(_BRIEF_SEARCH / graph.work)) if is_brief else few)
-        if is_narrow and is_one and not has_ranges:  # PGD comes soon, in branch and bound
-            prover.try_samples(*prover.graphs[0], _FIRST_SAMPLES)
+        if is_narrow and (is_one or prover.region.is_union) and not has_ranges:
+            for pair in prover.graphs:  # PGD comes soon, in branch and bound
+                prover.try_samples(*pair, _FIRST_SAMPLES)
         else:
             prover.search_all(starts, 50 if has_ranges or not is_narrow else 20, few)
         if not is_narrow:

@@ -21,6 +21,7 @@ from glassfold.verification.bounding.alpha_crown import (
     DualResult,
     Effort,
     blend_duals,
+    is_large,
     most_queries,
     optimise_dual,
     tighten_bounds,
@@ -41,6 +42,8 @@ _INNER_QUERIES, _WORK_OF_A_PIECE = 12, 1.5e7
 _ATTACK_EVERY, _ATTACK_STEPS = 4, 20
 _FIRST_ATTACK, _SAMPLES = 64, 4096  # the subproblems after which one is due, and its points
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
+_BY_FORMS = Effort(work=1)  # too little for any back-substitution to an inner value
+_MANY_BOXES, _FEW_INPUTS = 32, 2
 _STEPS_IN_BULK = 4  # on the slopes, where a batch is so large that Python's share is small
 _FAR = 4, 16  # a bound that loses so many times the room for it needs one more split, or two
 _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
@@ -75,6 +78,12 @@ class NetworkSplitting(Strategy):
         self.takes_shortcuts = by_inputs and not prover.recorder
         # The two ends of a range lie in different parts of the region.
         self.has_twins = self.takes_shortcuts and prover.clauses > 1 and not prover.has_ranges
+        self.effort = _BY_INPUTS if by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
+        # In many boxes with so few free inputs, a split costs far less than CROWN's inner bounds.
+        is_long = self.takes_shortcuts and len(rows) >= _MANY_BOXES and is_large(graph)
+        outer = prover.region.outer
+        if is_long and np.median(outer[rows].is_wide(graph.dtype).sum(1)) <= _FEW_INPUTS:
+            self.effort, self.width = _BY_FORMS, max(1, int(most_queries(graph) / 2))
 
     def roots(self, rows: Ints) -> Subproblems:
         known = pad_box(self.prover.known_of(self.graph, rows), self.entries)
@@ -129,11 +138,10 @@ class NetworkSplitting(Strategy):
         prover, graph = self.prover, self.graph
         margins = all_margins = prover.margins_of(parts["row"], parts["clause"])
         box = box_of(parts)[:, : graph.inputs]
-        effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
-        effort = replace(effort, is_recorded=prover.recorder is not None)
+        effort = replace(self.effort, is_recorded=prover.recorder is not None)
         twins, steps = Twins.of(box_of(parts)) if self.has_twins else None, effort.steps
         relaxed = self._relax(box_of(parts), effort, twins)
-        if self.takes_shortcuts and 4 * len(rows) >= self.width:
+        if self.takes_shortcuts and steps and 4 * len(rows) >= self.width:
             margins, steps = _most_promising(relaxed, margins), _STEPS_IN_BULK
         result, least = self._bound(relaxed, parts, margins, enough, steps)
         evidence = self._evidence(parts, relaxed, result, margins, prover.holds(least, enough))
