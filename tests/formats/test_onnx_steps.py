@@ -16,6 +16,7 @@ from glassfold.formats.onnx.runtime import runner
 from glassfold.review import competition, listing_cells
 from glassfold.verification.solver import deciding
 from glassfold.verification.solver.prover import Prover
+from glassfold_check import check
 
 CONSTANTS = """float zero = {0}, float half = {0.5}, float two = {2}, float ten = {10},
     float[3] v = {0.25, -1, 2}, float[3,3] w = {1, -2, 0.5, 0.75, 0.25, -1, -0.375, 1, 0.875},
@@ -233,3 +234,16 @@ def test_a_tie_meets_only_the_inequality_that_is_not_strict(body, strict, loose,
     path, _ = saved(body, tmp_path)
     verdicts = [verify(path, [-1] * 3, [1] * 3, unsafe, 3).verdict for unsafe in (strict, loose)]
     assert verdicts == ["proved", "refuted"]
+
+
+@pytest.mark.parametrize(
+    ("body", "unsafe"),
+    [("h = Relu(x); y = MatMul(h, w)", "(< Y_2 0)"), ("y = Relu(x)", "(or (< Y_0 0) (>= Y_1 9))")],
+)
+def test_a_tie_gets_no_certificate_that_the_checker_rejects(body, unsafe, tmp_path):
+    path, _ = saved(body, tmp_path)
+    assert verify(path, [-1] * 3, [1, 0, 1], unsafe, 3).verdict == "proved"
+    proofs = competition.prove_file(
+        path, path.with_suffix(".vnnlib"), 1, 0, certificate=(file := tmp_path / "p.cert")
+    )
+    assert proofs.verdict == "unknown" or check(path.read_bytes(), file.read_bytes())

@@ -52,6 +52,7 @@ class FlatGraph:
     nodes: tuple[Operation, ...]
     rounding: Rounding
     inputs_are_free: bool = True  # whether each varies on its own, so that a box says all
+    has_exact_ends: bool = True  # whether bounds may decide ties, which no certificate records
 
     @property
     def dtype(self) -> Float:
@@ -125,7 +126,7 @@ class FlatGraph:
     @functools.cached_property
     def before_ties(self) -> set[int]:
         """The nodes whose exact ends may decide a tie, in an output or in a step function."""
-        found = {len(self.nodes) - 1, *self.steps}
+        found = {len(self.nodes) - 1, *self.steps} if self.has_exact_ends else set()
         for i in range(len(self.nodes) - 1, 0, -1):
             if i in found and keeps_ties(self.nodes[i]):
                 found.update(self.nodes[i].sources)

@@ -416,7 +416,7 @@ def _specification(group: list[Unsafe], graph: FlatGraph, boxes: Region) -> Spec
     """Return the verifier's form of the claim that no input in `boxes` gives an unsafe output."""
     constants = np.array([unsafe.constants for unsafe in group])
     for row, unsafe in enumerate(group):
-        if _is_strict(unsafe) and not unsafe.is_rounded:
+        if graph.has_exact_ends and _is_strict(unsafe) and not unsafe.is_rounded:
             # A margin that passes the next constant reaches its own, as a strict condition asks.
             for case, ends in zip(unsafe.cases, constants[row], strict=True):
                 for i in (i for i, condition in enumerate(case) if condition.is_strict):

@@ -6,6 +6,7 @@ ReLUs. As any reading is, that one is compared with onnxruntime.
 
 import hashlib
 import json
+from dataclasses import replace
 from typing import Any, final
 
 import numpy as np
@@ -92,7 +93,7 @@ def flat_graph_of(net: layers.Network) -> tuple[FlatGraph, Ints]:
     ids = [builder.inputs]
     for layer in net.layers[1:]:
         ids.append(_add_layer(builder, layer, [ids[source] for source in layer.sources]).ravel())
-    graph = builder.graph(ids[-1])
+    graph = replace(builder.graph(ids[-1]), has_exact_ends=False)
     sites = zip([0, *net.units_of], graph.sites.values(), strict=True)
     return graph, np.hstack([site.entries.start + ids[i] - ids[i].min() for i, site in sites])
 
