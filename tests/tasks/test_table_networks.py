@@ -5,6 +5,7 @@ import itertools
 import math
 from xml.etree import ElementTree
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from glassfold.tasks.options import Options
 from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.table.networks.bagging import Bagging, Fold, MemberSpec
 from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights, choose_knots
+from glassfold.tasks.table.networks.pruning import prune
 from glassfold.training.trainer import Trainer
 
 NETS = ("ensemble", "additive")
@@ -237,13 +239,15 @@ def test_each_row_is_held_out_by_one_member_and_trains_the_others(monkeypatch):
         (600_000, None, [0.03, -0.001, 0.001], [1, 2, 4], 2),
         (600_000, None, [0.03, 0.02, 0.01], [1, 2, 4, 8], 8),
         (600_000, 8, [0.004, 0.002, 0.001], [1, 2, 4, 8], 8),
-        (48_000, None, [0.001] * 3, [1, 2, 4, 8], 8),
+        (48_000, None, [0.002] * 3, [1, 2, 4, 8], 8),
+        (48_000, None, [0.002, -0.002, 0.01], [1, 2, 4, 8], 8),
+        (48_000, None, [0.002] * 3 + [-0.002, 0.01], [1, 2, 4, 8, 16], 8),
     ],
 )
 def test_many_rows_get_a_longer_run_only_after_a_clear_gain(
     monkeypatch, rows, epochs, gains, tried, chosen
 ):
-    losses = dict(zip([1, 2, 4, 8], np.cumprod(1 - np.array([0, *gains])), strict=True))
+    losses = dict(zip([1, 2, 4, 8, 16, 32], np.cumprod(1 - np.array([0, *gains])), strict=False))
     runs = []
 
     def train_members(_, __, length, which):
@@ -255,8 +259,34 @@ def test_many_rows_get_a_longer_run_only_after_a_clear_gain(
     monkeypatch.setattr(Bagging, "loss", lambda _, members: losses[members[0]])
     folds = [Fold(np.arange(rows), np.arange(rows // 5))] * 6
     bagging = Bagging(None, folds, Options(None, epochs=epochs), None)
-    assert bagging.train(MemberSpec(None, None, (), [], 0)) == [chosen] * 6
+    assert bagging.train(MemberSpec(None, None, (), [], 0, is_penalised=True)) == [chosen] * 6
     assert runs == [*tried, chosen]
+
+
+def test_the_penalty_leaves_most_of_a_member_s_weights_at_zero_or_drops_them():
+    leaves = map(np.asarray, jax.tree.leaves(monotone("ensemble").net))
+    hidden = [leaf for leaf in leaves if leaf.ndim == 2 and min(leaf.shape) > 8][-3:]
+    assert len(hidden) == 3 and 0 < sum(map(np.count_nonzero, hidden)) < 160 * 160 / 2
+
+
+def test_pruning_drops_constant_and_unread_units_and_keeps_the_function():
+    random = np.random.default_rng(0)
+    members = [[random.normal(size=s) for s in [(6, 4), (5, 7), (2, 6)]] for _ in range(2)]
+    for first, second, _ in members:
+        first[:2, :-1], first[:2, -1] = 1e-6, [1.5, -1]  # two constants, of which one is dead
+        second[3, 2:-1] = 0  # which reads only those
+    members[0][1][:, 4] = 0
+
+    def run(layers, x):
+        for each in layers:
+            y = x @ each[:, :-1].T + each[:, -1]
+            x = np.maximum(y, 0)
+        return y
+
+    xs = random.normal(size=(50, 3))
+    for before, after in zip(members, prune(members), strict=True):
+        assert [each.shape for each in after] == [(4, 4), (4, 5), (2, 5)]
+        np.testing.assert_allclose(run(after, xs), run(before, xs), atol=1e-4)
 
 
 def test_an_interrupted_run_goes_on_to_the_same_weights(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
 from glassfold.verification.guarantees.descent import along
 from glassfold.verification.guarantees.problems import SpecProblem
+from glassfold.verification.guarantees.relabelling import Relabelling
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.problem import ProofState
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
@@ -55,20 +56,34 @@ def free_features(
         undecided, size, spent, is_late = list[int](), 1, 0.0, False
         while waiting and (left := clock.left) > 0:
             run = waiting[:size]
-            share = min(len(run) / len(waiting), 1 if len(run) == 1 else 1 / 8)
-            seconds = min(left, max(shortest, left * share))
+            seconds = min(left, max(shortest, left * len(run) / len(waiting)))
             verdict = ask([*free, *run], seconds)
             if verdict == UNKNOWN and len(run) == 1:
                 spent, is_late = spent + left - clock.left, is_late or left - clock.left >= seconds
             if verdict == PROVED or len(run) == 1:
                 {PROVED: free, REFUTED: needed}.get(verdict, undecided).extend(run)
                 del waiting[: len(run)]
-            is_easy = verdict == PROVED and left - clock.left < max(shortest, seconds / 8) / 2
-            size = 2 * len(run) if is_easy else max(1, len(run) // 2)
+            size = 2 * len(run) if verdict == PROVED else max(1, len(run) // 2)
         waiting += undecided
         if not is_late:
             break
     return SufficientSet(sorted([*needed, *waiting]), sorted(needed))
+
+
+def _longest_proved(
+    plan: list[int], ask: Callable[[list[int], float], str], clock: Clock
+) -> list[int]:
+    """Find by bisection how many of the first features of a `plan` can be proved free in time. Each
+    multiplies a proof's work, so only a step of one feature gets all the time that is left."""
+    proved, count, most = 0, len(plan), len(plan)
+    while proved < most and (left := clock.left) > 0:
+        verdict = ask(plan[:count], left if count == proved + 1 else left / 10)
+        if verdict == PROVED:
+            proved, count = count, (count + most + 1) // 2
+        else:
+            most = count - 1 if verdict == REFUTED or count == proved + 1 else most
+            count = (proved + count) // 2
+    return plan[:proved]
 
 
 @final
@@ -164,20 +179,17 @@ def find_sufficient(
     other features are. Each feature is a list of variables. The search first tries to leave out the
     features that, varied alone, bring the output least near to a violation."""
     with on_all_cores():
-        questions = _Questions(frontier, specification, point, features, clock, seed)
+        labels = Relabelling(frontier)
+        given = specification, labels.relabelled(point), features, clock, seed
+        questions = _Questions(labels.frontier, *given)
         order, free = np.argsort(questions.harms, kind="stable").tolist(), list[int]()
-        if not questions.overall.is_tight:
-            # Each feature multiplies a proof's work, so the time goes to those that seem droppable.
+        if not questions.overall.is_tight:  # then search is far quicker than proof, so it plans
             hoped = free_features(order, questions.guess, clock.share(0.25)).kept
             plan = [feature for feature in order if feature not in hoped]
-            kept = free_features(plan, questions.decide, clock.share(0.6)).kept
-            free = [feature for feature in plan if feature not in kept]
-        kept = free_features(
-            [feature for feature in order if feature not in free],
-            lambda more, seconds: questions.decide([*free, *more], seconds),
-            clock,
-        ).kept
-    free = [feature for feature in order if feature not in kept]
-    each = {feature: questions.witness([*free, feature]) for feature in kept}
-    witnesses = {feature: point for feature, point in each.items() if point is not None}
-    return SufficientSet(kept, [*witnesses], witnesses)
+            free = _longest_proved(plan, questions.decide, clock.share(0.9))
+        left = [i for i in order if i not in free and questions.witness([*free, i]) is None]
+        found = free_features(left, lambda more, s: questions.decide([*free, *more], s), clock)
+    free += [feature for feature in left if feature not in found.kept]
+    each = {i: questions.witness([*free, i]) for i in range(len(features)) if i not in free}
+    witnesses = {i: labels.original(point) for i, point in each.items() if point is not None}
+    return SufficientSet([*each], [*witnesses], witnesses)

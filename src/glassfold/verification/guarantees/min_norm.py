@@ -17,6 +17,7 @@ from glassfold.verification.guarantees.simplify import round_digits
 
 _SLACK = 0.01  # the relative gap between attack and bound at which the search stops
 _CLEARANCE = 2e-5  # how far past the boundary a point is sought, as a share of the outputs' size
+_TO_IMPROVE = 0.05  # the share of the time after which a greedy search ends, if there is an answer
 _GRID = np.linspace(0, 1, 17)
 
 
@@ -202,12 +203,12 @@ class MinNormAttack:
         """Seek a violation by changing one variable at a time, always taking the change that moves
         the output most toward a violation, per unit of added distance from the original input."""
         self.offer(point)
-        grids = self._grids
+        grids, turn = self._grids, clock.share(_TO_IMPROVE)
         for _ in range(2 * len(grids)):
             tried = self.domain.tied(np.vstack([along(point, *grid) for grid in grids.items()]))
             distances = self.metric(tried)
             is_near = distances < 1.05 * self.distance
-            if clock.is_up or not is_near.any():
+            if (clock if self.best is None else turn).is_up or not is_near.any():
                 break
             tried, distances = tried[is_near], distances[is_near]
             excess = self.excess(tried)

@@ -202,15 +202,17 @@ class NearestProblem(DomainProblem):
                 cleared, most = (radius, most) if is_clear else (cleared, radius)
         return cleared
 
-    def clear_in_stages(self, cleared: float, clock: Clock, seed: int) -> None:
+    def clear_in_stages(self, cleared: float, attacked: float, clock: Clock, seed: int) -> None:
         """Run branch and bound within larger and larger distances, beyond the one that is `cleared`
-        already. The work grows so fast with the distance that the last stage takes most of it."""
+        already. The work grows so fast with the distance that the last stage takes most of it.
+        The attack has had `attacked` seconds so far, which count toward its share."""
         for share in _STAGES:
             if (radius := share * self.attack.aim) > 1.02 * cleared or share == 1:
                 self.radius, tree = radius, search_tree(self, seed)
-                tree.attack_seconds = clock.left / 100  # bounds go first
+                tree.attack_seconds = attacked
                 while tree.step(True, clock):
                     pass
+                attacked = tree.attack_seconds - self.attack_ratio * tree.branching_seconds
 
 
 def _narrowed(problem: NearestProblem) -> NearestProblem:
@@ -268,6 +270,7 @@ def find_nearest(
             tree.step(True, clock)
             while frontier.is_stepwise and problem.attack.best is None and tree.step(True, seeking):
                 pass
+            attacked = tree.attack_seconds
             if not problem.is_tight:
                 share = min(0.3, _BRIEF_SECONDS / clock.timeout) if is_brief else 0.3
                 least = max(least, problem.try_nearest(clock.share(share)))
@@ -276,7 +279,7 @@ def find_nearest(
             attack, briefly = problem.attack, clock.share(min(1, _BRIEF_SECONDS / clock.timeout))
             finishing = briefly if is_brief else clock
             if problem.is_quick and least < attack.aim < np.inf:
-                problem.clear_in_stages(least, finishing, seed)
+                problem.clear_in_stages(least, attacked, finishing, seed)
             elif not problem.is_tight and least < attack.aim:
                 least = problem.clear_within(least, (briefly if is_brief else seeking).share(0.5))
             while least < attack.aim and tree.step(

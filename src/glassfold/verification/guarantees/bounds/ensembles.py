@@ -30,7 +30,7 @@ from glassfold.verification.guarantees.bounds.zonotopes import (
 )
 
 _STEPS = 0.5, 0.375, 0.25, 0.25, 0.1875, 0.125, 0.0625  # of the ascent on the slopes
-_MOST_BOXES, _UNITS_AT_ONCE, _SLOTS_AT_ONCE, _IN_CACHE = 128, 2**16, 2**17, 2**19
+_MOST_BOXES, _UNITS_AT_ONCE, _SLOTS_AT_ONCE, _IN_CACHE = 128, 2**16, 2**17, 2**21
 
 
 @final
