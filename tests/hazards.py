@@ -138,7 +138,7 @@ class Hazards(terms.Maker):
         return (net >> self.summary(net.cod)).init(dtype="float64")
 
 
-def hazard(shape, numbers, dtype, is_plain=True):
+def hazard(shape, numbers, dtype, is_plain=True, has_long_sums=False):
     """A network, and the two ends of a box."""
     maker = Hazards(shape, numbers, dtype)
     net = maker.front(is_plain)
@@ -153,7 +153,7 @@ def hazard(shape, numbers, dtype, is_plain=True):
         )
         blocks = [maker.constants, maker.fork] * 2
         blocks += [maker.weighted, maker.normalised, maker.looped, maker.ordinary, maker.ordinary]
-        blocks += [maker.split, maker.long_sum]
+        blocks += [maker.split, *[maker.long_sum] * has_long_sums]
         for _ in range(maker.pick([1, 2, 2, 3])):
             value = np.clip(np.nan_to_num(reference.run(net, x)), -1e150, 1e150)
             net = (net >> maker.pick(blocks)(value)).init(net.dom, dtype="float64")

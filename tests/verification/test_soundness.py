@@ -256,7 +256,7 @@ def test_no_run_leaves_any_bound_without_compiling(family, record_property):
     def law(first):
         for seed, dtype in enumerate([*[np.float32] * 4, np.float64], first):
             is_plain = seed % 7 > 0
-            given = (seed, 0, dtype, is_plain) if family == "hazards" else (seed, dtype)
+            given = (seed, 0, dtype, is_plain, True) if family == "hazards" else (seed, dtype)
             note(f"{family}: {given}")
             case = (hazard if family == "hazards" else stack)(*given)
             bounded.append(check_without_compiling(*case, dtype))

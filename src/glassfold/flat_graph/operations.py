@@ -262,7 +262,7 @@ class AffineOp(Operation):
         return rounding.sum_shares(self.terms, of_a_term, additions)
 
     @cached_property
-    def _roundings(self) -> tuple[int, float] | None:
+    def _roundings(self) -> tuple[int, Numbers] | None:
         """How often each term may round, and how many additions. It is None for a rescaling, which
         a runtime may arrange in other ways than as a sum."""
         weights = self.maps.exact

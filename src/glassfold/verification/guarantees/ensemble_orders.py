@@ -171,7 +171,7 @@ class EnsembleOrderProblem(MonotoneProblem):
             on_widths = losses / (inputs.upper - inputs.lower + 1e-300) + on_widths @ sizes.mT
             on_widths *= chord
             paths = paths * slopes.upper
-        by_box = on_widths.swapaxes(0, 1).reshape(paths.shape[1], -1)
+        by_box = on_widths.swapaxes(0, 1).reshape(len(ranges[0][1]), -1)
         widths = ((box.upper - box.lower).reshape(len(box.lower), -1)[at] for box, at in ranges)
         gains = np.column_stack([np.vecdot(by_box, each) for each in widths])
         gains[:, self.ordered] += np.vecdot(paths, changes.radius).sum(0)

@@ -115,7 +115,7 @@ def _order_problems(
     """An output never falls along a variable if neither its slope nor any jump is negative. Return
     what makes each of those problems on some boxes."""
     given = frontier, variable, scores
-    of_slope = partial(MonotoneProblem, *given)
+    of_slope: Callable[[Box], MonotoneProblem] = partial(MonotoneProblem, *given)
     members = find_members(frontier)
     on_tail = pull_scores(members.tail, scores) if members else None
     if members and on_tail is not None and suits_intervals(members):

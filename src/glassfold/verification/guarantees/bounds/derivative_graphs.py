@@ -168,5 +168,5 @@ class DerivativeGraph:
         if (least >= 0).all():
             return least
         query = relaxed.query(len(graph.nodes) - 1, np.tile(coefficients, (1, len(least), 1)))
-        found = optimise_dual(relaxed, query, _ASCENT_STEPS, lambda best: (best >= 0).all()).least
+        found = optimise_dual(relaxed, query, _ASCENT_STEPS, lambda low: bool(low.min() >= 0)).least
         return np.where(np.isnan(values.boxes[-1].lower).any(1), least, np.fmax(least, found[0]))
