@@ -359,6 +359,32 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     assert ("Proved", "Refuted")[status] in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("node", "limit"),
+    [("Relu(x)", 1), ("Relu(x)", 0), ("LeakyRelu<alpha = 0.3>(x)", 1), ("MaxPool(x)", 1)],
+    ids=["proved", "refuted", "for the importer", "malformed"],
+)
+def test_a_process_of_its_own_answers_as_a_call_does(verify, node, limit):
+    """Such a process has its file read by a helper."""
+    graph = f"(float[1,2] x) => (float[1,2] y) {{ y = {node} }}"
+    status, text = verify(graph, f"{declared()} {BOX} (assert (> Y_0 {limit}))")
+    done = run_alone()
+    assert (done.returncode, done.stdout or done.stderr) == (status, text)
+
+
+def test_a_helpers_reading_gives_no_verdict_on_a_file_that_breaks_its_opset(verify):
+    graph = "(float[1,2] x) => (float[1,2] y) { y = Squeeze<axes = [0]>(x) }"  # an input by 13
+    status, error = verify(graph, f"{declared()} {BOX} (assert (> Y_0 1))")
+    done = run_alone()
+    assert (done.returncode, done.stdout, done.stderr) == (2, "", error) and status == 2
+    assert "opset 13 does not define" in error
+
+
+def run_alone():
+    words = [sys.executable, "-m", "glassfold", "verify", "n.onnx.gz", "p.vnnlib.gz"]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
 CUBE = "(float[N,2,3] x) => (float[N,2,3] y) {{ y = {} }}"
 
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import warnings
+from typing import Any
 
 from glassfold.cli.cache import remove_damaged_entry, use_cache
 from glassfold.cli.interrupts import INTERRUPTED, end_now, end_on_interrupt
@@ -59,22 +60,27 @@ def _run(arguments: list[str] | None) -> None:
         use_cache()
         if arguments is not None:
             sys.exit(run_verify(**query))
-        _load_solver()
-        end_now(run_verify(**query))  # all is flushed, and unloading would take a tenth of the time
+        end_now(
+            _verify_alone(query)
+        )  # all is flushed, and unloading would take a tenth of the time
     from glassfold.cli.commands import app  # it loads Click, which a plain query does without
 
     app(arguments, prog_name="glassfold")
 
 
-def _load_solver() -> None:
-    """Import the solver, in a process that is to do nothing else."""
+def _verify_alone(query: dict[str, Any]) -> int:
+    """Run a plain query in a process that is to do nothing else, and so can start more quickly."""
+    gc.disable()  # modules are no garbage
     from glassfold.flat_graph.blas_threads import start_with_one_thread
 
     start_with_one_thread()  # the solver has threads of its own
-    gc.disable()  # modules are no garbage
-    importlib.import_module("glassfold.review.competition")
-    gc.freeze()
-    gc.enable()
+    from glassfold.formats.onnx.reading_ahead import reading_ahead
+
+    with reading_ahead(query["model"]):
+        importlib.import_module("glassfold.review.competition")
+        gc.freeze()
+        gc.enable()
+        return run_verify(**query)
 
 
 def _exit(status: int) -> None:

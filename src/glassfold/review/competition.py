@@ -16,6 +16,7 @@ from glassfold.files import PathLike, check_writable, is_onnx, read_unzipped
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
+from glassfold.formats.onnx.reading_ahead import Helper, Named, take_helper
 from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Variables, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -241,6 +242,8 @@ def _of_onnx(
     Also return a function that converts it by the full importer, which is slower.
     """
     require_extra("onnx", "onnx")
+    if not certifier and (helper := take_helper(path)) and (lowered := helper.lowered()):
+        return _with_helper(path, helper, *lowered)
     from glassfold.formats.onnx import from_onnx_as_it_fits, lowering, runtime
     from glassfold.formats.onnx.importing.protobuf import read_model
 
@@ -252,11 +255,7 @@ def _of_onnx(
         return as_term().run(x) if (y := in_runtime(x)) is None else y
 
     def subject(graph: FlatGraph, *shapes: list[tuple[int, ...]]) -> _FlatNet:
-        values = runtime.declared_inputs(model), model.graph.output
-        inputs, outputs = (
-            [Tensor("", graph.dtype.name, s, v.name) for s, v in zip(*side, strict=True)]
-            for side in zip(shapes, values, strict=True)
-        )
+        inputs, outputs = (_tensors(graph, side) for side in runtime.with_names(model, *shapes))
         return _FlatNet(graph, run, inputs, outputs, in_runtime)
 
     def imported() -> _FlatNet:
@@ -273,6 +272,37 @@ def _of_onnx(
     if quick and in_runtime(np.zeros(quick.graph.inputs)) is None and lowering.is_undefined(model):
         quick = None
     return quick and subject(*quick), imported
+
+
+def _with_helper(
+    path: PathLike, helper: Helper, graph: FlatGraph, inputs: Named, outputs: Named
+) -> tuple[_FlatNet, Callable[[], _FlatNet]]:
+    """Like `_of_onnx`, for a file that another process has read. What that cannot do is done here.
+
+    No verdict is given before `in_runtime` has been called, so that is where a file is refused if
+    it breaks its opset.
+    """
+    here = functools.cache(lambda: _of_onnx(path))
+
+    def own() -> _FlatNet:
+        quick, imported = here()
+        if quick is None:
+            imported()  # which says what is wrong
+            raise GlassfoldError(f"{path} uses something that its opset does not define.")
+        return quick
+
+    def run(x: Floats) -> Floats:
+        return own().run(x) if (y := helper.run(x)) is None else y
+
+    def in_runtime(x: Floats) -> Floats | None:
+        return own().in_runtime(x) if (y := helper.run(x)) is None else y
+
+    net = _FlatNet(graph, run, _tensors(graph, inputs), _tensors(graph, outputs), in_runtime)
+    return net, lambda: here()[1]()
+
+
+def _tensors(graph: FlatGraph, named: Named) -> list[Tensor]:
+    return [Tensor("", graph.dtype.name, *each) for each in named]
 
 
 def _of_network(net: "Network") -> _FlatNet:

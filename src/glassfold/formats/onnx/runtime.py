@@ -33,6 +33,14 @@ def declared_inputs(model: protos.ModelProto) -> list[protos.ValueInfoProto]:
     return [given for given in model.graph.input if given.name not in constants]
 
 
+def with_names(
+    model: protos.ModelProto, *shapes: list[tuple[int, ...]]
+) -> list[list[tuple[tuple[int, ...], str]]]:
+    """Pair the shapes of the inputs, and then those of the outputs, with their names."""
+    sides = zip(shapes, (declared_inputs(model), model.graph.output), strict=True)
+    return [[(shape, value.name) for shape, value in zip(*side, strict=True)] for side in sides]
+
+
 def inputs_of(model: protos.ModelProto) -> list[Input]:
     """Describe an ONNX model's inputs, giving a dynamic first (batch) axis the size 1.
 

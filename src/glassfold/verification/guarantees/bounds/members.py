@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.flat_graph.linear_maps import Matrix
@@ -75,7 +74,7 @@ def _chains(body: FlatGraph) -> Iterator[_Chain]:
         run = [i]
         while _is_dense(node) and reader.get(run[-1]) in reader:
             relu, dense = nodes[at := reader[run[-1]]], reader[at]
-            is_relu = isinstance(relu, ActivationOp) and relu.function is FUNCTIONS["relu"]
+            is_relu = isinstance(relu, ActivationOp) and relu.function.name == "relu"
             if not (is_relu and _is_dense(nodes[dense])):
                 break
             run += [at, dense]
