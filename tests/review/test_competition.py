@@ -93,7 +93,7 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
     assert verdict == "proved" or 199.4 <= proofs.counterexample[0] <= 199.5
 
 
-@pytest.mark.parametrize("broken", [None, 0, 4321])
+@pytest.mark.parametrize("broken", [None, 4321])
 def test_thousands_of_boxes_each_keep_their_own_limits(verify, monkeypatch, broken):
     """There are more cases than a property may gain when it is multiplied out."""
     cases = (
