@@ -38,7 +38,7 @@ class Relabelling:
             is_category = not variable.has_spans and i not in tied
             if members and is_category and _FEWEST <= len(variable.starts) <= _MOST:
                 effects = members.table[:, frontier.firsts[i] : frontier.firsts[i + 1]]
-                self._orders[i] = _by_likeness(np.hstack(effects))
+                self._orders[i] = _by_likeness(np.hstack([*effects]))
         relabelled = network._replace(
             encode=lambda points: network.encode(self.original(points)),
             run=lambda points: network.run(self.original(points)),
