@@ -157,6 +157,18 @@ def test_a_moving_window_is_decided_by_its_cells(is_listed, tmp_path, monkeypatc
         assert verdict == "proved" or 0.5 <= proofs.counterexample[0] <= high
 
 
+@pytest.mark.parametrize(
+    ("choice", "outputs"), [("c = Equal(i, i0); f = Cast<to=1>(c)", 1), ("f = Gather(w, i)", 3)]
+)
+def test_a_verdict_holds_between_the_codes_of_a_lookup(choice, outputs, tmp_path):
+    """Only the importer reads this slope. A cast rounds toward 0, so −0.9 is the code 0."""
+    body = f"p = Slice(x, i0, i1, i1); i = Cast<to=7>(p); {choice}; h = Mul(f, p);"
+    path, model = saved(body + "y = LeakyRelu<alpha=0.5>(h)", tmp_path)
+    assert lowering.lower_model(model) is None
+    proofs = verify(path, [-1.5, 0, 0], [1.5, 0, 0], "(and (<= Y_0 -0.44) (>= Y_0 -0.45))", outputs)
+    assert proofs.verdict == "refuted" and -0.91 < proofs.counterexample[0] < -0.87
+
+
 def test_a_slice_may_move_by_a_negated_flag(tmp_path):
     body = (
         "p = Slice(x, i0, i1, i1); q = Squeeze(p, i0); c = Greater(q, zero); n = Not(c);"

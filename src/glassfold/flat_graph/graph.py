@@ -173,10 +173,7 @@ class FlatGraph:
     def is_piecewise_linear(self) -> bool:
         """Whether the graph is continuous, and linear between its kinks."""
         bent = (n for n in self.nodes if isinstance(n, NonlinearOp) and not isinstance(n, MaxOp))
-        return all(
-            isinstance(n, ActivationOp) and n.function.kinks and not n.function.is_step
-            for n in bent
-        )
+        return all(isinstance(node, ActivationOp) and node.function.kinks for node in bent)
 
     @property
     def site_entries(self) -> int:

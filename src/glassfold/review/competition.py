@@ -248,7 +248,7 @@ def _of_onnx(
     from glassfold.formats.onnx.importing.protobuf import read_model
 
     model = read_model(path)
-    as_term = functools.cache(lambda: _of_network(from_onnx_as_it_fits(path)))
+    as_term = functools.cache(lambda: _of_network(from_onnx_as_it_fits(path, exact_indices=True)))
     in_runtime = runtime.runner(model)
 
     def run(x: Floats) -> Floats:

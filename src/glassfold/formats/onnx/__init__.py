@@ -81,12 +81,16 @@ def from_onnx(
     return read_at_axis(path, batch_axis, shape)
 
 
-def from_onnx_as_it_fits(path: PathLike) -> Network:
-    """Import an ONNX file as a network, inferring whether its inputs have a batch axis."""
+def from_onnx_as_it_fits(path: PathLike, exact_indices: bool = False) -> Network:
+    """Import an ONNX file as a network, inferring whether its inputs have a batch axis.
+
+    With `exact_indices`, any number that becomes an index is read as the file reads it. Otherwise
+    only a category's codes are, and the network stays continuous between them.
+    """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.reading import read_inferring_batch
 
-    return read_inferring_batch(path)
+    return read_inferring_batch(path, exact_indices)
 
 
 def checked_from_onnx(

@@ -1,6 +1,7 @@
 """Reading an ONNX file as a network, and comparing the two in onnxruntime."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from glassfold.core.term import Network
@@ -28,10 +29,12 @@ def read_at_axis(path: PathLike, batch_axis: int | None, shape: Sequence[int] | 
     )
 
 
-def read_inferring_batch(path: PathLike) -> Network:
-    return _import_or_restore(
-        path, lambda importer: _check_import(importer, importer.read_inferring_batch())
-    )
+def read_inferring_batch(path: PathLike, exact_indices: bool) -> Network:
+    def read(importer: Importer) -> Network:
+        importer = replace(importer, exact_indices=exact_indices)
+        return _check_import(importer, importer.read_inferring_batch())
+
+    return _import_or_restore(path, read)
 
 
 def read_checked(path: PathLike, codes_as_numbers: bool, ones: Sequence[str]) -> CheckedImport:

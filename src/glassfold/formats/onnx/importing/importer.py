@@ -61,6 +61,7 @@ class Importer:
     codes_as_numbers: bool = False  # whether an input of whole numbers is an Array, and no token
     ones: Sequence[str] = ()  # the inputs that are all 1, and so no inputs of the network
     keeps_lengths: bool = False  # whether tokens of another length than the file's always give NaN
+    exact_indices: bool = False  # whether a number becomes an index by a jump, and not by a ramp
 
     def read_at_axis(self, batch_axis: int | None, shape: Sequence[int] | None) -> ImportedGraph:
         """Import the graph, with the batch on this axis of every input."""
@@ -205,7 +206,15 @@ class Importer:
             )
         is_time_free, floats = any(None in given.shape for given in inputs), self._precision(inputs)
         tables = self._constant_matrices(stored) if is_time_free else []
-        trace = TraceContext(sizes.pop() or 1, is_time_free, floats[0], self._opset, floats, tables)
+        trace = TraceContext(
+            sizes.pop() or 1,
+            is_time_free,
+            floats[0],
+            self._opset,
+            floats,
+            tables,
+            self.exact_indices,
+        )
         real, codes = [given for given in inputs if given.name not in self.ones], dict[int, int]()
 
         def wiring(given: Any) -> Wires:

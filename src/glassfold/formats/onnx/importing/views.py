@@ -46,6 +46,7 @@ class TraceContext:
     opset: int
     floats: Sequence[Float]  # the float types that a Cast may give
     tables: Sequence[tuple[np.ndarray, bool]] = ()  # the file's matrices, and if each is looked up
+    exact_indices: bool = False  # whether a number becomes an index by a jump, and not by a ramp
     tied: dict[Hashable, Term] = field(default_factory=dict)
     # The entries that are looked up as whole numbers: the wire, the entry and the table's rows.
     codes: list[tuple[Wire, int, int]] = field(default_factory=list)

@@ -53,7 +53,8 @@ def _register_comparison(name: str, compare: Callable[..., np.ndarray]) -> None:
         if isinstance(constant, View) or x.shift is not None or not (x.is_token or x.is_whole):
             return _compare_numbers(call, COMPARISONS[name], a, b)
         counts_up = np.array_equal(constant, range(constant.size)) and x.shape[-1:] == (1,)
-        if name == "Equal" and counts_up and (constant.size > 1 or x.is_whole):
+        is_code = x.is_token or not call.trace.exact_indices
+        if name == "Equal" and counts_up and is_code and (constant.size > 1 or x.is_whole):
             one_hot = np.eye(constant.size)
             return look_up_rows(
                 call, one_hot, move_entries(x, lambda ids: ids[..., 0]), is_learnt=False

@@ -37,7 +37,8 @@ def _gather(call: NodeCall, x: Operand, indices: Operand, *, axis: int = 0) -> O
     if not isinstance(indices, View):
         return move_entries(x, lambda ids: np.take(ids, indices, axis))
     is_lookup = not isinstance(x, View) and not axis and x.ndim == 2 and x.dtype.kind == "f"
-    if indices.is_computed or not (is_lookup or indices.is_token):  # it may count from the end
+    is_exact = indices.is_computed or call.trace.exact_indices  # it may count from the end
+    if not indices.is_token and (is_exact or not is_lookup):
         return compose(call, "Gather", x, indices, axis=axis)
     table = require_constant(x, "table")
     if axis or table.ndim != 2 or table.dtype.kind != "f":
