@@ -1,6 +1,5 @@
 """Converts a VNN-LIB property's exact constraints to floats, rounded so that proofs stay sound."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from decimal import Decimal
@@ -93,11 +92,9 @@ def group_by_box(
         )
     ranks[:, 1] *= -1
     boxes: dict[bytes, list[Conditions]] = {}
-    has_points = (ranks[:, 0] <= ranks[:, 1]).all(1)
-    for box, conditions in itertools.compress(
-        zip(ranks, by_bounds.values(), strict=True), has_points
-    ):
-        boxes.setdefault(box.tobytes(), []).extend(conditions)
+    for box, conditions in zip(ranks, by_bounds.values(), strict=True):
+        if np.all(box[0] <= box[1]):
+            boxes.setdefault(box.tobytes(), []).extend(conditions)
     if not boxes:
         raise GlassfoldError(
             "no input satisfies the property, since its bounds on the inputs contradict each other."
@@ -148,8 +145,8 @@ class _Ends:
         """Round the ends of boxes × 2 × inputs outward, inward and to the nearest floats."""
         table = np.zeros((len(self._places), 3))
         for rank in np.flatnonzero(np.bincount(ranks.ravel())).tolist():
-            end, shift = self._places[rank]
-            table[rank] = *_nearest(end), shift
+            end, side = self._places[rank]
+            table[rank] = *_nearest(end), side
         (near, excess, shift), outward = table.T, np.array([[-1], [1]])
         outer = np.where(excess * outward < 0, np.nextafter(near, outward * np.inf), near)
         # A witness at the nearest float would be written as the very number that is left out.

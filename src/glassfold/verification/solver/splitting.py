@@ -352,7 +352,8 @@ class NetworkSplitting(Strategy):
             if not len(at := np.flatnonzero(losses[parents] > limit)):
                 break
             positions, points = self._choose_splits(select(parts, at), scores.of(parents[at]))
-            at, positions, points = (each[positions >= 0] for each in (at, positions, points))
+            can_split = positions >= 0
+            at, positions, points = at[can_split], positions[can_split], points[can_split]
             halves = self._split(select(parts, at), positions, points, scores.sizes[parents[at]])
             rest = np.delete(np.arange(len(parents)), at)
             parts, parents = concatenate(select(parts, rest), halves), parents[np.r_[rest, at, at]]
