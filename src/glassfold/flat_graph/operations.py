@@ -15,7 +15,7 @@ import numpy as np
 from glassfold.flat_graph import sums
 from glassfold.flat_graph.activations import ScalarFunction
 from glassfold.flat_graph.boxes import DOUBLE, Box, Numbers, Rounding
-from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap, LinearMap, Total
+from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap, LinearMap, Matrix, Total
 from glassfold.flat_graph.multipliers import max_multipliers, rescale, softmax_multipliers
 from glassfold.flat_graph.relaxations import curves, log_softmax, planes
 from glassfold.flat_graph.relaxations.axes import Axis
@@ -220,6 +220,13 @@ class AffineOp(Operation):
     @property
     def work(self) -> int:
         return (30 + self.terms) * self.size
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it multiplies its one whole operand by a matrix."""
+        weights = self.maps.exact
+        is_whole = isinstance(weights, Matrix) and len(weights.weight) == self.size
+        return is_whole and len(self.sources) == 1
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         x = sum(xs[1:], xs[0])

@@ -15,7 +15,6 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.operations import AffineOp, SoftmaxOp
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -129,7 +128,7 @@ def _tighten(
 
     def bound(piece: slice) -> Floats:
         entries = chosen[piece]
-        if isinstance(node, AffineOp) and _is_dense(node):  # then the first step only picks rows
+        if isinstance(node, AffineOp) and node.is_dense:  # then the first step only picks rows
             bias, error = relaxed.offset(i)
             start = node.sources[0]
             a = node.maps.exact.weight[entries]
@@ -166,10 +165,6 @@ def _tighten(
         if logits is None
         else relaxed.boxes[i].cut(logits.image(Box(lower, upper)))
     )
-
-
-def _is_dense(node: AffineOp) -> bool:
-    return isinstance(node.maps.exact, Matrix) and len(node.maps.exact.weight) == node.size
 
 
 class DualResult(NamedTuple):

@@ -9,7 +9,6 @@ import numpy as np
 
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.operations import ActivationOp, AffineOp, ConstantOp, GatherOp, Operation
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.guarantees.bounds.frontier import Frontier
@@ -55,9 +54,7 @@ class _Chain(NamedTuple):
 
 
 def _is_dense(node: Operation) -> bool:
-    if not isinstance(node, AffineOp) or len(node.sources) > 1:
-        return False
-    return isinstance(node.maps.exact, Matrix) and len(node.maps.exact.weight) == node.size
+    return isinstance(node, AffineOp) and node.is_dense
 
 
 def _chains(body: FlatGraph) -> Iterator[_Chain]:
