@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
@@ -100,6 +102,25 @@ def test_no_run_lies_below_a_bound(widths, dtype, last, offset, monkeypatch):
     gaps = check_bounds(network, Hull(Frontier(MIXED, network), boxes(MIXED, random)), random)
     assert np.isfinite(gaps).all()
     assert offset or gaps[0] < 1e-3  # a box of one point
+
+
+@given(
+    st.integers(0, 2**32 - 1),
+    st.sampled_from([np.float32, np.float64]),
+    st.sampled_from([None, "softplus", "sigmoid", "silu"]),
+    st.sampled_from([0, 30, 1e3, 1e5, 1e7]),
+)
+def test_random_ensembles_keep_the_law_in_boxes_and_in_balls(seed, dtype, last, offset):
+    random = np.random.default_rng(seed)
+    widths = random.integers(1, 24, random.integers(1, 5, 2)).tolist()
+    network, origin = ensemble(seed, widths, dtype, last, offset), MIXED.box.centre[0].round()
+    metric = Metric(origin, np.array([2.0, 1, 0.3, 0, 0]), np.array([1.0, 0, 0, 0, 0]))
+    hull = Hull(Frontier(MIXED, network, origin), boxes(MIXED, random, 8))
+    check_bounds(network, hull, random)
+    radii = metric(hull.cheapest(metric.of_slots(hull))) + random.uniform(0, 5, 8)
+    ball = Ball(hull.frontier, hull.parts, metric.of_slots, radii)
+    with np.errstate(all="ignore"):
+        check_bounds(network, ball, random, lambda points: metric(points) <= radii)
 
 
 @pytest.mark.parametrize("widths", WIDTHS[1:])
