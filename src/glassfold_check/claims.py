@@ -27,7 +27,9 @@ from glassfold_check.statements import Statement
 from glassfold_check.trees import Case
 
 Limit: TypeAlias = tuple[Ints, Floats | float, Floats | float]  # some values, and their two ends
-FALL = 1e-7  # an order is proved to within this share of the target's spread, or of 1 in log-odds
+FALL = (
+    1e-7  # an order is proved to within this share of the target's spread, or of 1 in probability
+)
 INF, ABOVE_ZERO, _MOST_TILTS = math.inf, 5e-324, 32
 
 
@@ -187,6 +189,8 @@ def _order(statement: Statement) -> Iterator[Case]:
         if by_leads
         else models.scores([label])
     )
+    if len(statement.target.labels) > 2 and not by_leads:  # a tiny probability may then do anything
+        scores = models.net.add(Activation((scores,), EXACT, CURVES["sigmoid"]))
     (i,), by_values = places, statement.way.get("values")
     cuts = [forest.axes[i].starts for forest in models.forests.values() if i in forest.axes]
     marks = variable.values() if by_values else _sides(variable, cuts)

@@ -179,14 +179,11 @@ class Ranking:
         masks = np.tile(self.all, (len(inputs.lower), 1))
         for i, axis in self.axes.items():
             first, last = axis.cells(inputs[:, i])
-            if first.any() or last.min() < axis.lasts[-1]:
-                count = 2 ** (np.frexp(last - first + 1)[1].astype(int) - 1)
-                keys = np.array([first, last + 1 - count]) * 2**31 + count
-                distinct, which = np.unique(keys, return_inverse=True)
-                table = np.array(
-                    [self._window(i, *divmod(key, 2**31)) for key in distinct.tolist()]
-                )
-                masks &= table[which[0]] | table[which[1]]
+            count = 2 ** (np.frexp(last - first + 1)[1].astype(int) - 1)
+            keys = np.array([first, last + 1 - count]) * 2**31 + count
+            distinct, which = np.unique(keys, return_inverse=True)
+            table = np.array([self._window(i, *divmod(key, 2**31)) for key in distinct.tolist()])
+            masks &= table[which[0]] | table[which[1]]
         return masks
 
     def extremes(self, inputs: Box) -> Floats:

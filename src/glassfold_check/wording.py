@@ -225,9 +225,7 @@ def _witnesses(statement: Statement) -> list[str]:
 
 def _rounding(statement: Statement, is_close: bool) -> list[str]:
     if statement.kind == "order":
-        most = (
-            f"{FALL * statement.target.scale:.2g}{' in log-odds' * bool(statement.target.labels)}"
-        )
+        most = f"{FALL * statement.target.scale:.2g}"
         return ["This is in real arithmetic" + f", to within {most}" * statement.is_proved + "."]
     close = "A witness is so close to the edge that it was confirmed only in real arithmetic."
     shared = " A part that two runs share is taken to give the same numbers in both."

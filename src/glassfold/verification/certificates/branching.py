@@ -11,7 +11,7 @@ import numpy as np
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.certificates.hints import Attempt
 from glassfold_check.forests import Leaves, unpacked
-from glassfold_check.nodes import Affine, Change, Max, MaxChange, Table
+from glassfold_check.nodes import Affine, Change, Max, MaxChange, Noise, Table
 from glassfold_check.parts import Parts
 
 _FEW_UNITS = 3  # of a node that is split by cases
@@ -44,7 +44,7 @@ def _blame(parts: Parts, gaps: dict[int, Floats], extra: Floats) -> Floats:
         node, own = graph.nodes[i], blame[:, graph.span(i)] + gaps.get(i, 0)
         for value in (x for x in getattr(node, "axes", ()) if x >= len(graph.domain)):
             blame[:, value] += own.sum(1) * (widths[:, value] > 0) / 4
-        if not node.operands or not own.any():
+        if not node.operands or isinstance(node, Noise) or not own.any():
             continue
         xs = [widths[:, ids] for ids in graph.sources(i)]
         if isinstance(node, Affine):
