@@ -80,8 +80,8 @@ def side_by_side(left: Theorem, right: Theorem, prove: Prove) -> Theorem:
         if one.distance == other.distance and len(lanes_of(specification)) == len(lanes_of(net)):
             epsilon = np.linalg.norm([_epsilon(one), _epsilon(other)], NORMS[one.distance]).item()
             epsilon *= 1 if one.distance == "max" else _UPWARD
-            claim = Refinement(specification, epsilon, one.distance)
-            return Theorem(net, region, claim, epsilon=epsilon)
+            joint = Refinement(specification, epsilon, one.distance)
+            return Theorem(net, region, joint, epsilon=epsilon)
     outputs = None
     if has_fixed_size(net.cod) and any(t.outputs or _refines_outputs(t.claim) for t in both):
         outputs = end_to_end([_conclusion(t, prove)[at] for t, at in zip(both, rows, strict=True)])
@@ -314,6 +314,7 @@ def _product_of_regions(left: Theorem, right: Theorem) -> tuple[list[Ints], Type
     """Return the region of pairs, and for each side the box that each pair takes from it. Unions
     pair every box with every box, and examples pair up in order."""
     both, is_union = (left, right), [t.region.region.is_union for t in (left, right)]
+    rows: list[Ints]
     if all(is_union):
         rows = list(np.indices((left.rows, right.rows)).reshape(2, -1))
     elif 1 in (left.rows, right.rows) or (left.rows == right.rows and not any(is_union)):
@@ -323,7 +324,7 @@ def _product_of_regions(left: Theorem, right: Theorem) -> tuple[list[Ints], Type
             f"These proofs do not go side by side: their regions have {left.rows:,} and "
             f"{right.rows:,} boxes. Examples of gf.around pair up with as many, or with one box."
         )
-    types, frames = [], []
+    types, frames = list[Type](), list[Value]()
     for part, at in zip(both, rows, strict=True):
         type_, frame = part.region.type, part.region.frame_of(at)
         is_many = len(lanes_of(part.net)) > 1
