@@ -18,6 +18,7 @@ import pickled_values
 import pytest
 import releasing
 import safetensors
+import stored_certificates
 from releasing import PYTHON, answers_of, data_for, output_of, relevance_in, said_by
 from samples import notes
 
@@ -27,6 +28,7 @@ from glassfold.cli import app
 from glassfold.core.recursion import nodes
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, migrate
+from glassfold.review.certificates.checking import CertificateCheck
 from glassfold.review.guarantees.counterfactual import Counterfactual
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.sufficient import SufficientReason
@@ -224,6 +226,7 @@ def result_of(function):
         Report,
         Drift,
         Comparison,
+        CertificateCheck,
     )
     hint = function.__annotations__["return"]
     names = function.__globals__ | {kind.__name__: kind for kind in results}
@@ -239,7 +242,7 @@ def result_classes():
     """By the call that gives each, since their own names are private."""
     calls = ["check_explanations", "decode", "draw", "explain", "fit", "verify"]
     found = {f"gf.{name}()": returned(getattr(gf, name)) for name in calls}
-    for name in ["evaluate", "explain", "predict", "verify", "report", "drift", "compare"]:
+    for name in ["evaluate", "explain", "predict", "verify", "check", "report", "drift", "compare"]:
         found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
     for name, options in ("explain", ["sufficient", "counterfactual"]), ("verify", ["claim"]):
         _, *others = typing.get_args(result_of(getattr(gf.Model, name)))
@@ -258,6 +261,7 @@ def results_by_command():
             "drift": table.drift(data_for(path)),
             "compare": table.compare(table, data_for(path)),
             "report": Report([], ""),
+            "check": CertificateCheck(True),
             "explain": table.explain(data_for(path), row=1),
             "verify": forecast.verify(data_for(other), row=20, radius=0.0, within=100),
             "verify --range": forecast.verify(range=":"),
@@ -322,5 +326,6 @@ def test_what_the_docs_show_is_pinned():
 if __name__ == "__main__":
     releasing.write(RELEASED / f"format-{FORMAT}")
     pickled_values.write(RELEASED / f"pickles-{FORMAT}")
+    stored_certificates.write()
     lines = pinned().union(surface(names_in_docs().__contains__))
     SURFACE.write_text("".join(f"{line}\n" for line in sorted(lines)), encoding="utf-8")

@@ -55,7 +55,7 @@ def _blame(parts: Parts, gaps: dict[int, Floats], extra: Floats) -> Floats:
             passed = blame[:, graph.span(i)] / 2
             shares = [(own - passed) / 2] * 2 + [passed * (x > 0) for x in xs[2:]]
         else:
-            shares = [own * (x > 0) / len(xs) for x in xs]
+            shares = [own * (x > 0) / len(xs) if x.shape == own.shape else 0 * x for x in xs]
         for ids, share in zip(graph.sources(i), shares, strict=True):
             blame[:, ids] += share
     return blame
