@@ -9,10 +9,10 @@ import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
-from glassfold_check.reading import Rejected, require
 
 from glassfold_check.onnx_proofs.bounds import Bounds
 from glassfold_check.onnx_proofs.layers import Array, Network
+from glassfold_check.reading import Rejected, require
 
 CLOSE, STAY = -1, -2  # what becomes of a part that is not split
 _MOST_BYTES, _MOST_AT_ONCE, _IN_CACHE = 2**31, 2**24, 2**19
@@ -141,15 +141,21 @@ class Replay:
         for row, part in enumerate(parts):
             for end, entry, point in part.cuts:
                 known[end, row, entry] = (max, min)[end](known[end, row, entry], point)
-        bounds = Bounds(net, known, net.dtype)
-        usual, is_free, has_beta, *ends = stream.bits(5, rows, net.units)
+        usual, is_free, has_beta, *_ = flags = stream.bits(5, rows, net.units)
         *inner, (reach, _) = stream.read("<i4", len(net.units_of) + 1, 2).tolist()
-        usual, settings = usual.astype(float), dict(zip(net.units_of, inner, strict=True))
-        for i in bounds.forward(narrows):
-            units, (its_reach, has_slopes) = net.units_of[i], settings[i]
-            is_given = is_free & (np.arange(net.units) < units.start) if has_slopes else None
-            if (is_chosen := np.hstack([end[:, units] for end in ends])).any():
-                self._tighten(bounds, i, is_chosen, usual, is_given, its_reach)
+        # Rows that are alike in all are narrowed as one, which only saves time.
+        firsts, has_slopes = dict[object, int](), any(given for _, given in inner)
+        keys = (known[:, row].tobytes() + flags[:, row].tobytes() for row in range(rows))
+        alike = [firsts.setdefault(row if has_slopes else key, row) for row, key in enumerate(keys)]
+        if len(firsts) < rows:
+            own = [*firsts.values()]
+            shared = self._narrowed(known[:, own], flags[:, own], inner, narrows)
+            bounds = Bounds(net, shared.known[:, np.searchsorted(own, alike)], net.dtype)
+            bounds.is_empty |= shared.is_empty[np.searchsorted(own, alike)]
+            list(bounds.forward(narrows))
+        else:
+            bounds = self._narrowed(known, flags, inner, narrows)
+        known, usual = bounds.known, usual.astype(float)
         goals, margins = stream.read("<i4", 2, queries, rows)
         met, least, lines = [set[int]() for _ in parts], np.full(rows, -np.inf), []
         only = [min(part.goals) if len(part.goals) == 1 else -2 for part in parts]
@@ -175,6 +181,19 @@ class Replay:
             own = Part(left, known[:, row].copy()) if is_kept[row] else part._replace(goals=left)
             narrowed.append(own)
         return narrowed, least
+
+    def _narrowed(self, known: Array, flags: Array, settings: Any, narrows: bool) -> Bounds:
+        net, (usual, is_free, _, *ends) = self.net, flags
+        bounds, by_layer = (
+            Bounds(net, known, net.dtype),
+            dict(zip(net.units_of, settings, strict=True)),
+        )
+        for i in bounds.forward(narrows):
+            units, (reach, has_slopes) = net.units_of[i], by_layer[i]
+            is_given = is_free & (np.arange(net.units) < units.start) if has_slopes else None
+            if (is_chosen := np.hstack([end[:, units] for end in ends])).any():
+                self._tighten(bounds, i, is_chosen, usual.astype(float), is_given, reach)
+        return bounds
 
     def _pieces(self, queries: int, rows: int) -> list[slice]:
         most = max(1, _IN_CACHE // (rows * self.net.entries))

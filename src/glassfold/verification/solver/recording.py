@@ -8,7 +8,7 @@ import itertools
 import math
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -17,7 +17,7 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.crown import RelaxedGraph
 from glassfold.verification.bounding.trace import Lines, Trace
-from glassfold.verification.branch_and_bound import Step
+from glassfold.verification.branch_and_bound import Splits, Step
 from glassfold.verification.pool import Subproblems
 
 _CLOSE, _STAY = -1, -2
@@ -25,21 +25,23 @@ _CLOSE, _STAY = -1, -2
 
 class Bounding(NamedTuple):
     """The bounds of one step, as they are written. If only some of its subproblems were bounded,
-    and all of those closed, `leaves` says which."""
+    and all of those closed, `leaves` says which. `further` has the splits of its halves that follow
+    with no bound in between."""
 
     content: bytes = b""
     queries: int = 0
     narrows: bool = False
     clips: bool = False
     leaves: Ints | None = None
+    further: Sequence[Splits] = ()
 
 
 def _ints(*values: object) -> bytes:
     return b"".join(np.asarray(each, "<i4").tobytes() for each in values)
 
 
-def _keys(parts: Subproblems, column: str) -> list[tuple[int, int]]:
-    return [*zip(parts["row"].tolist(), parts[column].tolist(), strict=True)]
+def _keys(parts: Subproblems) -> list[tuple[int, int]]:
+    return [*zip(parts["row"].tolist(), parts["id"].tolist(), strict=True)]
 
 
 def _reach(reach: float) -> int:
@@ -135,26 +137,36 @@ class Recorder:
         """Record a step of branch and bound, once its children have their ids."""
         parents, children, splits = step.parents, step.children, step.splits
         assert splits is not None
-        keys, roots = _keys(parents, "id"), np.flatnonzero(parents["parent"] < 0)
+        keys, roots = _keys(parents), np.flatnonzero(parents["parent"] < 0)
         rows = parents["row"][roots]
         forks = np.column_stack([rows, rows * self.clauses + parents["clause"][roots]])
         self.parts.update(zip((keys[i] for i in roots), self._new(len(roots)), strict=True))
-        parts, places = np.array([*map(self.parts.pop, keys)]), dict(zip(keys, itertools.count()))
-        at, count = np.array([*map(places.get, _keys(children, "parent"))], int), len(splits.ids)
+        parts, bounding = np.array([*map(self.parts.pop, keys)]), step.evidence or Bounding()
+        places = dict(zip(parents["id"].tolist(), itertools.count()))
+        split = np.array([*map(places.get, splits.ids.tolist())], int)
+        whole = np.array([*map(places.get, children["parent"].tolist())], int)
+        whole = whole[~np.isin(whole, split)]  # those that are bounded again
         fates, points = np.full(len(keys), _CLOSE), np.zeros(len(keys))
-        fates[at] = _STAY
-        fates[at[:count]], points[at[:count]] = self.places[splits.entries], splits.points
-        # A lower half keeps its parent's number, and the upper halves get new ones, in turn.
-        numbers = parts[at]
-        numbers[count + np.argsort(at[:count])] = self._new(count)
-        self.parts.update(zip(_keys(children, "id"), numbers.tolist(), strict=True))
-        bounding = step.evidence or Bounding()
+        fates[whole], fates[split], points[split] = (
+            _STAY,
+            self.places[splits.entries],
+            splits.points,
+        )
         if bounding.leaves is None:
             self._write(parts, bounding, fates, points, forks)
         else:
             fates[bounding.leaves] = _STAY
             self._write(parts, Bounding(), fates, points, forks)
             self._write(parts[bounding.leaves], bounding, _CLOSE)
+        # A lower half keeps its parent's number, and the upper halves get new ones, in turn.
+        halves = np.append(
+            parts[split], np.array(self._new(len(split)), int)[split.argsort().argsort()]
+        )
+        for at, entries, points in (each for each in bounding.further if len(each.ids)):
+            self._write(halves[at], Bounding(), self.places[entries], points)
+            halves = np.hstack([np.delete(halves, at), halves[at], self._new(len(at))])
+        numbers = np.append(halves, parts[whole]).tolist()
+        self.parts.update(zip(_keys(children), numbers, strict=True))
 
     def _new(self, count: int) -> range:
         self.made += count

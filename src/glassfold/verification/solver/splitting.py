@@ -74,13 +74,12 @@ class NetworkSplitting(Strategy):
         most = most_queries(graph) / max(prover.margins, _INNER_QUERIES * by_inputs)
         self.width = max(1, int(min(most, _WORK_OF_A_PIECE / graph.work)))
         self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.region)
-        # A certificate has the bound of every margin, before every split.
-        self.takes_shortcuts = by_inputs and not prover.recorder
         # The two ends of a range lie in different parts of the region.
-        self.has_twins = self.takes_shortcuts and prover.clauses > 1 and not prover.has_ranges
+        self.has_twins = by_inputs and prover.clauses > 1 and not prover.has_ranges
         self.effort = _BY_INPUTS if by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
         # In many boxes with so few free inputs, a split costs far less than CROWN's inner bounds.
-        is_long = self.takes_shortcuts and len(rows) >= _MANY_BOXES and is_large(graph)
+        # A certificate cannot hold those linear forms.
+        is_long = by_inputs and not prover.recorder and len(rows) >= _MANY_BOXES and is_large(graph)
         outer = prover.region.outer
         if is_long and np.median(outer[rows].is_wide(graph.dtype).sum(1)) <= _FEW_INPUTS:
             self.effort, self.width = _BY_FORMS, max(1, int(most_queries(graph) / 2))
@@ -141,10 +140,11 @@ class NetworkSplitting(Strategy):
         effort = replace(self.effort, is_recorded=prover.recorder is not None)
         twins, steps = Twins.of(box_of(parts)) if self.has_twins else None, effort.steps
         relaxed = self._relax(box_of(parts), effort, twins)
-        if self.takes_shortcuts and steps and 4 * len(rows) >= self.width:
-            margins, steps = _most_promising(relaxed, margins), _STEPS_IN_BULK
+        chosen = np.indices(margins.constants.shape)[1]
+        if self.by_inputs and steps and 4 * len(rows) >= self.width:
+            chosen, steps = _most_promising(relaxed, margins), _STEPS_IN_BULK
+            margins = Margins(*(part[np.arange(len(rows))[:, None], chosen] for part in margins))
         result, least = self._bound(relaxed, parts, margins, enough, steps)
-        evidence = self._evidence(parts, relaxed, result, margins, prover.holds(least, enough))
         linear = result.last.least + margins.constants.T
         slopes = result.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
         scores = self._score(relaxed, result, linear.argmax(0), slopes, enough)
@@ -159,6 +159,8 @@ class NetworkSplitting(Strategy):
             scores, losses = scores.of(hardest), losses[hardest]
             parts = parts | {"rank": (bound - enough)[hardest]}
             room[:, twins.are_several(~prover.holds(bound, enough))] = np.inf  # none is clipped
+        is_closed, is_clipped = prover.holds(least, enough), (room < np.inf).any(0) & self.by_inputs
+        evidence = self._evidence(parts, relaxed, result, (margins, chosen), is_closed, is_clipped)
         if self.by_inputs:
             cut = prover.region.domain.round_inward(
                 branching.clip_box(box, slopes, room, graph.dtype)
@@ -181,8 +183,9 @@ class NetworkSplitting(Strategy):
         can_split = positions >= 0
         at, positions, points = at[can_split], positions[can_split], points[can_split]
         halves = self._split(select(parts, at), positions, points, scores.sizes[at])
-        if self.takes_shortcuts:
-            halves = self._split_further(halves, np.tile(at, 2), scores, losses)
+        if self.by_inputs:
+            halves, further = self._split_further(halves, np.tile(at, 2), scores, losses)
+            evidence = evidence and evidence._replace(further=further)
         is_kept = np.isin(np.arange(len(bound)), at)
         # What was clipped down to one point cannot be split, but its next bound is closer.
         if (is_again := is_open & is_cut & ~is_kept).any():
@@ -205,23 +208,28 @@ class NetworkSplitting(Strategy):
         parts: Subproblems,
         relaxed: RelaxedGraph,
         result: DualResult,
-        margins: Margins,
+        bounded: tuple[Margins, Ints],
         is_closed: Bools,
+        is_clipped: Bools,
     ) -> Bounding | None:
-        """Encode the best bound of each subproblem that is closed, and those that clip the rest."""
+        """Encode the best bound of each subproblem that is closed, and those that clip the others.
+        `bounded` has the margins that were bounded, and which of their clauses' they are."""
         if not (self.prover.recorder and relaxed.trace):
             return None
+        margins, chosen = bounded
         a, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
         bounds = np.fmax(result.least, least_over(relaxed.boxes[-1], a)) + constants
         each = np.indices(bounds.shape)[0]
-        is_needed = np.where(is_closed, each == bounds.argmax(0), self.by_inputs)
+        is_needed = np.where(is_closed, each == bounds.argmax(0), is_clipped)
         dual, betas = blend_duals(is_closed, result.best, result.dual), None
         slopes = relaxed.relu_slopes(dual, len(a))
         if dual.betas:
             betas = np.zeros_like(slopes)
             for i, beta in dual.betas.items():
                 betas[..., self.graph.sites[i].entries] = beta
-        relaxed.trace.lines = [Lines(np.where(is_needed, parts["clause"], -1), each, slopes, betas)]
+        relaxed.trace.lines = [
+            Lines(np.where(is_needed, parts["clause"], -1), chosen.T, slopes, betas)
+        ]
         return self.prover.recorder.bounding(relaxed, parts["row"], self.by_inputs, self.by_inputs)
 
     def record(self, step: Step) -> None:
@@ -230,8 +238,12 @@ class NetworkSplitting(Strategy):
 
     def _relax(self, known: Box, effort: Effort, twins: Twins | None = None) -> RelaxedGraph:
         if twins and len(twins.firsts) < len(twins.groups):
-            known = self._relax(known[twins.firsts], effort).known[twins.groups]
-            effort = Effort(work=0)
+            shared = self._relax(known[twins.firsts], effort)
+            relaxed = self._relax(shared.known[twins.groups], Effort(work=0))
+            if trace := shared.trace:
+                ends = {i: each[twins.groups] for i, each in trace.ends.items()}
+                relaxed.trace = replace(trace, ends=ends)
+            return relaxed
         sets = self.prover.region.domain.sets
         return tighten_bounds(self.graph, known, sets, effort, self.prover.clock)
 
@@ -342,12 +354,14 @@ class NetworkSplitting(Strategy):
 
     def _split_further(
         self, parts: Subproblems, parents: Ints, scores: SplitScores, losses: Floats
-    ) -> Subproblems:
+    ) -> tuple[Subproblems, list[Splits]]:
         """Split again, with no bound in between, the halves that are very unlikely to be proved.
 
         `scores` and `losses` are by parent. A loss is how far the bound lies below a value of the
-        clause, as a multiple of how far it may.
+        clause, as a multiple of how far it may. Each round's splits are returned too, with the
+        places that their subproblems then had.
         """
+        rounds = []
         for limit in _FAR:
             if not len(at := np.flatnonzero(losses[parents] > limit)):
                 break
@@ -357,7 +371,8 @@ class NetworkSplitting(Strategy):
             halves = self._split(select(parts, at), positions, points, scores.sizes[parents[at]])
             rest = np.delete(np.arange(len(parents)), at)
             parts, parents = concatenate(select(parts, rest), halves), parents[np.r_[rest, at, at]]
-        return parts
+            rounds.append(Splits(at, positions, points))
+        return parts, rounds
 
     def _split(
         self, parts: Subproblems, positions: Ints, points: Floats, sizes: Floats
@@ -384,14 +399,13 @@ class NetworkSplitting(Strategy):
         return halves | {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
 
 
-def _most_promising(relaxed: RelaxedGraph, margins: Margins) -> Margins:
-    """Keep for each subproblem the margin with the highest bound, since any one proves a clause."""
-    a, each = margins.coefficients.swapaxes(0, 1), np.arange(len(margins.constants))
-    if len(a) == 1:
-        return margins
+def _most_promising(relaxed: RelaxedGraph, margins: Margins) -> Ints:
+    """Return each subproblem's margin with the highest bound, since any one proves a clause."""
+    if len(a := margins.coefficients.swapaxes(0, 1)) == 1:
+        return np.zeros((len(margins.constants), 1), int)
     least = relaxed.crown(relaxed.query(len(relaxed.boxes) - 1, a)).least
     best = (np.maximum(least, least_over(relaxed.boxes[-1], a)) + margins.constants.T).argmax(0)
-    return Margins(*(part[each, best, None] for part in margins))
+    return best[:, None]
 
 
 def _columns(dual: Dual) -> Subproblems:
