@@ -685,7 +685,7 @@ class Model:
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page
-        from glassfold.review.certificates.folders import CertificateFolder
+        from glassfold.review.validation.certificate_folder import CertificateFolder
         from glassfold.review.validation.claim_checks import ClaimChecks
         from glassfold.review.validation.dossier import (
             Report,

@@ -18,7 +18,6 @@ from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.certificates.drafts import drafts_near_rows
-from glassfold.review.certificates.folders import CertificateFolder, ReportCertificates
 from glassfold.review.certificates.issuing import why_not
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
@@ -31,6 +30,7 @@ from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
 from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
+from glassfold.review.validation.certificate_folder import CertificateFolder, ReportCertificates
 from glassfold.review.validation.claim_checks import ClaimChecks
 from glassfold.review.validation.effects import Effects, partial_dependence, strongest_in_trees
 from glassfold.review.validation.evidence import Finding, describe_findings, worst_first
