@@ -52,6 +52,7 @@ nav:
       - reference/onnx.md
       - reference/exports.md
       - reference/vnnlib.md
+      - reference/onnx-certificates.md
   - Explanation:
       - explanation/table-networks.md
       - explanation/forecast-networks.md

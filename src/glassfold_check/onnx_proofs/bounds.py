@@ -1,7 +1,7 @@
 """Bounds on a network's values over some boxes: intervals forward, and inequalities backward.
 
 They hold for exact arithmetic, and for every run in the network's own floats. The argument is in
-"ONNX networks" of the manual's page on the checker. Arrays are rows × entries, with a row for each
+the manual's "Certificates of ONNX networks". Arrays are rows × entries, with a row for each
 box. Those of a backward pass have one more axis in front, for the inequalities of each row.
 """
 
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from glassfold_check.reading import require
 
 from glassfold_check.onnx_proofs.layers import Add, Affine, Array, Network, Relu, Take
+from glassfold_check.reading import require
 
 _UNDERFLOW = 1e-200  # more than all that float64's underflow can take from one bound
 

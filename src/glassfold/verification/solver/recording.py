@@ -1,6 +1,6 @@
 """Writes down the steps of a proof about a ReLU network, for `glassfold_check` to replay.
 
-The stream of steps is described in the manual's page on certificates. A *part* there is a
+The stream is described in the manual's "Certificates of ONNX networks". A *part* there is a
 subproblem here, and the network's *units* are the entries of its sites, in another order.
 """
 
