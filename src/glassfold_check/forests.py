@@ -216,11 +216,13 @@ def _feature(net: Net, value: int, dtype: type) -> Feature | None:
         ]
         if len(terms) < len(read):
             return None
-        variables, bias = {variable for variable, _ in terms} - {None}, dtype(node.bias[entry])
+        variables, bias = {i for i, _ in terms if i is not None}, dtype(node.bias[entry])
+
+        def total(x: Floats) -> Floats:
+            return sum((f(x) for _, f in terms), np.full(len(x), bias))
+
         if np.all(weights[read] == 1) and len(terms) + (bias != 0) <= 2 and len(variables) <= 1:
-            return min(variables, default=None), lambda x: sum(
-                (f(x) for _, f in terms), np.full(len(x), bias)
-            )  # type: ignore[type-var]
+            return min(variables, default=None), total
     return None
 
 
@@ -252,7 +254,7 @@ def leaves_of(net: Net, forest: Forest) -> Leaves:
     cuts, of_cuts = cuts.astype(float), features.repeat(counts)
     functions = features_of(net, forest)
     trees, roots = np.arange(len(sizes)).repeat(sizes), np.cumsum(sizes) - sizes
-    ranks = np.cumsum(features >= 0) - (features >= 0)  # of each split
+    ranks: Ints = np.cumsum(features >= 0) - (features >= 0)  # of each split
     lefts, levels = roots[trees] + 2 * (ranks - ranks[roots[trees]]) + 1, [roots]
     while len(parents := levels[-1][features[levels[-1]] >= 0]):
         if np.any(lefts[parents] <= parents) or np.any(trees[lefts[parents] + 1] != trees[parents]):

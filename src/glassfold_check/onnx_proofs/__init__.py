@@ -19,6 +19,7 @@ from glassfold_check.onnx_proofs.vnnlib import Case, Inequality, Property, read_
 from glassfold_check.reading import Rejected, require
 
 _MOST_LINES, _MOST_TEXT, _MOST_NUMBERS = 24, 2**26, 2**23
+_ZERO = Fraction(0), False  # a sum meets its limit if, with its strictness, it is at most this
 Ends = dict[tuple[int, int], tuple[Fraction, bool]]  # by input and sign: ±x + constant ≤ 0, or < 0
 Margins = dict[tuple[tuple[int, Fraction], ...], tuple[Fraction, bool]]  # likewise, by their terms
 
@@ -32,8 +33,8 @@ class Unsafe(NamedTuple):
 
 def _tightest(inequalities: Case) -> Margins:
     found: Margins = {}
-    for terms, *limit in inequalities:
-        found[terms] = max(found.get(terms, pair := (limit[0], limit[1])), pair)  # type: ignore[assignment, type-var]
+    for terms, constant, is_strict in inequalities:
+        found[terms] = max(found.get(terms, limit := (constant, is_strict)), limit)
     return found
 
 
@@ -50,7 +51,7 @@ def _unsafe_cases(prop: Property, inputs: int) -> tuple[Ends, list[Unsafe]]:
     def is_empty(ends: Ends) -> bool:
         for (i, sign), (constant, is_strict) in ends.items():
             facing = ends.get((i, -sign)) or shared.ends.get((i, -sign))
-            if facing and (constant + facing[0], is_strict or facing[1]) > (0, False):
+            if facing and (constant + facing[0], is_strict or facing[1]) > _ZERO:
                 return True
         return False
 
@@ -150,7 +151,7 @@ def _check_counterexample(
             if sign * xs[i] + constant > 0 and float(-sign * constant) == given[i]:
                 xs[i] = -sign * constant
         excess = ((sign * xs[i] + c, is_strict) for (i, sign), (c, is_strict) in ends.items())
-        return xs if all(pair <= (0, False) for pair in excess) else None
+        return xs if all(pair <= _ZERO for pair in excess) else None
 
     runs = {f"any order of {net.dtype.name}'s sums": net.dtype, "exact arithmetic": np.dtype(float)}
     inside = [(moved_into(shared | ends, point), conditions) for ends, conditions in cases]
@@ -180,7 +181,7 @@ def _outputs_if_unsafe(
         a[..., [i - net.inputs for i, _ in terms]] = [-float(c) for _, c in terms]
         least = bounds.lowest(*bounds.backward(last, a, slopes)).item()
         most = sum((c * Fraction(ends[int(c > 0), i - net.inputs]) for i, c in terms), constant)
-        if not (least > constant or (most, is_strict) <= (0, False)):
+        if not (least > constant or (most, is_strict) <= _ZERO):
             return None
     return ends.mean(0)
 

@@ -89,7 +89,7 @@ class Bounds:
         terms += layer.bias_size + floor
         require(np.all(terms * (256 + layer.weight.size) < self.most), "the network may overflow")
         # Adding 0 rounds nothing. No partial sum is larger than half of `terms + |y|`.
-        additions = 1.0 if isinstance(layer, Add) else layer.apply(is_used, 1.0 * (size != 0))
+        additions = 1.0 if isinstance(layer, Add) else layer.apply(is_used, np.sign(size))
         roundings = (additions + layer.roundings) * self.unit
         require(np.all(roundings < 0.1), "a sum of the network has too many terms")
         share = additions * self.unit / 2 / (1 - 1.5 * roundings)

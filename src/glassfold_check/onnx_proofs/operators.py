@@ -269,7 +269,7 @@ def _windows(x: Array, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> 
     strides, pads = _window(x, kernel_shape, **window)
     require(np.all(np.max(pads, 1) < kernel_shape), "a window holds only padding")
     padded = np.pad(x["id"], [(0, 0), (0, 0), *pads], "edge")
-    each = sliding_window_view(padded, kernel_shape, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    each = sliding_window_view(padded, kernel_shape, tuple(range(2, x.ndim)))
     each = each[:, :, *(np.s_[::stride] for stride in strides)]
     return np.ascontiguousarray(each.reshape(*each.shape[: x.ndim], -1)).view(_ID)
 

@@ -178,8 +178,8 @@ class Replay:
         is_kept, narrowed = stream.bits(rows), []
         for row, part in enumerate(parts):
             left = frozenset[int]() if bounds.is_empty[row] else part.goals - met[row]
-            own = Part(left, known[:, row].copy()) if is_kept[row] else part._replace(goals=left)
-            narrowed.append(own)
+            new = Part(left, known[:, row].copy()) if is_kept[row] else part._replace(goals=left)
+            narrowed.append(new)
         return narrowed, least
 
     def _narrowed(self, known: Array, flags: Array, settings: Any, narrows: bool) -> Bounds:

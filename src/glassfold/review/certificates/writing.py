@@ -48,7 +48,7 @@ def why_not(model: bytes) -> str | None:
             for column in file.task["columns"]
         }
         with np.errstate(all="ignore"):
-            _ = Models([file], Region(region, [file.task]), False).forests
+            Models([file], Region(region, [file.task]), False)
     except Rejected as error:
         return str(error)
     return None
