@@ -128,7 +128,8 @@ class Leaves(Node):
             for i, axis in runs[0].items():
                 if axis is not runs[1].get(i):
                     is_read |= (axis.sets != axis.sets[:, self.firsts[self.trees]]).any(0)
-        old, new = self.pairs(*[np.unique(self.trees[is_read])] * 2)
+        changed = np.unique(self.trees[is_read])
+        old, new = self.pairs(changed, changed)
         for i in before.keys() & after.keys():
             meets = np.zeros(len(old), bool)
             for first, second in zip(before[i].sets, after[i].sets, strict=True):

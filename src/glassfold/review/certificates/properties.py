@@ -90,7 +90,7 @@ def flat_graph_of(net: layers.Network) -> tuple[FlatGraph, Ints]:
     """Return the checker's network as a flat graph, with the place among that graph's sites of each
     input and each unit."""
     builder = GraphBuilder(net.inputs, net.dtype)
-    ids = [builder.inputs]
+    ids: list[Ints] = [builder.inputs]
     for layer in net.layers[1:]:
         ids.append(_add_layer(builder, layer, [ids[source] for source in layer.sources]).ravel())
     graph = replace(builder.graph(ids[-1]), has_exact_ends=False)

@@ -221,7 +221,7 @@ def optimise_dual(
             excess = points[i] - relaxed.boxes[i].corner(-scales[i])
             beta += length * abs(scales[i]) * _sign(trend((i, "beta"), excess))
             beta *= beta * scales[i] > 0
-    solution = {i: total / counted for i, total in totals.items()}
+    solution: dict[int, Floats] = {i: total / counted for i, total in totals.items()}
     return DualResult(best, answer, dual, solution, kept)
 
 

@@ -191,7 +191,7 @@ class RelaxedGraph:
 
     def with_envelopes(self, envelopes: Mapping[int, Any]) -> "RelaxedGraph":
         """Return the same bounds, with other relaxations of these nodes for `crown` to pass."""
-        return replace(self, _envelopes=self._envelopes | envelopes)
+        return replace(self, _envelopes={**self._envelopes, **envelopes})
 
     def offset(self, i: int) -> Centred:
         """Return an affine node's bias as an interval, wide enough to cover the rounding errors of

@@ -44,7 +44,7 @@ def _grafted(guide: Guide, leaves: Ints, below: Tree) -> Tree:
     count = 2 * len(guide.nodes) + 1
     numbers = np.append(leaves, count + np.arange(len(below.kinds) - len(leaves)))
     below, count = (
-        below._replace(children=numbers[below.children]),
+        below._replace(children=numbers[below.children].astype(np.intp)),
         count + len(numbers) - len(leaves),
     )
     cuts = SPLIT, UNBOUNDED, guide.variables, guide.values, 2 * np.arange(len(guide.nodes)) + 1
@@ -53,7 +53,7 @@ def _grafted(guide: Guide, leaves: Ints, below: Tree) -> Tree:
         field[guide.nodes], field[numbers] = of_cuts, of_rest
     counts = np.zeros(count, np.int32)
     counts[numbers] = np.diff(below.ends, prepend=0)
-    return Tree(*fields, counts.cumsum(dtype=np.int32), below.places, below.hints)
+    return Tree._make([*fields, counts.cumsum(dtype=np.int32), below.places, below.hints])
 
 
 def find_guided(case: Case, guides: Sequence[Guide], clock: Clock) -> Found:
@@ -71,4 +71,4 @@ def find_guided(case: Case, guides: Sequence[Guide], clock: Clock) -> Found:
     is_open[0] = True  # so that there is something to search
     below = find_tree(case._replace(roots=boxes[is_open]), clock)
     tree = _grafted(guide, leaves[is_open], below.tree)
-    return Found(tree, np.zeros(len(tree.kinds), int), below.is_closed.all(keepdims=True))
+    return Found(tree, np.zeros(len(tree.kinds), int), np.array([below.is_closed.all()]))

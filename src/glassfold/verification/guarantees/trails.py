@@ -56,8 +56,8 @@ class Trail:
             split = order[ids.searchsorted(children["parent"][at], sorter=order)]
             sides[at] = children["lower"][at, variables[split]] > points[split]
         roots = parents["parent"] < 0
-        for parts, rows, its_sides in (parents, roots, 0), (children, slice(None), sides):
-            columns = [parts[name][rows] for name in ("id", "parent", "clause", "bound")]
+        for parts, taken, its_sides in (parents, roots, 0), (children, slice(None), sides):
+            columns = [parts[name][taken] for name in ("id", "parent", "clause", "bound")]
             self._parts.append(np.array(np.broadcast_arrays(*columns, its_sides), float))
 
     def _add_cuts(self, ids: Ints, variables: Ints, values: Floats, rest: int) -> None:

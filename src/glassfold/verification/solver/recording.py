@@ -162,8 +162,8 @@ class Recorder:
         halves = np.append(
             parts[split], np.array(self._new(len(split)), int)[split.argsort().argsort()]
         )
-        for at, entries, points in (each for each in bounding.further if len(each.ids)):
-            self._write(halves[at], Bounding(), self.places[entries], points)
+        for at, entries, cuts in (each for each in bounding.further if len(each.ids)):
+            self._write(halves[at], Bounding(), self.places[entries], cuts)
             halves = np.hstack([np.delete(halves, at), halves[at], self._new(len(at))])
         numbers = np.append(halves, parts[whole]).tolist()
         self.parts.update(zip(_keys(children), numbers, strict=True))

@@ -159,7 +159,8 @@ class NetworkSplitting(Strategy):
             scores, losses = scores.of(hardest), losses[hardest]
             parts = parts | {"rank": (bound - enough)[hardest]}
             room[:, twins.are_several(~prover.holds(bound, enough))] = np.inf  # none is clipped
-        is_closed, is_clipped = prover.holds(least, enough), (room < np.inf).any(0) & self.by_inputs
+        is_closed = prover.holds(least, enough)
+        is_clipped = np.logical_and((room < np.inf).any(0), self.by_inputs)
         evidence = self._evidence(parts, relaxed, result, (margins, chosen), is_closed, is_clipped)
         if self.by_inputs:
             cut = prover.region.domain.round_inward(
