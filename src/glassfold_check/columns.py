@@ -26,7 +26,8 @@ class Entry(NamedTuple):
 
     variable: int
     function: Callable[[Floats], Floats]
-    offset: float = 0.0  # the size of a number that is subtracted after a rounding
+    origin: float = 0.0  # what is subtracted from a number
+    is_divided: bool = False  # whether the number is rounded before that
 
 
 def keys_of(column: Any) -> list[str]:
@@ -117,10 +118,11 @@ class Region:
                 continue
             median = number(column["median"])
             if column["is"] == "date":
-                numbers.append(Entry(i, partial(_filled, median, DAY, median), abs(median)))
+                numbers.append(Entry(i, partial(_filled, median, DAY, median), median, True))
                 tokens += [self._part(i, median, part) for part in range(2 + column["has_hours"])]
             else:
-                numbers.append(Entry(i, partial(_filled, median, 1, number(column["origin"]))))
+                origin = number(column["origin"])
+                numbers.append(Entry(i, partial(_filled, median, 1, origin), origin))
             tokens += [Entry(i, lambda x: 1.0 * (x == ABSENT))] * column["has_missing"]
         return numbers, tokens
 

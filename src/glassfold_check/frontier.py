@@ -28,6 +28,7 @@ class Frontier:
 
     def __init__(self, net: Net, outputs: Ints) -> None:
         self.net, self.vertices = net, [variable.ends for variable in net.domain.variables]
+        require(len(net.domain) * len(net) <= _MOST_ENTRIES, "the network is too large")
         self.reads = np.zeros((len(net.domain), len(net)), bool)
         for i, node in enumerate(net.nodes[1:], 1):
             if isinstance(node, Encoded):
@@ -147,8 +148,8 @@ class Frontier:
             node, span = net.nodes[i], net.span(i)
             if isinstance(node, Encoded):
                 size, error = line(span).size, node.rounding.tiny + 0 * values[:, span]
-                if node.offset is not None:
-                    error += node.rounding.share(1) * size + OWN * (size + node.offset)
+                if node.origin is not None:
+                    error += node.rounding.share(1) * size + OWN * (size + abs(node.origin) * node.is_divided)
             else:
                 (x,) = net.sources(i)
                 ends = line(x)

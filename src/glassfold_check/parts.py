@@ -22,6 +22,7 @@ from glassfold_check.pairs import Factors, pair_terms
 from glassfold_check.reading import require
 
 _AT_ONCE = 2**19  # coefficients on one node
+_UNDERFLOW = 1e-160  # more than all that a pass can lose to underflow, on values below 1e150
 _PRICES = 0.6, 0.2, 0.05  # as shares of the greatest price that is of any use
 
 
@@ -259,7 +260,7 @@ class Parts:
         pass is then kept, and products of two tables are left as they are.
         """
         graph, pending, order = self.graph, dict[int, Floats](), list[int]()
-        found = Pass(Linear(np.zeros(a.shape[:2])), {}, {})
+        found = Pass(Linear(np.full(a.shape[:2], -_UNDERFLOW)), {}, {})
         bound, constant = found.bound, found.bound.constant
 
         def send(routes: list[Route], a: Floats) -> None:

@@ -81,8 +81,12 @@ class Statement:
         require(
             numbers.shape == (len(rows),) and numbers.dtype.kind == "i", "its rows have no numbers"
         )
-        if self.kind != "nearest":
+        if self.kind != "nearest":  # which may ask for a row unlike its own
             self.require_inside(rows, self.whole, "a row")
+        for name, cells in zip(self.region.names, rows.T, strict=False):
+            kind, count = self.region.schemas[name][0]["is"], len(self.region.given[name].get("values", ()))
+            is_valid = np.isin(cells, range(count)) if kind == "category" else cells % 1 == 0
+            require(kind == "number" or is_valid.all(), f"a row has no valid value of {name!r}")
         return rows
 
     @property

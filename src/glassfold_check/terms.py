@@ -14,6 +14,8 @@ from glassfold_check.graph import MOST_VALUES, Graph, Node
 from glassfold_check.nodes import ENTRYWISE, MATRIX, Activation, Affine, Max, Product, greatest
 from glassfold_check.reading import ModelFile, Unsupported
 
+_MOST_STEPS = 2**15
+
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Node):
@@ -22,7 +24,8 @@ class Encoded(Node):
     variable: int
     function: Callable[[Floats], Floats] = field(compare=False)  # gives points × entries
     at_ends: Floats  # of the variable's spans, which says what the function is
-    offset: float | None  # as in `Entry`; None for a token's vector, which is not rounded
+    origin: float | None  # as in `Entry`; None for a token's vector, which is not rounded
+    is_divided: bool
 
     def __len__(self) -> int:
         return self.at_ends.shape[1]
@@ -101,28 +104,32 @@ class Translation:
 
     def __init__(self, net: Net, model: ModelFile, is_exact: bool) -> None:
         self.net, self.model, self.dtype = net, model, precision_of(model)
+        self._steps = 0
         self.rounding = EXACT if is_exact else Rounding.of(self.dtype)
 
     def outputs(self, numbers: list[Entry], tokens: list[Entry]) -> Ints:
-        ids = [self._encoded(entry, lambda x: x[:, None], entry.offset) for entry in numbers]
+        ids = [self._encoded(entry, lambda x: x[:, None], entry.origin) for entry in numbers]
         return self._walk(self.model.term, (*([np.concatenate(ids)] if ids else []), *tokens))
 
     def _encoded(
-        self, entry: Entry, then: Callable[[Floats], Floats], offset: float | None
+        self, entry: Entry, then: Callable[[Floats], Floats], origin: float | None
     ) -> Ints:
         def function(x: Floats) -> Floats:
             return then(entry.function(x))
 
         at_ends = function(self.net.domain.variables[entry.variable].ends)
-        return self.net.add(Encoded((), self.rounding, entry.variable, function, at_ends, offset))
+        given = entry.variable, function, at_ends, origin, entry.is_divided
+        return self.net.add(Encoded((), self.rounding, *given))
 
     def _array(self, given: Any, default: float = 0.0) -> Floats:
         return np.array(default if given is None else self.model.tensors[given["tensor"]], float)
 
     def affine(self, x: Ints, weight: Floats, bias: Any, roundings: int = MATRIX) -> Ints:
         """Multiply the last axis of `x` by one matrix, or by one for each row."""
-        if x.size > MOST_VALUES or x.shape[-1] != weight.shape[-1]:
+        if x.shape[-1] != weight.shape[-1] or x.size // x.shape[-1] * weight.shape[-2] > MOST_VALUES:
             raise Unsupported("a layer is too large, or has the wrong shape")
+        if not abs(weight).max() < self.rounding.most:
+            raise Unsupported("a weight is too large, or is no number")
         shape, weight = (*x.shape[:-1], weight.shape[-2]), weight.reshape(-1, *weight.shape[-2:])
         bias = np.broadcast_to(bias, shape).ravel()
         node = Affine((x.ravel(),), self.rounding, weight, bias, roundings)
@@ -139,6 +146,11 @@ class Translation:
         return self.affine(x, weight, 0.0, MATRIX if is_mean else ENTRYWISE)[..., 0]
 
     def _walk(self, node: Any, x: Any) -> Any:
+        size, self._steps = sum(np.size(part) for part in _atoms(x) if not isinstance(part, Entry)), self._steps + 1
+        if node["is"] == "take":
+            size *= self.model.tensors[node["positions"]["tensor"]].size / x.shape[node["axis"]]
+        if size > MOST_VALUES or self._steps > _MOST_STEPS:
+            raise Unsupported("the network is too large")
         match node["is"]:
             case "named" | "frozen":
                 return self._walk(node["body"], x)
@@ -172,9 +184,12 @@ class Translation:
     def _compute(self, node: Any, x: Any) -> Ints:
         net, array, rounding = self.net, self._array, self.rounding
         match node["is"]:
-            case "embedding" | "one_hot":
-                table = array(node["table"]) if "table" in node else np.eye(node["dom"]["count"])
+            case "embedding":
+                table = array(node["table"])
                 return self._encoded(x, lambda tokens: table[tokens.astype(int)], None)
+            case "one_hot" if node["dom"]["count"] <= _MOST_STEPS:
+                units = np.arange(node["dom"]["count"])
+                return self._encoded(x, lambda tokens: 1.0 * (tokens[:, None] == units), None)
             case "rescale" | "scale_shift":
                 return self.rescale(x, array(node["scale"], 1), array(node["shift"]))
             case "add":

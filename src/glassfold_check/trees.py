@@ -26,7 +26,7 @@ LEAF, AGAIN, EACH, SPLIT = range(4)
 UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
 CHILDREN = np.array([0, 1, 1, 2])
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
-_MOST_BUDGETS, _LARGEST_HINT = 2, 1e30
+_MOST_BUDGETS, _LARGEST_HINT, _DEEPEST = 2, 1e30, 2048
 
 
 class Case(NamedTuple):
@@ -190,11 +190,18 @@ class Tree(NamedTuple):
         born = np.sort(np.append(children[parents], children[twins] + 1))
         is_tree = np.array_equal(born, np.arange(roots, len(kinds)))
         require(is_tree and np.all(children[parents] > parents), "the steps do not form a tree")
+        level = np.arange(roots)
+        for _ in range(_DEEPEST):
+            level = level[kinds[level] != LEAF]
+            if not len(level := np.append(children[level], children[level[kinds[level] == SPLIT]] + 1)):
+                break
+        require(not len(level), "the tree is too deep")
         require(np.all(kinds[children[kinds == EACH]] == LEAF), "a listed input is split")
         is_known = (tree.ids[twins] >= 0) & (tree.ids[twins] < len(case.graph))
         require(np.all(is_known & np.isfinite(tree.cuts[twins])), "a split is of no value")
         is_sorted = np.all(ends[1:] >= ends[:-1]) and ends[0] >= 0 and ends[-1] == len(tree.places)
-        require(is_sorted and np.all(abs(tree.hints) < _LARGEST_HINT), "a hint is malformed")
+        is_small = tree.hints.dtype == np.float32 and np.all(abs(tree.hints) < _LARGEST_HINT)
+        require(is_sorted and is_small, "a hint is malformed")
         return tree
 
     def hints_of(self, nodes: Ints) -> Hints | None:
