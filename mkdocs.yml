@@ -43,6 +43,7 @@ nav:
       - reference/images-and-text.md
       - reference/explanations.md
       - reference/proofs.md
+      - reference/certificates.md
       - reference/claims.md
       - reference/reports.md
       - reference/service.md
@@ -59,6 +60,7 @@ nav:
       - explanation/attribution.md
       - explanation/verifier.md
       - explanation/soundness.md
+      - explanation/checker.md
       - explanation/privacy.md
       - explanation/calculus.md
   - More: [glossary.md, benchmarks.md, architecture.md]

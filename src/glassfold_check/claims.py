@@ -27,9 +27,7 @@ from glassfold_check.statements import Statement
 from glassfold_check.trees import Case
 
 Limit: TypeAlias = tuple[Ints, Floats | float, Floats | float]  # some values, and their two ends
-FALL = (
-    1e-7  # an order is proved to within this share of the target's spread, or of 1 in probability
-)
+FALL = 1e-7  # an order is proved to within this share of the target's spread, or this probability
 INF, ABOVE_ZERO, _MOST_TILTS = math.inf, 5e-324, 32
 
 
@@ -118,13 +116,12 @@ def _steady(statement: Statement) -> Iterator[Case]:
 
 def _run_near(statement: Statement, ids: Ints) -> Run:
     """Return a run that need be right only for the inputs within the first budget."""
-    run, merges = statement.models(False).run(ids), statement.arrays.get("merges")
+    run = statement.models(False).run(ids)
+    merges = statement.arrays.get("merges", np.zeros((0, 3), int))
     for i, node in enumerate(run.graph.nodes):
         if isinstance(node, Leaves) and run.graph.domain.budgets:
-            run.graph.nodes[i], merges = (
-                merged(node, run.graph.domain, np.zeros((0, 3), int) if merges is None else merges),
-                None,
-            )
+            run.graph.nodes[i] = merged(node, run.graph.domain, merges)
+            merges = merges[:0]  # they are for the first forest
     return run
 
 
@@ -133,37 +130,38 @@ def _nearest(statement: Statement) -> Iterator[Case]:
     claim, target, models = statement.claim, statement.target, statement.models(False)
     goal, margin, roots = claim["goal"], number(claim["margin"], 0), statement.roots
     if "class" in goal:
-        run = _run_near(
-            statement, leads := models.leads(_pairs(statement, [target.label(goal["class"])]))
-        )
+        leads = models.leads(_pairs(statement, [target.label(goal["class"])]))
+        run = _run_near(statement, leads)
         if goal["is_wanted"] is True:
             yield _case(run.graph, roots, (run(leads), margin, INF))
         else:
-            yield from (
-                _case(run.graph, roots, (lead, -INF, -margin)) for lead in run(leads)[:, None]
-            )
+            for lead in run(leads)[:, None]:
+                yield _case(run.graph, roots, (lead, -INF, -margin))
         return
     run = _run_near(statement, score := models.scores([target.label(goal["output"])]))
     low, high = target.limit(goal["low"], -1), target.limit(goal["high"], 1)
-    ends = Box(
-        low.lower + margin if low else np.array(-INF),
-        high.upper - margin if high else np.array(INF),
-    )
-    yield _case(
-        run.graph,
-        roots,
-        (run(score), np.nextafter(ends.lower, -INF), np.nextafter(ends.upper, INF)),
-    )
+    least = np.nextafter(low.lower + margin, -INF) if low else -INF
+    most = np.nextafter(high.upper - margin, INF) if high else INF
+    yield _case(run.graph, roots, (run(score), least, most))
 
 
 def _roots(statement: Statement) -> Box:
     """Return the roots, or one box around them all, if the proof is of that."""
     roots = statement.roots
-    return (
-        Box(roots.lower.min(0)[None], roots.upper.max(0)[None])
-        if statement.way.get("hull")
-        else roots
-    )
+    if statement.way.get("hull"):
+        return Box(roots.lower.min(0)[None], roots.upper.max(0)[None])
+    return roots
+
+
+def _ordered(statement: Statement, label: int) -> Ints:
+    """Return values such that the prediction never falls if none of them does."""
+    models = statement.models(True)
+    if statement.way.get("leads"):
+        return models.leads(_pairs(statement, [label]), decides=False)
+    if len(statement.target.labels) <= 2:
+        return models.scores([label])
+    # The log-odds of a class that has no chance may do anything.
+    return models.net.add(Activation((models.scores([label]),), EXACT, CURVES["sigmoid"]))
 
 
 def _order(statement: Statement) -> Iterator[Case]:
@@ -176,22 +174,13 @@ def _order(statement: Statement) -> Iterator[Case]:
     claim, models, sign = statement.claim, statement.models(True), statement.claim["sign"]
     label, places = statement.target.label(claim["output"]), statement.region.places(statement.free)
     require(sign in (1, -1) and len(statement.free) == 1 and len(places) <= 1, "it is no order")
-    variable = (
-        statement.region.domain.variables[places[0]] if places else Variable.among(np.zeros(1))
-    )
+    if not places:
+        return
+    (i,), by_values = places, statement.way.get("values")
+    variable, scores = statement.region.domain.variables[i], _ordered(statement, label)
     require(variable.stops[-1] < ABSENT, "a missing value has no place in an order")
     if len(variable.ends) == 1:
         return
-    # A class's log-odds never fall if its lead over each other class never does.
-    by_leads = statement.way.get("leads")
-    scores = (
-        models.leads(_pairs(statement, [label]), decides=False)
-        if by_leads
-        else models.scores([label])
-    )
-    if len(statement.target.labels) > 2 and not by_leads:  # a tiny probability may then do anything
-        scores = models.net.add(Activation((scores,), EXACT, CURVES["sigmoid"]))
-    (i,), by_values = places, statement.way.get("values")
     cuts = [forest.axes[i].starts for forest in models.forests.values() if i in forest.axes]
     marks = variable.values() if by_values else _sides(variable, cuts)
     frontier = Frontier(models.net, scores)
@@ -251,10 +240,8 @@ def _ignores(statement: Statement) -> Iterator[Case]:
     frontier, copied = Frontier(models.net, ids), statement.region.places(statement.free)
     if frontier.reads[copied][:, ids].any():
         graph, count = Graph(with_copies(frontier.domain, copied), EXACT), len(frontier.domain)
-        first, views = (
-            Run(graph, frontier, models.forests, {}),
-            {i: View(count + k) for k, i in enumerate(copied)},
-        )
+        first = Run(graph, frontier, models.forests, {})
+        views = {i: View(count + k) for k, i in enumerate(copied)}
         second = Run(graph, frontier, models.forests, views, first)
         carried = (
             Changes(first, second, second.varies)(ids) if statement.way.get("carried") else None
@@ -280,7 +267,7 @@ def _agrees(statement: Statement) -> Iterator[Case]:
 
 
 def _room(tilt: float, rise: float) -> float:
-    """Return a number that `z′ − tilt·z` exceeds, if the log-odds z′ have a probability more than
+    """Return a number that `z' − tilt·z` exceeds, if the log-odds z' have a probability more than
     `rise` above that of z. Such pairs form a convex set, and its tangent of that slope touches it
     where p(1 − p) = tilt·q(1 − q), with q = p + rise."""
     a, b, c = tilt - 1, 1 - tilt * (1 - 2 * rise), -tilt * rise * (1 - rise)
@@ -294,9 +281,8 @@ def _differences(
 ) -> Iterator[Case]:
     """Two runs make different decisions, or predictions that are too far apart. If the two can be
     swapped, it is enough to rule that out in one direction."""
-    changes = np.transpose(
-        [combination(graph, (1, second), (-1, first)), *([] if carried is None else [carried])]
-    )
+    direct = combination(graph, (1, second), (-1, first))
+    changes = np.transpose([direct] if carried is None else [direct, carried])
     is_symmetric, count = statement.kind == "ignores", len(statement.target.labels)
     if statement.claim["within"] is None:
         pairs = _pairs(statement, range(count))
@@ -306,27 +292,29 @@ def _differences(
                 leading = (first[owners == old], 0.0, INF), (second[owners == new], 0.0, INF)
                 yield _case(graph, roots, *leading, (changes[k], -INF, -ABOVE_ZERO))
         return
-    within, cases = number(statement.claim["within"], 0), []
-    tilts = [number(tilt, 0.01) for tilt in statement.way.get("tilts", [])]
-    require(len(tilts) <= _MOST_TILTS and max(tilts, default=1) <= 100, "its tilts are malformed")
-    runs, past = [first, second], math.nextafter(within, INF)
+    runs, cases = np.array([first, second]), []
     chances = [graph.add(Activation((x,), EXACT, CURVES["sigmoid"])) for x in runs if count]
     for k, sign in itertools.product(range(len(first)), (1, -1)[: 2 - is_symmetric]):
-        (old, new), least, limits = (
-            (x[[k]] for x in runs[::sign]),
-            ABOVE_ZERO if count else past,
-            [],
+        least, limits = _rise(
+            statement, graph, runs[::sign, [k]], [x[[k]] for x in chances[::sign]]
         )
-        if count and within:
-            before, after = (x[[k]] for x in chances[::sign])
-            limits.append((combination(graph, (1, after), (-1, before)), within, INF))
-        if count and 1e-4 <= within <= 1 - 1e-4:
-            least = _room(1, within)
-            limits += [
-                (combination(graph, (1, new), (-t, old)), _room(t, within), INF) for t in tilts
-            ]
-        elif count:  # a probability rises by at most a quarter of what its log-odds do
-            least = max(least, 4 * within)
         ends = (least, INF) if sign > 0 else (-INF, -least)
         cases.append(_case(graph, roots, (changes[k], *ends), *limits))
-    yield from cases
+    yield from cases  # only now, since each added to the graph
+
+
+def _rise(
+    statement: Statement, graph: Graph, scores: Ints, chances: list[Ints]
+) -> tuple[float, list[Limit]]:
+    """Say what follows if a prediction rises by more than the claim allows. Return the least rise
+    of its score, and further limits. `scores` and `chances` are those before and after."""
+    within, (old, new) = number(statement.claim["within"], 0), scores
+    if not chances or not within:
+        return math.nextafter(within, INF), []
+    limits: list[Limit] = [(combination(graph, (1, chances[1]), (-1, chances[0])), within, INF)]
+    if not 1e-4 <= within <= 1 - 1e-4:
+        return 4 * within, limits  # a probability rises by at most a quarter of its log-odds' rise
+    tilts = [number(tilt, 0.01) for tilt in statement.way.get("tilts", [])]
+    require(len(tilts) <= _MOST_TILTS and max(tilts, default=1) <= 100, "its tilts are malformed")
+    limits += [(combination(graph, (1, new), (-t, old)), _room(t, within), INF) for t in tilts]
+    return _room(1, within), limits

@@ -43,7 +43,7 @@ def _categories(given: Any, columns: list[Any]) -> Variable:
         others = known - set(keys_of(column))
         if any(key.rstrip(".") in keys_of(column) for key in others if key.strip(".")):
             raise Unsupported("the two models spell its categories differently")
-    places = np.delete(np.arange(float(len(values))), given.get("excluded", []))
+    places = np.setdiff1d(np.arange(float(len(values))), given.get("excluded", []))
     require(len(places), "it has no value")
     return Variable.among(places)
 

@@ -63,7 +63,7 @@ class Variable:
         return np.sum(inner + (widths >= 0), axis=1)
 
     def values(self, low: float = -np.inf, high: float = np.inf) -> Floats:
-        """List the values from `low` to `high`, which must be values themselves if they are equal."""
+        """List the values from `low` to `high`. If those are equal, that is the one value."""
         if low == high:
             return np.array([low])
         count = self.count(np.array([low]), np.array([high]))[0]

@@ -22,8 +22,8 @@ _MOST_NEW_VERTICES, _MOST_ENTRIES = 1024, 2**26
 class Frontier:
     """What a network's `outputs` are computed from. Its `domain` has the vertices.
 
-    The values are kept as vertices × ids. Row k has each variable at its vertex k, or at its last. What the
-    network computes is within `errors` of the straight lines between the rows.
+    The values are kept as vertices × ids. Row k has each variable at its vertex k, or at its last.
+    What the network computes is within `errors` of the straight lines between the rows.
     """
 
     def __init__(self, net: Net, outputs: Ints) -> None:
@@ -149,7 +149,9 @@ class Frontier:
             if isinstance(node, Encoded):
                 size, error = line(span).size, node.rounding.tiny + 0 * values[:, span]
                 if node.origin is not None:
-                    error += node.rounding.share(1) * size + OWN * (size + abs(node.origin) * node.is_divided)
+                    error += node.rounding.share(1) * size + OWN * (
+                        size + abs(node.origin) * node.is_divided
+                    )
             else:
                 (x,) = net.sources(i)
                 ends = line(x)

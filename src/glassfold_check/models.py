@@ -47,7 +47,7 @@ class Target:
         return scores.mapped(sigmoid).widened(1e-14) if self.labels else scores
 
     def scores(self, predictions: Floats | float) -> Box:
-        """Bound the scores at which `predict` passes these probabilities, which it has in float64."""
+        """Bound the scores at which `predict`, in float64, passes these predictions."""
         if not self.labels:
             return Box(np.asarray(predictions), np.asarray(predictions))
         share = (len(self.labels) + 6) * 2.0**-53  # the rounding of its softmax
@@ -59,10 +59,8 @@ class Target:
         It prints the shortest decimal for the nearest float32. Return None if none passes it."""
         if end is None or (self.labels and outward * (number(end) - (outward > 0)) >= 0):
             return None
-        near, beyond = (
-            np.float32(np.clip(number(end) - self.origin, -1e38, 1e38)),
-            np.float32(outward * np.inf),
-        )
+        near = np.float32(np.clip(number(end) - self.origin, -1e38, 1e38))
+        beyond = np.float32(outward * np.inf)
         if outward * (float(str(near)) + self.origin - end) > 0:
             near = np.nextafter(near, -beyond)
         return self.scores((float(near) + float(np.nextafter(near, beyond))) / 2)
@@ -72,10 +70,8 @@ class Models:
     """One or two models, on the inputs of a region. The methods give ids of `net`."""
 
     def __init__(self, files: Sequence[ModelFile], region: Region, is_exact: bool) -> None:
-        self.net, self.targets = (
-            Net(region.domain, EXACT),
-            [Target(f.task["target"]) for f in files],
-        )
+        self.net = Net(region.domain, EXACT)
+        self.targets = [Target(f.task["target"]) for f in files]
         require(len({tuple(each.labels) for each in self.targets}) == 1, "the classes differ")
         self._translations = [Translation(self.net, file, is_exact) for file in files]
         self.outputs, self.histories = list[Ints](), list[list[Ints]]()
@@ -89,11 +85,9 @@ class Models:
     def leads(self, pairs: Sequence[tuple[int, int]], model: int = 0, decides: bool = True) -> Ints:
         """For each pair of classes, the first's logit less the second's. If it `decides`, the
         threshold is added first, so that the decision is the first class that no other leads."""
-        self.net.history, target, logits = (
-            self.histories[model],
-            self.targets[model],
-            self.outputs[model],
-        )
+        self.net.history = self.histories[model]
+        target = self.targets[model]
+        logits = self.outputs[model]
         if decides and target.threshold is not None:
             shift = np.float32(-math.log(target.threshold / (1 - target.threshold)))
             shifts = float(shift) * (np.arange(len(logits)) == target.positive)

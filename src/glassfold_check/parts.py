@@ -324,7 +324,7 @@ class Parts:
 
 
 def _first_root(points: Floats, heights: Floats, is_real: bool) -> Floats:
-    """Return a point before which a piecewise-linear function is above 0. It is not so everywhere."""
+    """Return a point before which a piecewise-linear function is above 0. It must reach 0."""
     rows, inner = np.arange(len(points)), (heights <= 0).argmax(1)
     outer = np.maximum(inner - 1, 0)
     first, last, top = points[rows, outer], points[rows, inner], heights[rows, outer]

@@ -7,6 +7,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,10 +43,9 @@ def number(value: Any, least: float = -math.inf) -> float:
 
 def read_bytes(source: Source) -> bytes:
     if not isinstance(source, bytes):
-        require(os.path.isfile(source), f"{os.fspath(source)} is not a file")
-        require(os.path.getsize(source) <= MOST_BYTES, f"{os.fspath(source)} is over 512 MB")
-        with open(source, "rb") as file:
-            source = file.read()
+        require((path := Path(source)).is_file(), f"{path} is not a file")
+        require(path.stat().st_size <= MOST_BYTES, f"{path} is over 512 MB")
+        source = path.read_bytes()
     require(len(source) <= MOST_BYTES, "a file is over 512 MB")
     return source
 
@@ -60,10 +60,8 @@ def unzipped(raw: bytes) -> bytes:
 
 def read_container(raw: bytes, key: str) -> tuple[dict[str, Any], Arrays]:
     """Return the JSON document in the metadata entry `key`, and the tensors."""
-    what, length = (
-        "a certificate" if key == KEY else "a model file",
-        int.from_bytes(raw[:8], "little"),
-    )
+    what = "a certificate" if key == KEY else "a model file"
+    length = int.from_bytes(raw[:8], "little")
     is_whole = length <= min(len(raw) - 8, MOST_HEADER_BYTES)
     require(is_whole and f'"{key}"'.encode() in raw[8 : 8 + length], f"this is not {what}")
     document = json.loads(json.loads(raw[8 : 8 + length])["__metadata__"][key])

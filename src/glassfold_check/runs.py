@@ -1,4 +1,4 @@
-"""Builds the graph that a proof is about: one or two runs of a network, and the change between them."""
+"""Builds the graph of a proof: one or two runs of a network, and the change between them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -111,12 +111,10 @@ class Changes:
     def __init__(
         self, first: Run, second: Run, varies: Bools, partners: Ints | None = None
     ) -> None:
-        self.first, self.second, self.graph, self.frontier = (
-            first,
-            second,
-            first.graph,
-            first.frontier,
-        )
+        self.first = first
+        self.second = second
+        self.graph = first.graph
+        self.frontier = first.frontier
         net = self.frontier.net
         self.partners = np.arange(len(net)) if partners is None else partners
         self.ids = np.where(varies, -1, self.graph.zero)
@@ -190,10 +188,8 @@ class Disagreements(Changes):
             return self.subtracted(ids)
 
         def difference(variable: int, ids: Ints) -> Table:
-            old, new = (
-                self.first.table(variable, ids),
-                self.first.table(variable, self.partners[ids]),
-            )
+            old = self.first.table(variable, ids)
+            new = self.first.table(variable, self.partners[ids])
             return replace(old, values=new.values - old.values, error=old.allowance + new.allowance)
 
         return _tables(self.graph, frontier, ids, difference)
@@ -224,10 +220,8 @@ class Steps(Changes):
             raise Unsupported("the column reaches a forest through a feature that is computed")
         axis, starts = forest.axes[variable], self.graph.domain.vertices[variable]
         cells = axis.starts.searchsorted(self.frontier.domain.vertices[variable], "right") - 1
-        steps, is_in = (
-            cells[self.lows] + cells[self.lows + 1],
-            unpacked(axis.sets, len(axis.starts)).repeat(2, 1),
-        )
+        steps = cells[self.lows] + cells[self.lows + 1]
+        is_in = unpacked(axis.sets, len(axis.starts)).repeat(2, 1)
         ends = (Axis(starts, steps, steps, packed(side)) for side in (is_in[:, :-1], is_in[:, 1:]))
         return forest.change(*(self.first.axes(i) | {variable: end} for end in ends))
 

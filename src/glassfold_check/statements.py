@@ -30,12 +30,10 @@ class Statement:
     """
 
     def __init__(self, given: Any, arrays: Arrays, files: list[ModelFile]) -> None:
-        self.given, self.arrays, self.claim, self.way = (
-            given,
-            arrays,
-            given["claim"],
-            given.get("way", {}),
-        )
+        self.given = given
+        self.arrays = arrays
+        self.claim = given["claim"]
+        self.way = given.get("way", {})
         self.kind, self.target = self.claim["kind"], Target(files[0].task["target"])
         require(given["verdict"] in ("proved", "refuted"), "its verdict is of no known kind")
         require(len(files) == 1 + (self.kind == "agrees"), "it has the wrong number of models")
@@ -84,7 +82,8 @@ class Statement:
         if self.kind != "nearest":  # which may ask for a row unlike its own
             self.require_inside(rows, self.whole, "a row")
         for name, cells in zip(self.region.names, rows.T, strict=False):
-            kind, count = self.region.schemas[name][0]["is"], len(self.region.given[name].get("values", ()))
+            kind = self.region.schemas[name][0]["is"]
+            count = len(self.region.given[name].get("values", ()))
             is_valid = np.isin(cells, range(count)) if kind == "category" else cells % 1 == 0
             require(kind == "number" or is_valid.all(), f"a row has no valid value of {name!r}")
         return rows

@@ -126,7 +126,10 @@ class Translation:
 
     def affine(self, x: Ints, weight: Floats, bias: Any, roundings: int = MATRIX) -> Ints:
         """Multiply the last axis of `x` by one matrix, or by one for each row."""
-        if x.shape[-1] != weight.shape[-1] or x.size // x.shape[-1] * weight.shape[-2] > MOST_VALUES:
+        if (
+            x.shape[-1] != weight.shape[-1]
+            or x.size // x.shape[-1] * weight.shape[-2] > MOST_VALUES
+        ):
             raise Unsupported("a layer is too large, or has the wrong shape")
         if not abs(weight).max() < self.rounding.most:
             raise Unsupported("a weight is too large, or is no number")
@@ -146,7 +149,8 @@ class Translation:
         return self.affine(x, weight, 0.0, MATRIX if is_mean else ENTRYWISE)[..., 0]
 
     def _walk(self, node: Any, x: Any) -> Any:
-        size, self._steps = sum(np.size(part) for part in _atoms(x) if not isinstance(part, Entry)), self._steps + 1
+        size = sum(np.size(part) for part in _atoms(x) if not isinstance(part, Entry))
+        self._steps = self._steps + 1
         if node["is"] == "take":
             size *= self.model.tensors[node["positions"]["tensor"]].size / x.shape[node["axis"]]
         if size > MOST_VALUES or self._steps > _MOST_STEPS:

@@ -193,7 +193,9 @@ class Tree(NamedTuple):
         level = np.arange(roots)
         for _ in range(_DEEPEST):
             level = level[kinds[level] != LEAF]
-            if not len(level := np.append(children[level], children[level[kinds[level] == SPLIT]] + 1)):
+            if not len(
+                level := np.append(children[level], children[level[kinds[level] == SPLIT]] + 1)
+            ):
                 break
         require(not len(level), "the tree is too deep")
         require(np.all(kinds[children[kinds == EACH]] == LEAF), "a listed input is split")

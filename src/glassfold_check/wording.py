@@ -1,4 +1,5 @@
-"""Says in words what a statement claims. Every word comes from the fields that were checked."""
+"""Says in words what a statement claims. Every word comes from the fields that were checked, and
+every text from the two files is quoted, so that none can pass for the checker's own words."""
 
 import textwrap
 from collections.abc import Iterable
@@ -6,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from glassfold_check.boxes import Floats
 from glassfold_check.claims import FALL
 from glassfold_check.columns import DAY, keys_of
 from glassfold_check.domains import ABSENT
@@ -23,229 +25,214 @@ def _listed(texts: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(others)} {last} {final}" if others else final
 
 
-def _value(statement: Statement, name: str, x: float) -> str:
-    """Write a cell. Texts are quoted, so that none can pass for the checker's own words."""
-    kind = statement.region.schemas[name][0]["is"]
-    if kind == "category":
-        key = statement.region.given[name]["values"][int(x)]
-        return "any other value" if key is None else repr(key) if key else "blank"
-    if x == ABSENT:
-        return "missing"
-    return (
-        str(np.datetime64(int(x), "s")).removesuffix("T00:00:00") if kind == "date" else _figure(x)
-    )
+class Wording:
+    def __init__(self, statement: Statement) -> None:
+        self.statement, self.claim, self.target = statement, statement.claim, statement.target
+        self.region, self.names = statement.region, statement.region.names
+        self.kinds = {name: columns[0]["is"] for name, columns in self.region.schemas.items()}
+        self.variables = dict(zip(self.names, self.region.domain.variables, strict=False))
 
+    def _value(self, name: str, x: float) -> str:
+        if self.kinds[name] == "category":
+            key = self.region.given[name]["values"][int(x)]
+            return "any other value" if key is None else repr(key) if key else "blank"
+        if x == ABSENT:
+            return "missing"
+        if self.kinds[name] == "date":
+            return str(np.datetime64(int(x), "s")).removesuffix("T00:00:00")
+        return _figure(x)
 
-def _row(statement: Statement, point: Any, unlike: Any = None) -> str:
-    cells = enumerate(statement.region.names)
-    kept = ((name, point[i]) for i, name in cells if unlike is None or point[i] != unlike[i])
-    return _listed(f"{name!r} = {_value(statement, name, x)}" for name, x in kept)
+    def _row(self, point: Floats, unlike: Floats | None = None) -> str:
+        kept = (i for i in range(len(self.names)) if unlike is None or point[i] != unlike[i])
+        return _listed(f"{self.names[i]!r} = {self._value(self.names[i], point[i])}" for i in kept)
 
+    def _moves(self, name: str, way: float) -> str:
+        """Say that a column rises or falls. The order of categories is the certificate's own."""
+        if self.kinds.get(name) != "category":
+            return f"{name!r} {'rises' if way > 0 else 'falls'}"
+        places = range(len(self.region.given[name]["values"]))[:: 1 if way > 0 else -1]
+        return f"{name!r} goes from {' to '.join(self._value(name, x) for x in places)}"
 
-def _covers_domain(statement: Statement, name: str) -> bool:
-    """Tell whether a column takes every value that the model's file says it may have."""
-    column, given = statement.region.schemas[name][0], statement.region.given[name]
-    if column["is"] == "category":
-        variable = statement.region.domain.variables[statement.region.names.index(name)]
-        wanted = {key for key in keys_of(column) if key or column.get("allows_blank", True)}
-        if column.get("has_unnamed"):
-            wanted |= {None, *keys_of(statement.region.schemas[name][-1])} - {*keys_of(column)}
-        return wanted <= {given["values"][int(x)] for x in variable.starts}
-    unit = DAY if column["is"] == "date" else 1
-    is_whole = column.get("whole") or column.get("has_hours") is False
-    trained = *(column.get("range") or (-np.inf, np.inf)), is_whole, column["has_missing"]
-    low, high, is_whole, allows_missing = column.get("domain") or trained
-    low, high = np.rint([low * unit, high * unit]) if unit == DAY else (low, high)
-    has_steps = given["step"] in (0, unit if is_whole else unit == DAY)
-    has_span = any(first <= low and high <= last for first, last in given["spans"])
-    return has_steps and has_span and (given["missing"] is True or not allows_missing)
+    def _covers_domain(self, name: str) -> bool:
+        """Tell whether a column takes every value that the model's file says it may have."""
+        columns, given = self.region.schemas[name], self.region.given[name]
+        column = columns[0]
+        if self.kinds[name] == "category":
+            wanted = {key for key in keys_of(column) if key or column.get("allows_blank", True)}
+            if column.get("has_unnamed"):
+                wanted |= {None, *keys_of(columns[-1])} - {*keys_of(column)}
+            return wanted <= {given["values"][int(x)] for x in self.variables[name].starts}
+        is_whole = column.get("whole") or column.get("has_hours") is False
+        trained = *(column.get("range") or (-np.inf, np.inf)), is_whole, column["has_missing"]
+        low, high, is_whole, allows_missing = column.get("domain") or trained
+        steps = [0, 1] if is_whole else [0]
+        if self.kinds[name] == "date":
+            (low, high), steps = np.rint([low * DAY, high * DAY]), [1, DAY] if is_whole else [1]
+        has_span = any(first <= low and high <= last for first, last in given["spans"])
+        has_missing = given["missing"] is True or not allows_missing
+        return given["step"] in steps and has_span and has_missing
 
+    def _values(self, name: str) -> str:
+        variable, given = self.variables[name], self.region.given[name]
+        if self.kinds[name] == "category":
+            return f"{name!r} is {_listed((self._value(name, x) for x in variable.starts), 'or')}"
+        ends = ([self._value(name, x) for x in span] for span in given["spans"])
+        spans = [low if low == high else f"from {low} to {high}" for low, high in ends]
+        text = f"{name!r} is {_listed(spans + ['missing'] * (given['missing'] is True), 'or')}"
+        if not given["step"] or not np.any(variable.starts < variable.stops):
+            return text
+        unit = " seconds" * (self.kinds[name] == "date")
+        return f"{text}, in multiples of {_figure(given['step'])}{unit}"
 
-def _values(statement: Statement, name: str) -> str:
-    variable, given = (
-        statement.region.domain.variables[statement.region.names.index(name)],
-        statement.region.given[name],
-    )
-    if statement.region.schemas[name][0]["is"] == "category":
-        return f"{name!r} is {_listed((_value(statement, name, x) for x in variable.starts), 'or')}"
-    ends = ([_value(statement, name, x) for x in span] for span in given["spans"])
-    spans = [low if low == high else f"from {low} to {high}" for low, high in ends]
-    text = f"{name!r} is {_listed(spans + ['missing'] * (given['missing'] is True), 'or')}"
-    if not given["step"] or not np.any(variable.starts < variable.stops):
-        return text
-    unit = " seconds" * (statement.region.schemas[name][0]["is"] == "date")
-    return f"{text}, in multiples of {_figure(given['step'])}{unit}"
+    def _ranges(self, names: list[str]) -> list[str]:
+        lines = [self._values(name) for name in names if not self._covers_domain(name)]
+        if len(lines) < len(names):
+            which = "every other" if lines else "each"
+            lines.append(f"{which} column that varies has any value in the model's domain")
+        return lines
 
-
-def _region(statement: Statement, names: list[str]) -> list[str]:
-    narrowed = [name for name in names if not _covers_domain(statement, name)]
-    usual = f"{'every other' if narrowed else 'each'} column that varies has any value in the model's domain"
-    return [
-        *(_values(statement, name) for name in narrowed),
-        *[usual] * (len(narrowed) < len(names)),
-    ]
-
-
-def _inputs(statement: Statement) -> tuple[str, list[str]]:
-    """Return a phrase for the inputs, and a line for each thing that limits them."""
-    names, rows, claim = statement.region.names, statement.rows, statement.claim
-    if rows is None or statement.kind == "nearest":
-        return "the inputs where:", _region(statement, names)
-    numbers, free = statement.arrays["numbers"], [name for name in names if name in statement.free]
-    which = f"row {numbers[0]}" if len(rows) == 1 else f"each of {len(rows):,} rows"
-    lines = [f"the row is {_row(statement, rows[0])}"]
-    if len(rows) > 1:
-        more = ", ..." * (len(rows) > _MOST_SHOWN)
-        lines = [
-            f"the rows are in the certificate, as {', '.join(map(str, numbers[:_MOST_SHOWN]))}{more}"
-        ]
-    lines += [f"{_listed(map(repr, free))} may vary", *_region(statement, free)] * bool(free)
-    for name, moves in claim.get("vary", {}).items():
+    def _vary(self, name: str, moves: Any) -> str:
         amounts = [_figure(moves["by"])] * bool(moves["by"] or not moves["share"])
-        amounts += [f"{moves['share']:.10%} of its value".replace(".0000000000", "")] * bool(
-            moves["share"]
+        amounts += [f"{100 * moves['share']:.12g}% of its value"] * bool(moves["share"])
+        text = f"{name!r} may move by {' plus '.join(amounts)}"
+        if "limits" in moves:
+            text += " but not out past {} or {}".format(*map(_figure, moves["limits"]))
+        return f"{text}, while {self._values(name)}"
+
+    def inputs(self) -> tuple[str, list[str]]:
+        """Return a phrase for the inputs, and a line for each thing that limits them."""
+        rows, vary = self.statement.rows, self.claim.get("vary", {})
+        if rows is None or self.statement.kind == "nearest":
+            return "the inputs", self._ranges(self.names)
+        numbers = self.statement.arrays["numbers"]
+        which, lines = f"row {numbers[0]}", [f"the row is {self._row(rows[0])}"]
+        if len(rows) > 1:
+            shown = ", ".join(map(str, numbers[:_MOST_SHOWN])) + ", ..." * (len(rows) > _MOST_SHOWN)
+            which = f"each of {len(rows):,} rows"
+            lines = [f"the rows are those in the certificate, numbered {shown}"]
+        if free := [name for name in self.names if name in self.statement.free]:
+            lines += [f"{_listed(map(repr, free))} may vary", *self._ranges(free)]
+        lines += [self._vary(name, moves) for name, moves in vary.items()]
+        kept = [repr(name) for name in self.names if name not in free and name not in vary]
+        if "needed" in self.claim or len(kept) <= _MOST_SHOWN:
+            return which, [*lines, f"the row keeps its {_listed(kept)}"] if kept else lines
+        return which, [*lines, "the row keeps its other columns"]
+
+    def _measure(self, output: str | None) -> str:
+        if output is None:
+            return f"the predicted {self.target.name!r}"
+        return f"the probability of {output!r}"
+
+    def _range(self, ends: Any) -> str:
+        sides = (("least", ends["low"]), ("most", ends["high"]))
+        limits = [f"at {word} {_figure(end)}" for word, end in sides if end is not None]
+        return f"{self._measure(ends['output'])} is {' and '.join(limits) or 'any number'}"
+
+    def _goal(self) -> str:
+        if "class" not in (goal := self.claim["goal"]):
+            return self._range(goal)
+        return f"the decision is {'not ' * (goal['is_wanted'] is not True)}{goal['class']!r}"
+
+    def _nearest(self) -> str:
+        claim, text = self.claim, "there is no input"
+        if claim["least"] is not None:
+            text += f" within a distance of {_figure(claim['least'])} from the row"
+        if claim["most_changes"] is not None:
+            text += f" that changes at most {_figure(claim['most_changes'])} columns"
+        margin = _figure(claim["margin"]) + " in log-odds" * bool(self.target.labels)
+        return f"{text} for which {self._goal()}" + f", with {margin} to spare" * bool(
+            claim["margin"]
         )
-        limits = (
-            " but not out past {} or {}".format(*map(_figure, moves["limits"]))
-            if "limits" in moves
-            else ""
-        )
-        lines.append(
-            f"{name!r} may move by {' plus '.join(amounts)}{limits}, while {_values(statement, name)}"
-        )
-    kept = [repr(name) for name in names if name not in free and name not in claim.get("vary", {})]
-    return f"{which}, where:", [
-        *lines,
-        f"{_listed(kept)} {'stay as they are' if kept[1:] else 'stays as it is'}",
-    ]
 
-
-def _measure(statement: Statement, output: str | None) -> str:
-    return (
-        f"the predicted {statement.target.name!r}"
-        if output is None
-        else f"the probability of {output!r}"
-    )
-
-
-def _range(statement: Statement, ends: Any) -> str:
-    limits = (
-        f"at {word} {_figure(ends[key])}"
-        for key, word in (("low", "least"), ("high", "most"))
-        if ends[key] is not None
-    )
-    return f"{_measure(statement, ends['output'])} is {' and '.join(limits) or 'any number'}"
-
-
-def _goal(statement: Statement) -> str:
-    goal = statement.claim["goal"]
-    if "class" not in goal:
-        return _range(statement, goal)
-    return f"the decision is {'not ' * (goal['is_wanted'] is not True)}{goal['class']!r}"
-
-
-def _claim(statement: Statement) -> str:
-    claim, target, columns = statement.claim, statement.target, _listed(map(repr, statement.free))
-    each = "each class's probability" if target.labels else _measure(statement, None)
-    match statement.kind:
-        case "always":
-            return f"the decision is {claim['class']!r}"
-        case "range":
-            return _range(statement, claim)
-        case "order":
-            way = "falls" if claim["sign"] > 0 else "rises"
-            return f"{_measure(statement, claim['output'])} never {way} as {columns} rises"
-        case "ignores" if claim["within"] is None:
-            return f"changing only {columns} never changes the decision"
-        case "ignores":
-            return f"changing only {columns} moves {each} by at most {_figure(claim['within'])}"
-        case "agrees":
-            other = f"the model with the checksum {statement.files[1].checksum}"
-            if claim["within"] is None:
+    def claimed(self) -> str:
+        claim, free, within = self.claim, self.statement.free, self.claim.get("within")
+        changing = f"changing only {_listed(map(repr, free))}"
+        each = "each class's probability" if self.target.labels else self._measure(None)
+        other = f"the model with the checksum {self.statement.files[-1].checksum}"
+        match self.statement.kind:
+            case "always":
+                return f"the decision is {claim['class']!r}"
+            case "range":
+                return self._range(claim)
+            case "order":
+                way = "falls" if claim["sign"] > 0 else "rises"
+                return f"{self._measure(claim['output'])} never {way} as {self._moves(free[0], 1)}"
+            case "ignores" if within is None:
+                return f"{changing} never changes the decision"
+            case "ignores":
+                return f"{changing} moves {each} by at most {_figure(within)}"
+            case "agrees" if within is None:
                 return f"the decision is that of {other}"
-            return f"{each} is within {_figure(claim['within'])} of that of {other}"
-        case "steady" if claim["within"] is None:
-            return "the decision is that of the row itself"
-        case "steady":
-            share = f" plus {_figure(100 * claim['share'])}% of it" * bool(claim["share"])
-            return f"{_measure(statement, claim['output'])} is the row's own, to within {_figure(claim['within'])}{share}"
-    near = (
-        ""
-        if claim["least"] is None
-        else f" within a distance of {_figure(claim['least'])} from the row"
-    )
-    few = (
-        ""
-        if claim["most_changes"] is None
-        else f" that changes at most {_figure(claim['most_changes'])} columns"
-    )
-    margin = (
-        f", with {_figure(claim['margin'])}{' in log-odds' * bool(target.labels)} to spare"
-        * bool(claim["margin"])
-    )
-    return f"there is no input{near}{few} for which {_goal(statement)}{margin}"
+            case "agrees":
+                return f"{each} is within {_figure(within)} of that of {other}"
+            case "steady" if within is None:
+                return "the decision is that of the row itself"
+            case "steady":
+                most = _figure(within) + f" plus {100 * claim['share']:.12g}%" * bool(
+                    claim["share"]
+                )
+                return f"{self._measure(claim['output'])} is the row's own, to within {most}"
+        return self._nearest()
 
+    def distance(self, row: Floats) -> list[str]:
+        scales = ((name, self.claim["scales"].get(name)) for name in self.names)
+        scaled = (
+            f"{_figure(x)} for {name!r}"
+            for name, x in scales
+            if x and self.kinds[name] != "category"
+        )
+        ways = ((name, self.claim["trends"].get(name)) for name in self.names)
+        against = [self._moves(name, -way) for name, way in ways if way]
+        rule = (
+            f"Each column that changes adds {CHARGE:g} to the distance, and its change divided by "
+            f"its scale: {_listed(scaled)}. Any other change has the size 1."
+        )
+        rule += f" It adds {SURCHARGE:g} more if {_listed(against, 'or')}." * bool(against)
+        return [f"Row {self.statement.arrays['numbers'][0]} is {self._row(row)}.", rule]
 
-def _distance(statement: Statement) -> list[str]:
-    claim, names = statement.claim, statement.region.names
-    scales = (
-        f"{_figure(claim['scales'][name])} for {name!r}"
-        for name in names
-        if claim["scales"].get(name)
-    )
-    ways = ((name, claim["trends"].get(name, 0)) for name in names)
-    against = [f"{name!r} {'falls' if way > 0 else 'rises'}" for name, way in ways if way]
-    assert statement.rows is not None
-    return [
-        f"Row {statement.arrays['numbers'][0]} is {_row(statement, statement.rows[0])}.",
-        f"Each column that changes adds {CHARGE:g} to the distance, and its change divided by its "
-        f"scale: {_listed(scales)}. Any other change has the size 1."
-        + f" It adds {SURCHARGE:g} more if {_listed(against, 'or')}."
-        * bool(against),
-    ]
+    def witnesses(self) -> str:
+        statement = self.statement
+        witnesses = statement.points("witnesses", statement.arrays["witnesses"].shape[1])
+        first, last = witnesses[0, 0], witnesses[0, -1]
+        if statement.kind == "nearest" and statement.rows is not None:
+            distance = sum(term(first[[i]]).item() for i, term in statement.distance.items())
+            changes = self._row(first, statement.rows[0])
+            return f"With {changes}, at a distance of {distance:.6g}, {self._goal()}."
+        if statement.is_proved:
+            return (
+                f"It fails if any one of {_listed(map(repr, self.claim['needed']))} may vary too."
+            )
+        which = "A" if len(witnesses) == 1 else "The first"
+        other = f"; against the same with {self._row(last, first)}" * bool((first != last).any())
+        return f"{which} counterexample: {self._row(first)}{other}."
 
-
-def _witnesses(statement: Statement) -> list[str]:
-    witnesses = statement.points("witnesses", statement.arrays["witnesses"].shape[1])
-    first, last = witnesses[0, 0], witnesses[0, -1]
-    if statement.kind == "nearest":
-        assert statement.rows is not None
-        distance = sum(term(first[[i]]).item() for i, term in statement.distance.items())
-        changes = _row(statement, first, statement.rows[0])
-        return [f"With {changes} changed, at a distance of {distance:.6g}, {_goal(statement)}."]
-    if statement.is_proved:
-        return [
-            f"It fails if any one of {_listed(map(repr, statement.claim['needed']))} may vary too."
-        ]
-    other = f"; against the same with {_row(statement, last, first)}" * bool((first != last).any())
-    return [
-        f"{'A' if len(witnesses) == 1 else 'The first'} counterexample: {_row(statement, first)}{other}."
-    ]
-
-
-def _rounding(statement: Statement, is_close: bool) -> list[str]:
-    if statement.kind == "order":
-        most = f"{FALL * statement.target.scale:.2g}"
-        return ["This is in real arithmetic" + f", to within {most}" * statement.is_proved + "."]
-    close = "A witness is so close to the edge that it was confirmed only in real arithmetic."
-    shared = " A part that two runs share is taken to give the same numbers in both."
-    usual = "This allows for the network's rounding." + shared * (
-        statement.kind in ("ignores", "agrees")
-    )
-    return [usual] * (statement.is_proved or not is_close) + [close] * is_close
+    def rounding(self, is_close: bool) -> list[str]:
+        kind, is_proved = self.statement.kind, self.statement.is_proved
+        if kind == "order":
+            most = f", to within {FALL * self.target.scale:.2g}" * is_proved
+            return [f"This is in real arithmetic{most}."]
+        usual = "This allows for the network's rounding."
+        if is_proved and kind in ("ignores", "agrees") and "labels" not in self.statement.arrays:
+            usual += " A part that two runs share is taken to give the same numbers in both."
+        close = "A witness is so close to the edge that it was confirmed only in real arithmetic."
+        return [usual] * (is_proved or not is_close) + [close] * is_close
 
 
 def in_words(statement: Statement, is_close: bool) -> str:
-    where, limits = _inputs(statement)
-    verdict = "Proved" if statement.is_proved else "Refuted"
+    """`is_close` says that a witness was judged without the network's rounding."""
+    words, verdict = Wording(statement), "Proved" if statement.is_proved else "Refuted"
     name = f" (named {statement.given['name']!r})" if statement.given.get("name") else ""
-    unread = [repr(name) for name in statement.free if name not in statement.region.names]
-    lines = [f"{verdict}{name}: {_claim(statement)}.", f"That is {verdict.lower()} for {where}"]
+    where, limits = words.inputs()
+    lines = [
+        f"{verdict}{name}: {words.claimed()}.",
+        f"That is {verdict.lower()} for {where} where:",
+    ]
     lines += [f"- {limit}" for limit in limits]
-    lines += [f"The model does not read {_listed(unread)}."] * bool(unread)
-    lines += _distance(statement) if statement.kind == "nearest" else []
-    lines += _witnesses(statement) if "witnesses" in statement.arrays else []
-    lines += _rounding(statement, is_close)
-    return "\n".join(
-        textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False) for line in lines
-    )
+    if unread := [repr(name) for name in statement.free if name not in words.names]:
+        lines.append(f"The model does not read {_listed(unread)}.")
+    if statement.kind == "nearest" and statement.rows is not None:
+        lines += words.distance(statement.rows[0])
+    if "witnesses" in statement.arrays:
+        lines.append(words.witnesses())
+    wrapper = textwrap.TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, [*lines, *words.rounding(is_close)]))

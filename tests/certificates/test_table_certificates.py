@@ -216,7 +216,7 @@ def test_a_counterfactuals_certificate_covers_its_round_steps():
     spans, step = (statement["region"]["kg"][key] for key in ("spans", "step"))
     assert step == result.steps["kg"] < 1
     assert spans[0][0] < visits().kg.min() + step and spans[-1][1] > visits().kg.max() - step
-    assert statement["claim"]["least"] == pytest.approx(result.least_distance)
+    assert statement["claim"]["least"] == pytest.approx(result.least_distance, 1e-5)
     assert f"at a distance of {result.distance:.6g}" in text
 
 

@@ -14,8 +14,8 @@ from glassfold.data.readers.toml import Entries
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, is_onnx
 from glassfold.limits import TIMEOUT, DefaultTimeout
-from glassfold.review.certificates.drafts import drafts_near_rows
 from glassfold.review.certificates.issuing import Issuer
+from glassfold.review.certificates.near_rows import drafts_near_rows
 from glassfold.review.competition import check_options, check_outputs, is_property, prove_file
 from glassfold.review.guarantees.claims import Claims, Columns, prepare_claims, prove_in_turn
 from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees

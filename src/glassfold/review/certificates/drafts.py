@@ -9,15 +9,12 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.core.term import Network
-from glassfold.core.values import Value
 from glassfold.data.coded import widened
-from glassfold.data.schema.columns import DAY, CategoryColumn, Column, DateColumn, NumberColumn
+from glassfold.data.schema.columns import CategoryColumn
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.spaces.space import Space
-from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.task import TableTask
-from glassfold.tasks.variation import ANY, Variation, amount_and_share
 from glassfold.verification.domain import ABSENT, Variable
 from glassfold.verification.guarantees.trails import Guide
 from glassfold.verification.result import PROVED, REFUTED
@@ -42,22 +39,13 @@ class Draft:
 
     def with_range(self, low: float, high: float) -> "Draft":
         """Return a draft of a range with these ends, as `predict` would print them."""
-        lower, upper = (
-            np.nextafter(np.float32(x), np.float32(way))
-            for x, way in ((low, -np.inf), (high, np.inf))
-        )
-        width = float(np.nan_to_num(upper - lower, posinf=0))
-        each = (
-            {
-                "low": finite(float(str(lower)) - k * width),
-                "high": finite(float(str(upper)) + k * width),
-            }
-            for k in (0, 0.05, np.inf)
-        )
-        claim, *weaker = each
-        return replace(
-            self, given=self.given | {"claim": self.given["claim"] | claim}, weaker=tuple(weaker)
-        )
+        ends = np.nextafter(np.float32([low, high]), np.float32([-np.inf, np.inf]))
+        low, high = widened(ends).tolist()
+        spare = 0.05 * (high - low) if math.isfinite(high - low) else 0
+        each = ((low, high), (low - spare, high + spare), (-math.inf, math.inf))
+        claim, *weaker = ({"low": finite(first), "high": finite(last)} for first, last in each)
+        given = self.given | {"claim": self.given["claim"] | claim}
+        return replace(self, given=given, weaker=tuple(weaker))
 
 
 def finite(x: float) -> float | None:
@@ -172,105 +160,10 @@ class Columns:
         that are refuted. The whole domain counts as one row."""
         for verdict in PROVED, REFUTED:
             if len(at := positions[verdicts[positions] == verdict]):
-                given, arrays = (
-                    {"verdict": verdict, "claim": claim, "region": self.region(variables)},
-                    self.rows(at),
-                )
+                given = {"verdict": verdict, "claim": claim, "region": self.region(variables)}
+                arrays = self.rows(at)
                 if verdict == REFUTED:
                     arrays["witnesses"] = self.cells(
                         np.array([counterexamples[i] for i in at.tolist()])
                     )
                 yield Draft(given, arrays)
-
-
-def _decoded(layout: Layout, entries: Floats) -> Floats:
-    """Return the cells that some inputs of a network stand for. A category is its token."""
-    cells = np.zeros((len(entries), len(layout.columns)))
-    for i, column in enumerate(layout.columns):
-        own = widened(entries[:, layout.flat_owners == i]).astype(float)
-        cells[:, i] = own[:, 0]
-        if not isinstance(column, CategoryColumn):
-            is_date = isinstance(column, DateColumn)
-            cells[:, i] = (
-                np.rint((own[:, 0] + column.median) * DAY) if is_date else own[:, 0] + column.origin
-            )  # type: ignore[union-attr]
-            cells[column.has_missing & (own[:, -1] == 1), i] = np.nan
-    return cells
-
-
-def _around(column: Column, cells: Floats, by: Any, is_whole: bool) -> Json:
-    """Return the values of one column that some rows can reach, if it moves `by` so much."""
-    if isinstance(column, CategoryColumn):
-        has_other = (by == ANY and column.pools_rare) or len(column.levels) in cells
-        return {"values": [*column.levels, None]} | (
-            {} if has_other else {"excluded": [len(column.levels)]}
-        )
-    present, (amount, share) = cells[~np.isnan(cells)], amount_and_share(by or 0.0)
-    reach = amount + share * abs(present)
-    spans = (
-        [[float(np.min(present - reach)), float(np.max(present + reach))]] if len(present) else []
-    )
-    step = float(is_whole or isinstance(column, DateColumn))
-    return {"spans": spans, "step": step, "missing": len(present) < len(cells)}
-
-
-def drafts_near_rows(
-    task: Task,
-    variation: Variation | None,
-    within: float | str | None,
-    numbers: Ints,
-    xs: Value,
-    verdicts: Sequence[str | None],
-    counterexamples: Mapping[int, Value],
-) -> Iterator[Draft]:
-    """Yield the drafts of the claim that each row's prediction holds as its columns vary."""
-    if not isinstance(task, TableTask) or variation is None:
-        return
-    layout, (amount, share) = task.layout, amount_and_share(within or 0.0)
-    moves: dict[str, Any] = {
-        c.name: variation.radius for c in layout.columns if isinstance(c, NumberColumn)
-    }
-    moves = {name: by for name, by in (moves | variation.by_column(layout.names)).items() if by}
-    vary = {
-        name: dict(zip(("by", "share"), amount_and_share(by), strict=True))
-        for name, by in moves.items()
-        if by != ANY
-    }
-    is_whole = [
-        getattr(c, "whole", False)
-        and vary.get(c.name, {}).get("by", 0) % 1 == 0
-        and not vary.get(c.name, {"share": 1})["share"]
-        for c in layout.columns
-    ]
-    for name, *ends in variation.limits:
-        if name in vary and is_whole[layout.names.index(name)]:
-            vary[name]["limits"] = [*map(float, ends)]  # type: ignore[assignment]
-    claim = {
-        "kind": "steady",
-        "within": None if within is None else amount,
-        "share": share,
-        "output": None,
-    }
-    claim |= {"columns": [name for name, by in moves.items() if by == ANY], "vary": vary}
-    cells = _decoded(layout, Layout.flat(xs))
-    # A row with a fraction moves by any amount, and only a row with an unknown category may keep it.
-    others = [
-        len(c.levels) if moves.get(c.name) == ANY and isinstance(c, CategoryColumn) else -1
-        for c in layout.columns
-    ]
-    is_odd = (np.array(is_whole) & (cells % 1 > 0)) | ((cells == others) & (np.array(others) >= 0))
-    kinds, of_rows = np.unique(is_odd, axis=0, return_inverse=True)
-    for k, verdict in ((k, verdict) for k in range(len(kinds)) for verdict in (PROVED, REFUTED)):
-        if len(at := np.flatnonzero((of_rows == k) & (np.array(verdicts, object) == verdict))):
-            each = zip(layout.columns, cells[at].T, is_whole, kinds[k], strict=True)
-            region = {
-                c.name: _around(c, x, moves.get(c.name), whole and not odd)
-                for c, x, whole, odd in each
-            }
-            arrays = {"rows": cells[at], "numbers": numbers[at].astype(np.int32)}
-            if verdict == REFUTED:
-                found = [np.hstack([*map(np.ravel, counterexamples[i])]) for i in at.tolist()]
-                arrays["witnesses"] = _decoded(
-                    layout, np.array(found, xs[0].dtype if layout.numeric else float)
-                )[:, None]
-            yield Draft({"verdict": verdict, "claim": claim, "region": region}, arrays)

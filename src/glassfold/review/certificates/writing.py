@@ -56,11 +56,9 @@ def why_not(model: bytes) -> str | None:
 
 def _ways(statement: Statement) -> Iterator[tuple[Json, float]]:
     """Yield the ways to try, the quickest first, each with the most nodes that a root may have."""
-    kind, has_rows, has_steps = (
-        statement.kind,
-        statement.rows is not None,
-        bool(statement.files[0].task.get("steps")),
-    )
+    kind = statement.kind
+    has_rows = statement.rows is not None
+    has_steps = bool(statement.files[0].task.get("steps"))
     if kind == "order":
         leads = [{"leads": True}] * (len(statement.target.labels) > 2)
         yield from (({"hull": True} | way, 1) for way in [*leads, {}])
@@ -146,10 +144,8 @@ def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -
     for way, most_nodes in _ways(statement):
         labels = {"labels": _labels(statement)} if way.pop("labels", False) else {}
         statement.way = {key: value for key, value in way.items() if value}
-        statement.given, statement.arrays = (
-            draft.given | {"way": statement.way},
-            draft.arrays | labels,
-        )
+        statement.given = draft.given | {"way": statement.way}
+        statement.arrays = draft.arrays | labels
         proof = _try(statement, clock, most_nodes, keeps_open, _guides(draft, statement))
         if proof.is_proved.all() or (keeps_open and most_nodes == np.inf):
             return proof.written(proof.is_proved | True)
@@ -166,7 +162,7 @@ def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -
 
 
 def _with_good_witnesses(draft: Draft, statement: Statement, left_out: list[str]) -> Draft | None:
-    """Drop the witnesses that the checker cannot confirm, with the rows or columns that they are for."""
+    """Drop the witnesses that the checker cannot confirm, with the rows or columns of each."""
     if "witnesses" not in draft.arrays:
         return draft
     is_good, _ = good_witnesses(statement)
@@ -198,10 +194,8 @@ def _other_file(draft: Draft) -> bytes:
 def _finished(
     draft: Draft, file: ModelFile, clock: Clock, keeps_open: bool, left_out: list[str]
 ) -> Draft | None:
-    files, what = (
-        [file],
-        f"the proof of {draft.given['name']!r}" if "name" in draft.given else "the proof",
-    )
+    files = [file]
+    what = f"the proof of {draft.given['name']!r}" if "name" in draft.given else "the proof"
     if draft.other is not None:
         files.append(read_model(other := _other_file(draft)))
         draft = replace(draft, arrays=draft.arrays | {"other": np.frombuffer(other, np.uint8)})
@@ -223,9 +217,8 @@ def _finished(
                 done
             )
             return proved
-    left_out.append(
-        f"{what}, since no tree that the checker accepts was found" + " in time" * clock.is_up
-    )
+    why = "time ran out" if clock.is_up else "it may hold only by how the network happens to round"
+    left_out.append(f"{what}, since {why}")
     return None
 
 

@@ -193,7 +193,7 @@ def _drafts(answer: _Answer) -> tuple[Draft, ...]:
                 given | {"claim": goal | {"kind": "always" if "class" in goal else "range"}}, arrays
             ),
         )
-    places, least = columns.places.items(), least * (1 - 1e-9)
+    places, least = columns.places.items(), float(f"{least * (1 - 1e-6):.7g}")
     claim = {"kind": "nearest", "goal": goal, "margin": search.goal.margin * search.is_practical}
     claim |= {"least": finite(least), "most_changes": finite(metric.most_changes)}
     claim["scales"] = {

@@ -17,8 +17,8 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
-from glassfold.review.certificates.drafts import drafts_near_rows
 from glassfold.review.certificates.issuing import why_not
+from glassfold.review.certificates.near_rows import drafts_near_rows
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.proof_model import ProofModel

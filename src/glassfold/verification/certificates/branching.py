@@ -106,10 +106,8 @@ def _forest_cuts(parts: Parts, node: Leaves, a: Floats, gains: Floats, cuts: Flo
         )
         if not (first < last).any():
             continue
-        places, held = (
-            np.arange(len(axis.starts)),
-            unpacked(axis.sets[:, best.ravel()], axis.lasts[-1] + 1),
-        )
+        places = np.arange(len(axis.starts))
+        held = unpacked(axis.sets[:, best.ravel()], axis.lasts[-1] + 1)
         held = (held[:, axis.firsts] | held[:, axis.lasts]).reshape(len(parts), -1, len(places))
         held &= ((first[:, None] <= places) & (places <= last[:, None]))[:, None]
         pulls = np.zeros((2, len(parts), len(places)))
@@ -153,11 +151,9 @@ def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Fl
 def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
     """`limited` has the values that the claim limits. If they are several, and each is bounded
     exactly, they are still least at different inputs."""
-    gaps, extra, lacking = (
-        _own_gaps(parts, last),
-        np.zeros(parts.box.lower.shape),
-        abs(last.least.clip(-1e30)),
-    )
+    gaps = _own_gaps(parts, last)
+    extra = np.zeros(parts.box.lower.shape)
+    lacking = abs(last.least.clip(-1e30))
     extra[:, limited] = (0.01 if len(limited) > 1 else 1e-6) * lacking[:, None] + 1e-200
     gains, cuts = _by_variable(parts, last, _blame(parts, gaps, extra))
     ids, rows, of_curves = gains.argmax(1), np.arange(len(parts)), np.zeros(len(parts))
@@ -178,8 +174,8 @@ def cuts_of_small_trees(parts: Parts) -> tuple[Ints, Floats]:
     are the floors, caps and gates of a model with claims."""
     gains, cuts = np.zeros((2, *parts.inputs.lower.shape))
     for i, node in enumerate(parts.graph.nodes):
-        if isinstance(node, Leaves) and len(node.firsts) == 1:
-            if (varies := parts.box[:, parts.graph.span(i)].radius > 0).any():
-                _forest_cuts(parts, node, 1.0 * varies, gains, cuts)
+        varies = parts.box[:, parts.graph.span(i)].radius > 0
+        if isinstance(node, Leaves) and len(node.firsts) == 1 and varies.any():
+            _forest_cuts(parts, node, 1.0 * varies, gains, cuts)
     ids = gains.argmax(1)
     return np.where(gains.max(1) > 0, ids, -1), cuts[np.arange(len(parts)), ids]

@@ -20,7 +20,7 @@ Form = dict[int, Floats]  # each value's coefficient in each margin. The key −
 
 
 class Plan(NamedTuple):
-    """Either the value to split and the plans for its halves, or else the hints that close a part."""
+    """The value to split and the plans for its halves, or else the hints that close a part."""
 
     split: int | None
     halves: tuple["Plan", ...] = ()
@@ -61,7 +61,7 @@ class Planner:
         ]
 
     def plan(self, box: Box, errors: Floats, limits: Floats) -> Plan | None:
-        """Plan for one part, given its intervals, each value's rounding, and each margin's limit."""
+        """Plan for one part, given its intervals, each value's rounding and the margins' limits."""
         self._box, self._errors, self._steps = box, errors, 0
         self._failed = set[tuple[object, ...]]()
         form: Form = {-1: -self.signs * limits}

@@ -106,12 +106,10 @@ def _best_prices(parts: Parts, bound: Linear) -> Floats:
 def _pass_messages(
     parts: Parts, bound: Linear, hints: Hints, is_open: Bools
 ) -> tuple[dict[int, Ints], Floats]:
-    """Put messages in the hints, by TRW-S. Return good slots, and each variable's share of the gap."""
+    """Put TRW-S messages in the hints. Return good slots, and each variable's part of the gap."""
     paired, costs = sorted({v for pair in bound.pairs for v in pair}), [*pair_costs(bound.pairs)]
-    chosen, gains = (
-        {v: np.zeros(len(parts), int) for v in paired},
-        np.zeros(parts.inputs.lower.shape),
-    )
+    chosen = {v: np.zeros(len(parts), int) for v in paired}
+    gains = np.zeros(parts.inputs.lower.shape)
     messages = {
         (v, w): np.zeros((len(parts), len(parts.domain.vertices[v]))) for v, w in bound.pairs
     }
@@ -131,10 +129,8 @@ def _pass_messages(
                 singles[spans[v if v in spans else w]] += block.ravel()
         if not free:
             continue
-        solver, kept = (
-            MessagePassing(pairs, np.arange(len(free)).repeat(np.diff(ends))),
-            np.zeros((ends[-1], len(free))),
-        )
+        solver = MessagePassing(pairs, np.arange(len(free)).repeat(np.diff(ends)))
+        kept = np.zeros((ends[-1], len(free)))
         _, slots, gains[row, free] = solver.solve(singles, kept)
         moved = solver.moved_costs(kept)
         for v, slot in zip(free, slots.tolist(), strict=True):
@@ -175,10 +171,8 @@ def attempt(
     graph, prices, chosen = parts.graph, np.zeros((len(parts), 2)), dict[int, Ints]()
     slopes = np.full(multipliers.shape, np.nan) if slopes is None else slopes
     hints = Hints(len(parts), {0: multipliers, len(graph): slopes})
-    found, gains = (
-        lagrangian(parts, multipliers, slopes, prices),
-        np.zeros(parts.inputs.lower.shape),
-    )
+    found = lagrangian(parts, multipliers, slopes, prices)
+    gains = np.zeros(parts.inputs.lower.shape)
     plain, cuts = without_pairs(parts, found.bound, hints), np.full(gains.shape, np.nan)
     has_budgets = bool(parts.domain.budgets)
     for _ in range(_PRICE_ROUNDS if has_budgets else 1) if found.bound.pairs else ():

@@ -80,10 +80,8 @@ class _Search:
     def _bear(self, nodes: Ints, kind: int, tightens: Ints | int) -> Ints:
         """Give some nodes their children, and return the first child of each."""
         count = 1 + (kind == SPLIT)
-        firsts, wishes = (
-            len(self.kinds) + count * np.arange(len(nodes)),
-            np.broadcast_to(tightens, len(nodes)),
-        )
+        firsts = len(self.kinds) + count * np.arange(len(nodes))
+        wishes = np.broadcast_to(tightens, len(nodes))
         for node, first, wish in zip(nodes.tolist(), firsts.tolist(), wishes.tolist(), strict=True):
             self.kinds[node], self.children[node] = kind, first
             fields = (
@@ -234,7 +232,7 @@ class _Search:
         return best
 
     def _bound(self, parts: Parts, is_open: Bools) -> Attempt:
-        """Close what hints can close, and return the attempt by which to clip and split the rest."""
+        """Close what hints can close. Return the attempt by which to clip and split the rest."""
         best = attempt(parts, self._multipliers(self._of(self.margins, parts)), is_open)
         self._keep(parts.tags, best.hints, is_closed := is_open & (best.least > 0))
         is_open &= ~is_closed
