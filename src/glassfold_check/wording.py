@@ -2,7 +2,7 @@
 every text from the two files is quoted, so that none can pass for the checker's own words."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from glassfold_check.columns import DAY, keys_of
 from glassfold_check.domains import ABSENT
 from glassfold_check.statements import CHARGE, SURCHARGE, Statement
 
-_MOST_SHOWN = 8
+_MOST_SHOWN, _UNKNOWN = 8, "a value that the model does not know"
+_WRAPPER = textwrap.TextWrapper(100, "", "  ", break_long_words=False, break_on_hyphens=False)
 
 
 def _figure(x: float) -> str:
@@ -35,7 +36,7 @@ class Wording:
     def _value(self, name: str, x: float) -> str:
         if self.kinds[name] == "category":
             key = self.region.given[name]["values"][int(x)]
-            return "any other value" if key is None else repr(key) if key else "blank"
+            return _UNKNOWN if key is None else repr(key) if key else "blank"
         if x == ABSENT:
             return "missing"
         if self.kinds[name] == "date":
@@ -46,31 +47,30 @@ class Wording:
         kept = (i for i in range(len(self.names)) if unlike is None or point[i] != unlike[i])
         return _listed(f"{self.names[i]!r} = {self._value(self.names[i], point[i])}" for i in kept)
 
-    def _moves(self, name: str, way: float) -> str:
-        """Say that a column rises or falls. The order of categories is the certificate's own."""
-        if self.kinds.get(name) != "category":
-            return f"{name!r} {'rises' if way > 0 else 'falls'}"
-        places = range(len(self.region.given[name]["values"]))[:: 1 if way > 0 else -1]
-        return f"{name!r} goes from {' to '.join(self._value(name, x) for x in places)}"
+    def orders(self, names: Iterable[str]) -> Iterator[str]:
+        """Say what it means for any of these columns to rise, where the certificate chooses."""
+        for name in (name for name in names if self.kinds.get(name) == "category"):
+            places = range(len(self.region.given[name]["values"]))
+            yield f"{name!r} rises in the order {', '.join(self._value(name, x) for x in places)}."
 
-    def _covers_domain(self, name: str) -> bool:
-        """Tell whether a column takes every value that the model's file says it may have."""
+    def _is_domain(self, name: str) -> bool:
+        """Tell whether a column takes just the values that the model's file says it may have. More
+        would not do, since a counterexample could then lie outside them."""
         columns, given = self.region.schemas[name], self.region.given[name]
         column = columns[0]
         if self.kinds[name] == "category":
             wanted = {key for key in keys_of(column) if key or column.get("allows_blank", True)}
             if column.get("has_unnamed"):
                 wanted |= {None, *keys_of(columns[-1])} - {*keys_of(column)}
-            return wanted <= {given["values"][int(x)] for x in self.variables[name].starts}
+            return wanted == {given["values"][int(x)] for x in self.variables[name].starts}
         is_whole = column.get("whole") or column.get("has_hours") is False
         trained = *(column.get("range") or (-np.inf, np.inf)), is_whole, column["has_missing"]
-        low, high, is_whole, allows_missing = column.get("domain") or trained
-        steps = [0, 1] if is_whole else [0]
+        *ends, is_whole, allows_missing = column.get("domain") or trained
+        step = int(bool(is_whole))
         if self.kinds[name] == "date":
-            (low, high), steps = np.rint([low * DAY, high * DAY]), [1, DAY] if is_whole else [1]
-        has_span = any(first <= low and high <= last for first, last in given["spans"])
-        has_missing = given["missing"] is True or not allows_missing
-        return given["step"] in steps and has_span and has_missing
+            ends, step = np.rint(np.multiply(ends, DAY)).tolist(), DAY if is_whole else 1
+        found = given["spans"], given["step"], given["missing"] is True
+        return found == ([ends], step, allows_missing)
 
     def _values(self, name: str) -> str:
         variable, given = self.variables[name], self.region.given[name]
@@ -85,7 +85,7 @@ class Wording:
         return f"{text}, in multiples of {_figure(given['step'])}{unit}"
 
     def _ranges(self, names: list[str]) -> list[str]:
-        lines = [self._values(name) for name in names if not self._covers_domain(name)]
+        lines = [self._values(name) for name in names if not self._is_domain(name)]
         if len(lines) < len(names):
             which = "every other" if lines else "each"
             lines.append(f"{which} column that varies has any value in the model's domain")
@@ -156,7 +156,7 @@ class Wording:
                 return self._range(claim)
             case "order":
                 way = "falls" if claim["sign"] > 0 else "rises"
-                return f"{self._measure(claim['output'])} never {way} as {self._moves(free[0], 1)}"
+                return f"{self._measure(claim['output'])} never {way} as {free[0]!r} rises"
             case "ignores" if within is None:
                 return f"{changing} never changes the decision"
             case "ignores":
@@ -175,20 +175,21 @@ class Wording:
         return self._nearest()
 
     def distance(self, row: Floats) -> list[str]:
-        scales = ((name, self.claim["scales"].get(name)) for name in self.names)
+        scales, trends = self.claim["scales"], self.claim["trends"]
         scaled = (
-            f"{_figure(x)} for {name!r}"
-            for name, x in scales
-            if x and self.kinds[name] != "category"
+            f"{_figure(scales[name])}{' seconds' * (kind == 'date')} for {name!r}"
+            for name, kind in self.kinds.items()
+            if scales.get(name) and kind != "category"
         )
-        ways = ((name, self.claim["trends"].get(name)) for name in self.names)
-        against = [self._moves(name, -way) for name, way in ways if way]
+        ways = {name: trends[name] for name in self.names if trends.get(name)}
+        against = [f"{name!r} {'falls' if way > 0 else 'rises'}" for name, way in ways.items()]
         rule = (
             f"Each column that changes adds {CHARGE:g} to the distance, and its change divided by "
             f"its scale: {_listed(scaled)}. Any other change has the size 1."
         )
         rule += f" It adds {SURCHARGE:g} more if {_listed(against, 'or')}." * bool(against)
-        return [f"Row {self.statement.arrays['numbers'][0]} is {self._row(row)}.", rule]
+        number = self.statement.arrays["numbers"][0]
+        return [f"Row {number} is {self._row(row)}.", rule, *self.orders(ways)]
 
     def witnesses(self) -> str:
         statement = self.statement
@@ -199,9 +200,10 @@ class Wording:
             changes = self._row(first, statement.rows[0])
             return f"With {changes}, at a distance of {distance:.6g}, {self._goal()}."
         if statement.is_proved:
-            return (
-                f"It fails if any one of {_listed(map(repr, self.claim['needed']))} may vary too."
-            )
+            needed = self.claim["needed"]
+            limits = [self._values(name) for name in needed if not self._is_domain(name)]
+            where = f", where {'; '.join(limits)}" * bool(limits)
+            return f"It fails if any one of {_listed(map(repr, needed))} may vary too{where}."
         which = "A" if len(witnesses) == 1 else "The first"
         other = f"; against the same with {self._row(last, first)}" * bool((first != last).any())
         return f"{which} counterexample: {self._row(first)}{other}."
@@ -230,9 +232,10 @@ def in_words(statement: Statement, is_close: bool) -> str:
     lines += [f"- {limit}" for limit in limits]
     if unread := [repr(name) for name in statement.free if name not in words.names]:
         lines.append(f"The model does not read {_listed(unread)}.")
+    if statement.kind == "order":
+        lines += words.orders(statement.free)
     if statement.kind == "nearest" and statement.rows is not None:
         lines += words.distance(statement.rows[0])
     if "witnesses" in statement.arrays:
         lines.append(words.witnesses())
-    wrapper = textwrap.TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
-    return "\n".join(map(wrapper.fill, [*lines, *words.rounding(is_close)]))
+    return "\n".join(map(_WRAPPER.fill, [*lines, *words.rounding(is_close)]))
