@@ -183,7 +183,7 @@ def _order(statement: Statement) -> Iterator[Case]:
         return
     cuts = [forest.axes[i].starts for forest in models.forests.values() if i in forest.axes]
     marks = variable.values() if by_values else _sides(variable, cuts)
-    frontier = Frontier(models.net, scores)
+    frontier = models.frontier.reaching(scores)
     frontier.add_vertices(i, marks)
     count, allowed = len(frontier.domain.vertices[i]) - 1, FALL * statement.target.scale
     steps, roots = _steps(frontier, models, i, bool(by_values)), _roots(statement).mapped(np.copy)
@@ -237,7 +237,7 @@ def _ignores(statement: Statement) -> Iterator[Case]:
         yield from _same_decisions(statement)
         return
     models, ids = statement.models(False), _compared(statement, 0)
-    frontier, copied = Frontier(models.net, ids), statement.region.places(statement.free)
+    frontier, copied = models.frontier.reaching(ids), statement.region.places(statement.free)
     if frontier.reads[copied][:, ids].any():
         graph, count = Graph(with_copies(frontier.domain, copied), EXACT), len(frontier.domain)
         first = Run(graph, frontier, models.forests, {})

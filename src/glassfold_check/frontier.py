@@ -5,6 +5,7 @@ The vertices that are chosen affect only how tight that is: a kink that is misse
 The nodes after this *frontier* are the *body*.
 """
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -28,14 +29,9 @@ class Frontier:
 
     def __init__(self, net: Net, outputs: Ints) -> None:
         self.net, self.vertices = net, [variable.ends for variable in net.domain.variables]
-        require(len(net.domain) * len(net) <= _MOST_ENTRIES, "the network is too large")
-        self.reads = np.zeros((len(net.domain), len(net)), bool)
-        for i, node in enumerate(net.nodes[1:], 1):
-            if isinstance(node, Encoded):
-                self.reads[node.variable, net.span(i)] = np.ptp(node.at_ends, axis=0) != 0
-            else:
-                self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in net.sources(i)])
-        self.owners, self.is_tabulated = self.reads.argmax(0), np.arange(len(net)) == net.zero
+        self.reads, self.is_tabulated = np.zeros((len(net.domain), 0), bool), np.zeros(0, bool)
+        self._catch_up()
+        self.is_tabulated[net.zero] = True
         self.tabulated, self.body = list[int](), list[int]()
         self._start_again()
         for i in self._needed(outputs):
@@ -44,6 +40,26 @@ class Frontier:
         self.domain = replace(net.domain, vertices=[*self.vertices])
         self._fill_in()
         self.errors = self._errors()
+
+    def _catch_up(self) -> None:
+        """Find which variables each value reads, for the nodes that are new."""
+        net, known = self.net, len(self.is_tabulated)
+        require(len(net.domain) * len(net) <= _MOST_ENTRIES, "the network is too large")
+        self.reads = np.pad(self.reads, [(0, 0), (0, len(net) - known)])
+        self.is_tabulated = np.pad(self.is_tabulated, (0, len(net) - known))
+        for i in range(max(1, net.node_of(known)), len(net.nodes)):
+            if isinstance(node := net.nodes[i], Encoded):
+                self.reads[node.variable, net.span(i)] = np.ptp(node.at_ends, axis=0) != 0
+            else:
+                self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in net.sources(i)])
+        self.owners = self.reads.argmax(0)
+
+    def reaching(self, ids: Ints) -> "Frontier":
+        """Return a copy whose body computes these values, which may have been added since."""
+        frontier = copy.copy(self)
+        frontier._catch_up()
+        frontier.body = [i for i in self._needed(ids) if i not in self.tabulated]
+        return frontier
 
     def add_vertices(self, variable: int, points: Floats) -> None:
         """Give `domain` more vertices, at which the values lie on the same straight lines."""

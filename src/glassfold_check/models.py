@@ -119,9 +119,13 @@ class Models:
         nodes = enumerate(self.net.nodes)
         return {i: leaves_of(self.net, node) for i, node in nodes if isinstance(node, Forest)}
 
+    @cached_property
+    def frontier(self) -> Frontier:
+        return Frontier(self.net, np.concatenate(self.outputs))
+
     def run(self, ids: Ints) -> Run:
         """Return a graph with one run, as far as these values."""
-        frontier = Frontier(self.net, ids)
+        frontier = self.frontier.reaching(ids)
         return Run(Graph(frontier.domain, EXACT), frontier, self.forests, {})
 
 
