@@ -141,6 +141,7 @@ class Domain:
     def narrowed(self, box: Box) -> Box:
         """Move the ends of some boxes inward to values that the variables can take. A box that
         holds no input gets a lower end above its upper end."""
+        require(not np.isnan([box.lower, box.upper]).any(), "a part's end is no number")
         lower = np.transpose([v.up(x) for v, x in zip(self.variables, box.lower.T, strict=True)])
         upper = np.transpose([v.down(x) for v, x in zip(self.variables, box.upper.T, strict=True)])
         for variable, parent, function, reach in self.ties:

@@ -168,7 +168,7 @@ class Parts:
             np.all(largest < [node.rounding.most for node in graph.nodes]),
             "the network may overflow",
         )
-        return (self.box.lower <= self.box.upper).all(1)
+        return ~(self.box.lower > self.box.upper).any(1)
 
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
         """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
@@ -328,7 +328,7 @@ def _first_root(points: Floats, heights: Floats, is_real: bool) -> Floats:
     rows, inner = np.arange(len(points)), (heights <= 0).argmax(1)
     outer = np.maximum(inner - 1, 0)
     first, last, top = points[rows, outer], points[rows, inner], heights[rows, outer]
-    share = top / np.maximum(top - heights[rows, inner], 1e-300) * (inner > 0)
+    share = np.divide(top, top - heights[rows, inner], np.zeros(len(rows)), where=inner > 0)
     root = first + share * (last - first) - OWN * (abs(first) + abs(last))
     past = first if is_real else np.nextafter(first, last)
     return np.maximum(root, past)

@@ -80,7 +80,9 @@ class Statement:
             numbers.shape == (len(rows),) and numbers.dtype.kind == "i", "its rows have no numbers"
         )
         if self.kind != "nearest":  # which may ask for a row unlike its own
-            self.require_inside(rows, self.whole, "a row")
+            inside, free = rows.copy(), self.region.places(self.free) * (self.kind == "order")
+            inside[:, free] = self.whole.lower[:, free]  # a blank has no place in an order
+            self.require_inside(inside, self.whole, "a row")
         for name, cells in zip(self.region.names, rows.T, strict=False):
             kind = self.region.schemas[name][0]["is"]
             count = len(self.region.given[name].get("values", ()))

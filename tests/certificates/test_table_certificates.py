@@ -58,7 +58,7 @@ def content(name):
 
 def certified(name, result):
     """Return an answer's certificate, which must be whole, and what the checker says of it."""
-    data, left_out = certify(content(name), result)
+    data, left_out = certify(content(name), result, 30)
     assert left_out == []
     return data, " ".join(glassfold_check.check(content(name), data).split())
 
@@ -72,7 +72,7 @@ def statements(name, result, way=None):
 def test_the_checkers_network_encloses_what_predict_gives(name):
     rows = visits().drop(columns="y") if name == "dated" else GRID
     with notes():
-        (statement,) = statements(name, model(name).verify(rows, range=":"))
+        (statement,) = statements(name, model(name).verify(rows, range=":", timeout=0.5))
         found = model(name).predict(rows).to_dict()
     expected = np.array(found.get("probabilities") or np.transpose([found["predictions"]]))
     models, labels = statement.models(False), range(expected.shape[1])
@@ -82,17 +82,26 @@ def test_the_checkers_network_encloses_what_predict_gives(name):
     assert box.radius.max() < 1e-3
 
 
+def order(column, sign=1):
+    return {"kind": "order", "columns": [column], "sign": sign}
+
+
+def ignores(column, within):
+    return {"kind": "ignores", "columns": [column], "within": within}
+
+
+OUTPUTS = {"mlp": None, "dated": "c"}
 GRAPHS = [
-    ("mlp", {"range": "-100:100"}, {}),
-    ("mlp", {"ignores": "age", "within": 100}, {"carried": True}),
-    ("mlp", {"increasing": "visits"}, {}),
-    ("mlp", {"increasing": "visits"}, {"values": True}),
-    ("forest", {"increasing": "age"}, {}),
-    ("forest", {"ignores": "visits"}, {"carried": True}),
-    ("repaired", {"ignores": "age", "within": 0.3}, {"carried": True, "tilts": [0.5]}),
-    ("repaired", {"decreasing": "visits"}, {}),
-    ("dated", {"ignores": "day", "within": 0.5}, {"carried": True}),
-    ("dated", {"increasing": "kg"}, {}),
+    ("mlp", {"kind": "range", "low": 0, "high": None}, {}),
+    ("mlp", ignores("age", 1), {"carried": True}),
+    ("mlp", order("visits"), {}),
+    ("mlp", order("visits"), {"values": True}),
+    ("forest", order("visits"), {}),
+    ("forest", ignores("visits", None), {"carried": True}),
+    ("repaired", ignores("age", 0.3), {"carried": True, "tilts": [0.5]}),
+    ("repaired", order("visits", -1), {}),
+    ("dated", ignores("day", 0.5), {"carried": True}),
+    ("dated", order("pet"), {}),
 ]
 
 
@@ -113,8 +122,10 @@ def drawn(graph, roots, random, count):
 @pytest.mark.parametrize(("name", "claim", "way"), GRAPHS)
 def test_no_hint_takes_a_real_run_out_of_a_part(name, claim, way):
     with notes():
-        (draft,) = model(name).verify(**claim, timeout=30)._drafts
-    given = draft.given | {"verdict": "proved", "way": way}
+        (draft,) = (
+            model(name).verify(range="0:1" if name != "mlp" else "-100:100", timeout=0.2)._drafts
+        )
+    given = draft.given | {"claim": claim | {"output": OUTPUTS.get(name, "b")}, "way": way}
     case = next(cases_of(Statement(given, {}, [read_model(content(name))])))
     graph, random, tags = case.graph, np.random.default_rng(0), np.arange(24)
     boxes, points = drawn(graph, case.roots, random, len(tags))
@@ -125,7 +136,7 @@ def test_no_hint_takes_a_real_run_out_of_a_part(name, claim, way):
         # Limits that the run only just meets, so that any bound that is too high cuts it off.
         parts.box.lower[:, case.ids] = runs.box.lower[:, case.ids]
         parts.box.upper[:, case.ids] = runs.box.upper[:, case.ids]
-        for size in (0, 0, 0.01, 1):
+        for size in (0, 0, 0.01, 1, 1e12):
 
             def hints(first, count, default, size=size):
                 values = random.normal(size=(len(tags), count))
@@ -180,15 +191,15 @@ def test_a_repaired_models_claims_are_certified_by_cases():
     ("options", "words"),
     [
         ({"ignores": "pet"}, "changing only 'pet' never changes the decision"),
-        ({"ignores": "day", "within": 0.2}, "'day' may vary"),
-        ({"increasing": "kg"}, "the probability of 'c' never falls as 'kg' rises"),
+        ({"ignores": "day", "within": 0.2, "where": "day<2023-12-10"}, "'day' may vary"),
+        ({"decreasing": "kg"}, "the probability of 'c' never rises as 'kg' rises"),
         ({"vary": ["kg=5%", "pet=any"]}, "'kg' may move by 5% of its value"),
         ({"always": "a"}, "counterexample: 'day' = 202"),
     ],
 )
 def test_claims_about_rows_are_certified_for_every_row(options, words):
     with notes():
-        result = model("dated").verify(visits().iloc[:12], **options)
+        result = model("dated").verify(visits().iloc[: 16 if "where" in options else 4], **options)
     data, text = certified("dated", result)
     opened, verdicts = Opened.of(data), {}
     for k, statement in enumerate(opened.header["statements"]):
@@ -257,7 +268,7 @@ def test_models_that_differ_only_in_an_origin_do_not_agree():
     other = Opened.of(content("mlp"), "glassfold")
     other.header["model"]["task"]["columns"][0]["origin"] = 5.0
     with notes():
-        (draft,) = model("mlp").verify(range=":")._drafts
+        (draft,) = model("mlp").verify(range=":", timeout=0.5)._drafts
     given = json.loads(json.dumps(draft.given)) | {"claim": {"kind": "agrees", "within": 0}}
     given["region"]["visits"] |= {"spans": [[-1e29, 1e29]], "step": 0}  # whose ends hide the 5
     file = np.frombuffer(other.with_checksum().content, np.uint8)

@@ -144,7 +144,7 @@ def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Fl
     for node, a in forests:
         _forest_cuts(parts, node, a, gains, cuts)
     for tie in parts.domain.ties:  # a date decides its month only once it is narrow
-        gains[:, tie.parent] += 1e-3 * (gains[:, tie.variable] + gains.max(1))
+        gains[:, tie.parent] += gains[:, tie.variable] + 1e-3 * gains.max(1)
     return gains * ((parts.inputs.lower <= cuts) & (cuts < parts.inputs.upper)), cuts
 
 

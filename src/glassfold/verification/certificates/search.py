@@ -35,7 +35,7 @@ from glassfold_check.trees import (
 )
 
 _DEEPEST, _MOST_NODES, _MOST_HINTS = 200, 2**20, 2**24
-_FEW_POINTS, _FEW_NEAR = 16, 400  # that are listed; and if a budget rules out most of the box
+_FEW_POINTS, _FEW_NEAR = 64, 400  # that are listed; and if a budget rules out most of the box
 _MARGINS_TRIED = 3
 # An effort on a batch costs 1, and earns so much if it closes every part. Each batch adds a little.
 _FIRST_CREDIT, _WORTH, _RETRIED = 12.0, 6.0, 0.1
