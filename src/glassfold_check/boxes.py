@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
-Ints: TypeAlias = np.ndarray[Any, np.dtype[np.intp]]
-Bools: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+Floats: TypeAlias = np.ndarray[Any, Any]  # of float64
+Ints: TypeAlias = np.ndarray[Any, Any]
+Bools: TypeAlias = np.ndarray[Any, Any]
 
 OWN = 2.0**-49  # 16 roundings of float64, as a share of the terms of a short formula
 

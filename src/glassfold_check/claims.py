@@ -84,9 +84,10 @@ def _range(statement: Statement) -> Iterator[Case]:
     score = models.scores([target.label(claim["output"])])
     if low or high:
         run = models.run(score)
-        limits = [(-INF, low.upper)] if low else []
-        for ends in [*limits, *([(high.lower, INF)] if high else [])]:
-            yield _case(run.graph, statement.roots, (run(score), *ends))
+        if low:
+            yield _case(run.graph, statement.roots, (run(score), -INF, low.upper))
+        if high:
+            yield _case(run.graph, statement.roots, (run(score), high.lower, INF))
 
 
 def allowed_move(statement: Statement, own: Box) -> Box:
@@ -107,11 +108,9 @@ def _steady(statement: Statement) -> Iterator[Case]:
     assert statement.rows is not None
     own = target.predictions(enclose(run, score, statement.rows)[:, 0])
     move = allowed_move(statement, own).lower - OWN * own.size
-    for ends in (
-        (-INF, target.scores(own.upper - move).upper),
-        (target.scores(own.lower + move).lower, INF),
-    ):
-        yield _case(run.graph, statement.roots, (run(score), *ends))
+    low, high = target.scores(own.upper - move).upper, target.scores(own.lower + move).lower
+    yield _case(run.graph, statement.roots, (run(score), -INF, low))
+    yield _case(run.graph, statement.roots, (run(score), high, INF))
 
 
 def _run_near(statement: Statement, ids: Ints) -> Run:

@@ -128,8 +128,8 @@ class Leaves(Node):
             for i, axis in runs[0].items():
                 if axis is not runs[1].get(i):
                     is_read |= (axis.sets != axis.sets[:, self.firsts[self.trees]]).any(0)
-        changed = np.unique(self.trees[is_read])
-        old, new = self.pairs(changed, changed)
+        trees = np.unique(self.trees[is_read])
+        old, new = self.pairs(trees, trees)
         for i in before.keys() & after.keys():
             meets = np.zeros(len(old), bool)
             for first, second in zip(before[i].sets, after[i].sets, strict=True):

@@ -10,6 +10,7 @@ Parts are handled in batches, along the first axis of every array.
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ def _dot(a: Floats, x: Floats) -> Floats:
 def _curves(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats] | None:
     """If a node is an affine function of tables, return what each variable adds to it at each
     vertex, and a bound on what the tables' errors add."""
-    node, tables, errors = graph.nodes[i], dict[int, Floats](), 0.0
+    node, tables, errors = graph.nodes[i], dict[int, Floats](), np.zeros(len(graph.nodes[i]))
     if not isinstance(node, Affine):
         return None
     for source, places, entries, _ in graph.routes(i)[0]:
@@ -168,7 +169,7 @@ class Parts:
             np.all(largest < [node.rounding.most for node in graph.nodes]),
             "the network may overflow",
         )
-        return ~(self.box.lower > self.box.upper).any(1)
+        return np.asarray(~(self.box.lower > self.box.upper).any(1))
 
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
         """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
@@ -198,10 +199,11 @@ class Parts:
     def _tighten_sum(self, i: int, tables: dict[int, Floats], error: Floats) -> None:
         """Narrow an affine function of tables to the sum of its range in each variable."""
         node, span = self.graph.nodes[i], self.graph.span(i)
+        assert isinstance(node, Affine)
         margin = error + self.errors[:, span] + self.graph.slack * self.sizes[:, span]
         lower, upper = node.bias - margin, node.bias + margin
         for variable, table in tables.items():
-            slots, which = self._once(("distinct", variable), lambda v=variable: self._distinct(v))
+            slots, which = self._once(("distinct", variable), partial(self._distinct, variable))
             values = slots.of(table)
             lower += values.min(1)[which]
             upper += values.max(1)[which]
@@ -273,7 +275,7 @@ class Parts:
                         continue
                 total = pending[node].copy() if node in pending else np.zeros((*a.shape[:2], size))
                 if has_repeats:
-                    np.add.at(total, (..., entries), some)
+                    np.add.at(total.T, np.r_[entries], some.T)
                 else:
                     total[..., entries] += some
                 pending[node] = total

@@ -60,8 +60,8 @@ class Run:
         earlier: "Run | None" = None,
     ) -> None:
         self.graph, self.frontier, self.forests, self.views = graph, frontier, forests, views
-        net, self.varies = frontier.net, frontier.reads[[*views]].any(0)
-        self.ids = (
+        net, self.varies = frontier.net, np.asarray(frontier.reads[[*views]].any(0))
+        self.ids: Ints = (
             np.full(len(net), -1) if earlier is None else np.where(self.varies, -1, earlier.ids)
         )
         self.ids[net.zero] = graph.zero

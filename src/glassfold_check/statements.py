@@ -122,7 +122,8 @@ class Statement:
         """Each column's term in the distance from the row."""
         require(self.rows is not None and len(self.rows) == 1, "a distance is from one row")
         assert self.rows is not None
-        scales, trends, terms = self.claim["scales"], self.claim["trends"], {}
+        scales, trends = self.claim["scales"], self.claim["trends"]
+        terms: dict[int, Callable[[Floats], Floats]] = {}
         for i, name in enumerate(self.region.names):
             is_category = self.region.schemas[name][0]["is"] == "category"
             scale = 0.0 if is_category else number(scales.get(name, 0), 0)

@@ -46,7 +46,8 @@ class Forest(Node):
 
     def reads(self, xs: list[Bools]) -> Bools:
         features = self.splits[0]
-        return xs[0][:, np.unique(features[features >= 0])].any(1)[:, None].repeat(len(self), 1)
+        read = xs[0][:, np.unique(features[features >= 0])]
+        return np.repeat(read.any(1, keepdims=True), len(self), 1)
 
 
 SPLITS = "features", "sizes", "outputs", "cut_counts", "cuts", "missing_left", "largest"

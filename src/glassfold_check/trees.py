@@ -53,8 +53,8 @@ class Case(NamedTuple):
         limits = self.limits.mapped(lambda end: np.broadcast_to(end, (count, len(self.ids))))
         for rows in np.split(np.arange(count), range(width, count, width)):
             parts = start(self.graph, self.roots[rows], rows)
-            np.maximum.at(parts.box.lower, (..., self.ids), limits.lower[rows])
-            np.minimum.at(parts.box.upper, (..., self.ids), limits.upper[rows])
+            np.maximum.at(parts.box.lower.T, self.ids, limits.lower[rows].T)
+            np.minimum.at(parts.box.upper.T, self.ids, limits.upper[rows].T)
             yield parts
 
 
@@ -181,9 +181,9 @@ class Tree(NamedTuple):
             return Tree(zeros, zeros, zeros, 0.0 * zeros, zeros, zeros, zeros[:0], np.zeros(0))
         tree = Tree(*(arrays[prefix + name] for name in Tree._fields))
         for name, array in zip(Tree._fields, tree, strict=True):
-            kinds, count = "f" if name in ("cuts", "hints") else "iu", len(tree.kinds)
+            types, count = "f" if name in ("cuts", "hints") else "iu", len(tree.kinds)
             count = len(tree.places) if name in ("places", "hints") else count
-            require(array.dtype.kind in kinds and array.shape == (count,), f"{name} is malformed")
+            require(array.dtype.kind in types and array.shape == (count,), f"{name} is malformed")
         kinds, children, ends, roots = tree.kinds, tree.children, tree.ends, len(case.roots.lower)
         require(len(kinds) >= roots and 0 <= kinds.min() <= kinds.max() <= SPLIT, "no such step")
         parents, twins = np.flatnonzero(kinds != LEAF), np.flatnonzero(kinds == SPLIT)

@@ -1,6 +1,7 @@
 """Checks the inputs that a certificate exhibits: counterexamples, and a counterfactual."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -26,12 +27,13 @@ class Judge:
         count = len(self.target.labels)
         require(count > 1, "the model makes no decision")
         leads = self.models.leads([*itertools.permutations(range(count), 2)], model)
-        return (self._enclose(leads, points).upper >= 0).reshape(len(points), count, -1).all(2)
+        may_lead = self._enclose(leads, points).upper >= 0
+        return np.asarray(may_lead.reshape(len(points), count, -1).all(2))
 
     def scores(self, points: Floats, outputs: list[str | None], model: int = 0) -> Box:
         return self._enclose(self.models.scores([*map(self.target.label, outputs)], model), points)
 
-    def is_beyond(self, points: Floats, ends: dict) -> tuple[Bools, Bools]:
+    def is_beyond(self, points: Floats, ends: Any) -> tuple[Bools, Bools]:
         """Tell which predictions are surely outside a range, and which surely inside it."""
         low, high = self.target.limit(ends["low"], -1), self.target.limit(ends["high"], 1)
         low, high = (
@@ -52,7 +54,7 @@ class Judge:
                 if model
                 else np.split(self.decisions(both), 2)
             )
-            return ~(each[0] & each[1]).any(1)
+            return np.asarray(~(each[0] & each[1]).any(1))
         is_steady = self.statement.kind == "steady"
         outputs = [claim["output"]] if is_steady else target.labels or [None]
         old, new = (
@@ -60,7 +62,8 @@ class Judge:
             for x, k in ((points, 0), (others, model))
         )
         most = allowed_move(self.statement, old).upper if is_steady else number(claim["within"], 0)
-        return (np.maximum(new.lower - old.upper, old.lower - new.upper) > most * (1 + OWN)).any(1)
+        gaps = np.maximum(new.lower - old.upper, old.lower - new.upper)
+        return np.asarray((gaps > most * (1 + OWN)).any(1))
 
     def are_good(self, witnesses: Floats) -> Bools:
         """Tell which witnesses surely break the claim, or reach a counterfactual's goal."""

@@ -59,6 +59,7 @@ class Wording:
         columns, given = self.region.schemas[name], self.region.given[name]
         column = columns[0]
         if self.kinds[name] == "category":
+            wanted: set[str | None]
             wanted = {key for key in keys_of(column) if key or column.get("allows_blank", True)}
             if column.get("has_unnamed"):
                 wanted |= {None, *keys_of(columns[-1])} - {*keys_of(column)}

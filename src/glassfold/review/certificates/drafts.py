@@ -39,7 +39,7 @@ class Draft:
 
     def with_range(self, low: float, high: float) -> "Draft":
         """Return a draft of a range with these ends, as `predict` would print them."""
-        ends = np.nextafter(np.float32([low, high]), np.float32([-np.inf, np.inf]))
+        ends = np.nextafter(*np.array([[low, high], [-np.inf, np.inf]], np.float32))
         low, high = widened(ends).tolist()
         spare = 0.05 * (high - low) if math.isfinite(high - low) else 0
         each = ((low, high), (low - spare, high + spare), (-math.inf, math.inf))

@@ -231,7 +231,8 @@ def certify(
     """
     file, clock, left_out = read_model(model), Clock(seconds or SECONDS), list[str]()
     parts = getattr(result, "guarantees", [result])
-    drafts, statements, tensors = [draft for part in parts for draft in part._drafts], [], {}
+    drafts = [draft for part in parts for draft in part._drafts]
+    statements, tensors = list[Json](), dict[str, np.ndarray]()
     for part in parts:
         if unknown := getattr(part, "counts", {}).get("unknown"):
             left_out.append(f"{counted(unknown, 'verdict')} of unknown")

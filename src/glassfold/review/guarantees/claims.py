@@ -380,7 +380,7 @@ class _ClaimProver:
         answer = self._by_cases(region, clock, by_cases) if np.isfinite(ends).any() else None
         answer = answer or self._answer(region, clock, prove)
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
-        stated = {"kind": "range", "output": output_of(model.task, label)}
+        stated: Json = {"kind": "range", "output": output_of(model.task, label)}
         stated |= {"low": finite(low), "high": finite(high)}
         result = summarise([self.model], claim, region, answer, EVERY_RUN, label, stated)
         if result.counterexample is not None:

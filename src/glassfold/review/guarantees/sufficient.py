@@ -10,7 +10,7 @@ from glassfold.core.term import Network
 from glassfold.drawing.pictures import as_text
 from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
-from glassfold.review.certificates.drafts import Columns, Draft, output_of
+from glassfold.review.certificates.drafts import Columns, Draft, Json, output_of
 from glassfold.review.certificates.status import Status, in_words
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.proofs import as_json, cell
@@ -123,7 +123,10 @@ def _drafts(
     if (columns := Columns.of(space, model.task)) is None:
         return ()
     names, arrays = list(space.columns), columns.rows()
-    claim = {"kind": "steady", "columns": [name for i, name in enumerate(names) if i not in kept]}
+    claim: Json = {
+        "kind": "steady",
+        "columns": [name for i, name in enumerate(names) if i not in kept],
+    }
     label = (
         model.encoded_net(space.encoders[0], True).run(space.rows).argmax()
         if within is not None
@@ -132,7 +135,7 @@ def _drafts(
     claim |= {
         "within": None if within is None else float(within),
         "share": 0.0,
-        "output": output_of(model.task, label),
+        "output": output_of(model.task, int(label)),
     }
     if witnesses:
         claim["needed"] = [names[i] for i in witnesses]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.certificates.hints import Attempt
+from glassfold_check.boxes import Floats, Ints
 from glassfold_check.forests import Leaves, unpacked
 from glassfold_check.nodes import Affine, Change, Max, MaxChange, Noise, Table
 from glassfold_check.parts import Parts

@@ -10,8 +10,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Floats, Ints
-from glassfold_check.boxes import Box
+from glassfold_check.boxes import Box, Floats, Ints
 from glassfold_check.graph import Graph
 from glassfold_check.nodes import Affine, Max
 

@@ -5,9 +5,8 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.guarantees.bounds.pairwise import MessagePassing
-from glassfold_check.boxes import Box
+from glassfold_check.boxes import Bools, Box, Floats, Ints
 from glassfold_check.nodes import Activation, Affine, Max, Table
 from glassfold_check.pairs import pair_costs
 from glassfold_check.parts import Linear, Parts, Pass
@@ -44,7 +43,7 @@ class Hints:
 
     def listed(self, values: int) -> list[tuple[Ints, Floats]]:
         """Return each part's places and hints, without those that are the default."""
-        found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+        found: list[tuple[Ints, Ints, Floats]] = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
         for first, block in self.blocks.items():
             rows, places = np.nonzero(~np.isnan(block) if first == values else block)
             found.append((rows, first + places, block[rows, places]))
@@ -168,11 +167,12 @@ def attempt(
     parts: Parts, multipliers: Floats, is_open: Bools, slopes: Floats | None = None
 ) -> Attempt:
     """Bound some parts with these multipliers and slopes, and the best prices and messages."""
-    graph, prices, chosen = parts.graph, np.zeros((len(parts), 2)), dict[int, Ints]()
+    graph, chosen = parts.graph, dict[int, Ints]()
+    prices: Floats = np.zeros((len(parts), 2))
     slopes = np.full(multipliers.shape, np.nan) if slopes is None else slopes
     hints = Hints(len(parts), {0: multipliers, len(graph): slopes})
     found = lagrangian(parts, multipliers, slopes, prices)
-    gains = np.zeros(parts.inputs.lower.shape)
+    gains: Floats = np.zeros(parts.inputs.lower.shape)
     plain, cuts = without_pairs(parts, found.bound, hints), np.full(gains.shape, np.nan)
     has_budgets = bool(parts.domain.budgets)
     for _ in range(_PRICE_ROUNDS if has_budgets else 1) if found.bound.pairs else ():

@@ -1,11 +1,10 @@
 """Grows the tree of a certificate, depth first. Every bound is the checker's own, so a tree that is
 finished here is accepted there. What is searched for is only the hints and the splits."""
 
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.certificates.branching import choose_splits, cuts_of_small_trees
 from glassfold.verification.certificates.cases import Plan, Planner
 from glassfold.verification.certificates.hints import (
@@ -16,7 +15,7 @@ from glassfold.verification.certificates.hints import (
     stored,
 )
 from glassfold.verification.clock import Clock
-from glassfold_check.boxes import Box
+from glassfold_check.boxes import Bools, Box, Floats, Ints
 from glassfold_check.nodes import Change
 from glassfold_check.parts import Parts
 from glassfold_check.reading import Rejected
@@ -54,7 +53,7 @@ class Found(NamedTuple):
         counts, numbers = np.diff(tree.ends, prepend=0), (np.cumsum(is_in) - 1).astype(np.int32)
         own = (each[is_in] for each in (*tree[:4], numbers[tree.children]))
         ends, has = counts[is_in].cumsum().astype(np.int32), is_in.repeat(counts)
-        return Tree(*own, ends, tree.places[has], tree.hints[has])
+        return Tree._make([*own, ends, tree.places[has], tree.hints[has]])
 
 
 @final
@@ -84,7 +83,7 @@ class _Search:
         wishes = np.broadcast_to(tightens, len(nodes))
         for node, first, wish in zip(nodes.tolist(), firsts.tolist(), wishes.tolist(), strict=True):
             self.kinds[node], self.children[node] = kind, first
-            fields = (
+            fields: tuple[list[Any], ...] = (
                 self.kinds,
                 self.ids,
                 self.children,
