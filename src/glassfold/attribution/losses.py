@@ -104,9 +104,9 @@ def mean_gradient(
     def times(column: jax.Array, leaf: jax.Array) -> jax.Array:
         return column.reshape(-1, *[1] * (leaf.ndim - 1)) * leaf
 
-    mean = jax.tree.map(lambda g: jnp.tensordot(weights / 2, g, 1), jax.vmap(gradient)(points))
+    mean = jax.tree.map(lambda g: jnp.tensordot(weights / 2, g, 1), jax.vmap(gradient)(jnp.asarray(points)))
     missed = fx - fb - dot(mean, change)
-    rounding = 4 * jnp.finfo(rows.dtype).eps * (abs(fx) + abs(fb))
+    rounding = 4 * np.finfo(rows.dtype).eps * (abs(fx) + abs(fb))
     extra = jnp.where(abs(missed) > rounding, missed / dot(change, change), 0)
     multipliers = jax.tree.map(lambda m, c: m + times(extra, c), mean, change)
     return pullback(lambda m, back: jax.tree.map(lambda a: times(back, a), m), multipliers)

@@ -339,7 +339,7 @@ class Network(Pytree):
         return _build_if_complete(both, doms, other)
 
     @overload
-    def __lshift__(self, loss: Predicate) -> Predicate: ...  # type: ignore[overload-overlap]
+    def __lshift__(self, loss: Predicate) -> Predicate: ...
     @overload
     def __lshift__(self, loss: LossLike) -> Loss: ...
     def __lshift__(self, loss: LossLike | Predicate) -> Loss | Predicate:

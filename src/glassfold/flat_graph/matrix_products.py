@@ -85,7 +85,7 @@ def fuse_matrix_products(graph: FlatGraph) -> FlatGraph:
     if not (sums := _sums_of_products(graph)):
         return graph
     builder = GraphBuilder(graph.inputs, graph.dtype)
-    ids, is_fused = [builder.inputs], False
+    ids, is_fused = list[Ints]([builder.inputs]), False
     for i, node in enumerate(graph.nodes[1:], 1):
         made = None
         if i in sums:
@@ -121,8 +121,8 @@ def _fused(builder: GraphBuilder, left: Ints, right: Ints) -> Ints | None:
     row, column = (np.unique(x, axis=0, return_inverse=True)[1].ravel() for x in (left, right))
     first_column = np.full(row.max() + 1, len(column))
     np.minimum.at(first_column, row, column)
-    blocks, width = len(np.unique(first_column)), np.count_nonzero(row == 0)
-    height, rest = divmod(len(row), blocks * int(width))
+    blocks, width = len(np.unique(first_column)), int(np.count_nonzero(row == 0))
+    height, rest = divmod(len(row), blocks * width)
     if rest or min(height, width) < 2:
         return None
     order = np.lexsort((column, row, first_column[row])).reshape(blocks, height, width)
