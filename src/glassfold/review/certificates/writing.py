@@ -68,6 +68,8 @@ def _ways(statement: Statement) -> Iterator[tuple[Json, float]]:
         is_few = all(
             each.count(each.starts[:1], each.stops[-1:]) <= _FEW_VALUES for each in variables
         )
+        if has_steps and is_few:  # slopes have half as many cases
+            yield {}, _FEW_CASES / 4
         yield {"values": is_few}, np.inf
     elif kind in ("ignores", "agrees"):
         tilts = {"tilts": _TILTS} if statement.target.labels and statement.claim["within"] else {}

@@ -14,7 +14,7 @@ from glassfold_check.forests import Leaves, unpacked
 from glassfold_check.nodes import Affine, Change, Max, MaxChange, Noise, Table
 from glassfold_check.parts import Parts
 
-_FEW_UNITS = 3  # of a node that is split by cases
+_FEW_UNITS, _CASES_FIRST = 3, 100  # the first is of a node that is split by cases
 
 
 class Choice(NamedTuple):
@@ -161,10 +161,15 @@ def choose_splits(parts: Parts, last: Attempt, limited: Ints) -> Choice:
     for i, gap in gaps.items():
         node = parts.graph.nodes[i]
         if isinstance(node, Max | MaxChange) and not node.curve.bend and gap.shape[1] <= _FEW_UNITS:
-            lead = parts.operands(i)[0]
-            gap = gap * ((lead.lower < 0) & (lead.upper > 0))
-            is_better, best = gap.max(1) > best, np.maximum(best, gap.max(1))
-            ids[is_better], cuts[is_better] = node.operands[0][gap.argmax(1)][is_better], 0
+            # A change has a case for each run. Cases go first, since each is settled by one split.
+            is_change = isinstance(node, MaxChange)
+            for leads in node.operands[: 1 + is_change]:
+                lead = parts.box[:, leads]
+                own = (
+                    gap * ((lead.lower < 0) & (lead.upper > 0)) * (_CASES_FIRST if is_change else 1)
+                )
+                is_better, best = own.max(1) > best, np.maximum(best, own.max(1))
+                ids[is_better], cuts[is_better] = leads[own.argmax(1)][is_better], 0
         of_curves += gap.sum(1) * (not isinstance(node, Max))
     return Choice(np.where(best > 0, ids, -1), cuts, of_curves > 0.02 * lacking)
 
