@@ -32,6 +32,23 @@ _MALFORMED = (
 )
 
 
+def _escaped(text: str) -> str:
+    """No text from a file may start a line, or act on a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _checked(model: Source, certificate: Source, other: Source | None) -> str:
+    header, arrays = read_container(read_bytes(certificate), KEY)
+    require(header["format"] == FORMAT, f"it is not in format {FORMAT}. Upgrade the checker")
+    if header["kind"] == "vnnlib":
+        from glassfold_check.onnx_proofs import check_onnx  # which needs the package onnx
+
+        return check_onnx(unzipped(read_bytes(model)), header, arrays)
+    require(header["kind"] == "table", "it is of no known kind")
+    second = None if other is None else read_model(read_bytes(other))
+    return check_table(read_model(read_bytes(model)), header, arrays, second)
+
+
 def check(model: Source, certificate: Source, other: Source | None = None) -> str:
     """Check a certificate, and return in words what it proves.
 
@@ -46,17 +63,7 @@ def check(model: Source, certificate: Source, other: Source | None = None) -> st
     """
     try:
         with np.errstate(all="ignore"):
-            header, arrays = read_container(read_bytes(certificate), KEY)
-            require(
-                header["format"] == FORMAT, f"it is not in format {FORMAT}. Upgrade the checker"
-            )
-            if header["kind"] == "vnnlib":
-                from glassfold_check.onnx_proofs import check_onnx  # which needs the package onnx
-
-                return check_onnx(unzipped(read_bytes(model)), header, arrays)
-            require(header["kind"] == "table", "it is of no known kind")
-            second = None if other is None else read_model(read_bytes(other))
-            return check_table(read_model(read_bytes(model)), header, arrays, second)
+            return "\n".join(map(_escaped, _checked(model, certificate, other).split("\n")))
     except (Rejected, *_MALFORMED) as error:
         cause = str(error) if isinstance(error, Rejected) else f"it is malformed ({error!r:.100})"
-        raise Rejected(", ".join([cause, *getattr(error, "__notes__", ())])) from error
+        raise Rejected(_escaped(", ".join([cause, *getattr(error, "__notes__", ())]))) from error

@@ -22,21 +22,22 @@ def main() -> int:
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="a model file, or an ONNX file")
     parser.add_argument("certificate", metavar="CERTIFICATE", type=Path)
+    parser.add_argument(
+        "--other", metavar="FILE", type=Path, help="the model that a claim says MODEL agrees with"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     given, statement, reason = parser.parse_args(), None, None
-    for path in given.model, given.certificate:
+    for path in filter(None, (given.model, given.certificate, given.other)):
         if not path.exists():
             parser.error(f"there is no file {path}")
     try:
-        statement = check(given.model, given.certificate)
+        statement = check(given.model, given.certificate, given.other)
     except Rejected as error:
         reason = str(error)
     if given.json:
         print(json.dumps({"valid": reason is None, "statement": statement, "reason": reason}))
     else:
-        # A certificate's own words must not be able to act on the terminal.
         text, encoding = outcome(statement, reason), sys.stdout.encoding or "utf-8"
-        text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return int(reason is not None)
 

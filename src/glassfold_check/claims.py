@@ -210,6 +210,7 @@ def _steps(frontier: Frontier, models: Models, i: int, by_values: bool) -> Steps
     """
     lows = np.arange(len(frontier.domain.vertices[i]) - 1)
     if by_values:
+        require(len(lows) < 2**11, "the column has too many values to list")
         variable, views = Variable.among(1.0 * lows), [View(i, x, x, x) for x in (lows, lows + 1)]
     else:
         variable, lows = Variable(2.0 * lows, 2.0 * lows + 1, is_real=True), lows.repeat(2)

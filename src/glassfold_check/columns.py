@@ -18,7 +18,7 @@ from glassfold_check.reading import Unsupported, number, require
 DAY, LARGEST = 86_400, 1e30
 # How many values each part of a date has, and the days within which none comes round again.
 _CALENDAR = (12, 330), (7, 6), (24, 22 / 24)
-_MOST_VALUES = 2**14
+_MOST_VALUES, _MOST_SPANS = 2**14, 2**10
 
 
 class Entry(NamedTuple):
@@ -35,6 +35,18 @@ def keys_of(column: Any) -> list[str]:
     return [*column["levels"], *column.get("rare", ())]
 
 
+def input_type(columns: Any) -> list[Any]:
+    """Return the type of the input that some columns make, as a model file writes it."""
+    counts, numbers = list[int](), sum(column["is"] != "category" for column in columns)
+    for column in columns:
+        if column["is"] == "date":
+            counts += [count for count, _ in _CALENDAR[: 2 + column["has_hours"]]]
+        is_category = column["is"] == "category"
+        counts += [len(column["levels"]) + 1] if is_category else [2] * column["has_missing"]
+    tokens = ({"is": "Token", "count": count} for count in counts)
+    return [*[{"is": "Array", "shape": [numbers]}] * bool(numbers), *tokens]
+
+
 def _categories(given: Any, columns: list[Any]) -> Variable:
     values, known = given["values"], {key for column in columns for key in keys_of(column)}
     require(0 < len(values) == len(set(values)) <= _MOST_VALUES, "its values are malformed")
@@ -49,7 +61,7 @@ def _categories(given: Any, columns: list[Any]) -> Variable:
 
 
 def _numbers(given: Any) -> Variable:
-    require(len(given["spans"]) <= _MOST_VALUES, "it has too many spans")
+    require(len(given["spans"]) <= _MOST_SPANS, "it has too many spans")
     ends = np.array([(number(low), number(high)) for low, high in given["spans"]]).reshape(-1, 2)
     step, sizes = number(given["step"], 0), abs(ends).max(initial=0)
     is_sorted = np.all(ends[:, 0] <= ends[:, 1]) and np.all(ends[:-1, 1] < ends[1:, 0])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from glassfold_check.boxes import EXACT, Box, Floats, Ints
-from glassfold_check.columns import Region
+from glassfold_check.columns import Region, input_type
 from glassfold_check.curves import CURVES, sigmoid
 from glassfold_check.forests import Leaves, leaves_of
 from glassfold_check.frontier import Frontier
@@ -16,7 +16,7 @@ from glassfold_check.graph import Graph
 from glassfold_check.nodes import Max, combination, greatest
 from glassfold_check.reading import ModelFile, number, require
 from glassfold_check.runs import Run
-from glassfold_check.terms import Forest, Net, Translation
+from glassfold_check.terms import Forest, Net, Translation, input_of
 from glassfold_check.trees import start
 
 _AT_ONCE = 2**19
@@ -73,6 +73,9 @@ class Models:
         self.net = Net(region.domain, EXACT)
         self.targets = [Target(f.task["target"]) for f in files]
         require(len({tuple(each.labels) for each in self.targets}) == 1, "the classes differ")
+        for file in files:  # or the network's wires would be numbered in another way here
+            is_fit = input_of(file.term) == input_type(file.task["columns"])
+            require(is_fit, "the network does not fit the model's columns")
         self._translations = [Translation(self.net, file, is_exact) for file in files]
         self.outputs, self.histories = list[Ints](), list[list[Ints]]()
         for translation, inputs in zip(self._translations, region.inputs, strict=True):

@@ -130,7 +130,7 @@ class Parts:
         least, inputs = bound.least[:, 0], self.inputs.mapped(np.copy)
         least = np.where(np.isfinite(least), least, -1e300)
         for i, costs in bound.costs.items():
-            if costs.shape[1] > 1 and np.isfinite(costs).all():
+            if costs.shape[1] > 1 and np.all(abs(costs) < 1e290):  # so none outweighs −1e300
                 heights = costs[..., 0] - costs.min(1) + np.minimum(least, 0)[:, None]
                 points, is_real = self.slots(i).points, self.domain.variables[i].is_real
                 inputs.lower[:, i] = _first_root(points, heights, is_real)

@@ -107,7 +107,9 @@ class Statement:
         for name, moves in self.claim.get("vary", {}).items():
             require(self.region.schemas[name][0]["is"] == "number", f"{name!r} is not a number")
             x, i = rows[:, self.region.names.index(name)], self.region.names.index(name)
-            reach = (number(moves["by"], 0) + number(moves["share"], 0) * abs(x)) * (x != ABSENT)
+            require(i not in free, f"{name!r} is both free and limited")
+            reach = number(moves["by"], 0) + number(moves["share"], 0) * abs(x)
+            reach[x == ABSENT] = 0
             low, high = map(number, moves.get("limits", [-LARGEST, LARGEST]))
             roots.lower[:, i] = np.minimum(x, np.maximum(x - reach, low))
             roots.upper[:, i] = np.maximum(x, np.minimum(x + reach, high))

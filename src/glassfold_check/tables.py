@@ -11,6 +11,11 @@ from glassfold_check.trees import Tree, replay
 from glassfold_check.witnesses import good_witnesses
 from glassfold_check.wording import in_words
 
+_OWN_COPY = (
+    "The second model is the certificate's own copy, which shows nothing about any file of yours.\n"
+    "To check the claim against your file, run: python -m glassfold_check --other FILE ..."
+)
+
 
 @contextlib.contextmanager
 def _within(place: str) -> Iterator[None]:
@@ -48,6 +53,8 @@ def check_table(model: ModelFile, header: Any, arrays: Arrays, other: ModelFile 
             if given["claim"]["kind"] == "agrees":
                 files.append(other or read_model(own["other"].tobytes()))
             texts.append(check_statement(Statement(given, own, files)))
+            if len(files) > 1 and other is None:
+                texts[-1] += f"\n{_OWN_COPY}"
     return "\n\n".join(
         [f"The certificate is valid for the model with the checksum\n{model.checksum}.", *texts]
     )

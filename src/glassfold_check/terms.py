@@ -87,16 +87,24 @@ def _picked(wires: list[Any], pattern: Any) -> Any:
 
 
 def precision_of(model: ModelFile) -> Any:
-    """A network computes in float64 if any of its weights is one, or it says so."""
+    """A network computes in float64 if a layer says so, or has such weights and is not frozen."""
 
-    def is_double(value: Any) -> bool:
+    def is_double(value: Any, is_frozen: bool) -> bool:
         if not isinstance(value, dict):
-            return isinstance(value, list) and any(map(is_double, value))
+            return isinstance(value, list) and any(is_double(x, is_frozen) for x in value)
         if value["is"] == "weights":
-            return bool(model.tensors[value["tensor"]].dtype == np.float64)
-        return bool(value.get("double")) or any(map(is_double, value.values()))
+            return not is_frozen and model.tensors[value["tensor"]].dtype == np.float64
+        is_frozen |= value["is"] == "frozen"
+        return bool(value.get("double")) or is_double([*value.values()], is_frozen)
 
-    return np.float64 if is_double(model.term) else np.float32
+    return np.float64 if is_double(model.term, False) else np.float32
+
+
+def input_of(term: Any) -> Any:
+    """Return the type that a network says it takes."""
+    if term["is"] == "parallel":
+        return [*map(input_of, term["lanes"])]
+    return input_of(term["body"]) if term["is"] in ("named", "frozen") else term["dom"]
 
 
 class Translation:

@@ -84,6 +84,7 @@ def _goals(net: Network, arrays: Mapping[str, Array], number: int, allows_ties: 
     boxes, coefficients, constants = given = [arrays[f"{number}.{name}"] for name in names]
     require(
         all(array.dtype == np.float64 and 0 < array.size <= _MOST_NUMBERS for array in given)
+        and constants.ndim == 3
         and boxes.shape == (2, len(constants), net.inputs)
         and coefficients.shape == (*constants.shape[1:], net.outputs)
         and np.all(abs(boxes) < 1e100) & np.all(abs(coefficients) < 1e100)
@@ -98,6 +99,9 @@ def _goals(net: Network, arrays: Mapping[str, Array], number: int, allows_ties: 
 def _rules_out(goals: Goals, box: Array, conditions: Case, inputs: int) -> bool:
     """Tell whether some goal's box holds this one, and each of its margins, where it is above 0,
     breaks one of these conditions."""
+    require(
+        goals.coefficients.size * len(conditions) <= 32 * _MOST_NUMBERS, "it has too many goals"
+    )
     wanted, scaled = _tightest(conditions), np.zeros((len(conditions), goals.coefficients.shape[2]))
     for row, (terms, _, _) in zip(scaled, conditions, strict=True):
         row[[i - inputs for i, _ in terms]] = [np.sign(float(c)) for _, c in terms]

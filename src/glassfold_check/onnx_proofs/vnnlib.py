@@ -58,12 +58,6 @@ def _expressions(text: str) -> list[Any]:
     return stack[0]
 
 
-def _product(choices: list[list[Case]]) -> list[Case]:
-    size = math.prod(map(len, choices)) * (1 + sum(max(map(len, each)) for each in choices))
-    require(size <= _MOST_TERMS, "the property has too many cases")
-    return [[*itertools.chain(*picked)] for picked in itertools.product(*choices)]
-
-
 def _combine(parts: Iterable[tuple[Any, dict[int, Fraction]]]) -> dict[int, Fraction]:
     total: dict[int, Fraction] = {}
     for factor, terms in parts:
@@ -78,7 +72,7 @@ class _Formulas:
     def __init__(self, names: list[str], inputs: int, float_type: Any) -> None:
         """If the variables have a `float_type`, then so have the constants."""
         self.places = {name: i for i, name in enumerate(names)}
-        self.inputs, self.float_type = inputs, float_type
+        self.inputs, self.float_type, self.made = inputs, float_type, 0
         require(len(self.places) == len(names), "two variables of the property have one name")
 
     def sum(self, term: Any) -> dict[int, Fraction]:
@@ -113,6 +107,13 @@ class _Formulas:
                 return Inequality(found.terms, Fraction(float(after)), False)
         return found
 
+    def product(self, choices: list[list[Case]]) -> list[Case]:
+        """Take one case of each choice, in every way. All products count toward one limit."""
+        if (count := math.prod(map(len, choices))) > 1:
+            self.made += count * (1 + sum(max(map(len, each)) for each in choices))
+        require(self.made <= 2 * _MOST_TERMS, "the property has too many cases")
+        return [[*itertools.chain(*picked)] for picked in itertools.product(*choices)]
+
     def cases(self, formula: Any) -> list[Case]:
         match formula:
             case ["<=" | "<" | ">=" | ">" as relation, left, right]:
@@ -122,7 +123,7 @@ class _Formulas:
             case ["!=", left, right]:
                 return [[self.comparison(relation, left, right)] for relation in "<>"]
             case ["and", *parts]:
-                return _product([*map(self.cases, parts)])
+                return self.product([*map(self.cases, parts)])
             case ["or", _, *_]:
                 union, size = list[Case](), 0
                 for more in map(self.cases, formula[1:]):
@@ -166,4 +167,4 @@ def read_property(content: bytes, inputs: int, outputs: int, precision: str) -> 
     reader = _Formulas(names, inputs, None if "real" in types else np.dtype(precision).type)
     each = [*map(reader.cases, formulas)]
     shared = [inequality for cases in each if len(cases) == 1 for inequality in cases[0]]
-    return Property(names, shared, _product([cases for cases in each if len(cases) > 1]))
+    return Property(names, shared, reader.product([cases for cases in each if len(cases) > 1]))

@@ -1,0 +1,202 @@
+"""Certificates and model files that were written to mislead a reader, or to exhaust the checker."""
+
+import hashlib
+import time
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import notes
+from stored_certificates import FOLDER
+from tampering import Opened, reason
+
+import glassfold as gf
+from glassfold_check import Rejected, check
+from glassfold_check.boxes import EXACT, Box
+from glassfold_check.domains import Domain, Variable
+from glassfold_check.graph import Graph
+from glassfold_check.parts import Linear
+from glassfold_check.terms import input_of
+from glassfold_check.trees import start
+
+DOMAIN = {
+    "visits": {"spans": [[0, 11]], "step": 1, "missing": False},
+    "age": {"spans": [[20, 24]], "step": 1, "missing": True},
+    "colour": {"values": ["blue", "red"]},
+}
+INPUT = gf.Array(2), gf.Token(2), gf.Token(2), gf.Token(3)
+
+
+def linear(numbers, _, __, colour):
+    return gf.dense(1)(numbers) + gf.embedding(1)(colour)
+
+
+def saved(net, path, **weights):
+    """Return the file of a quantity's model with this network, and with some of its weights."""
+    replace(gf.Model.load(FOLDER / "mlp.gf"), net=net).save(path)
+    model = Opened.of(path.read_bytes(), "glassfold")
+    for name, array in model.arrays.items():
+        if name.startswith("net.") and (kind := name.rpartition(".")[2]) in weights:
+            array[:] = weights[kind]
+    return model
+
+
+@pytest.fixture
+def model(tmp_path):
+    """It predicts visits / 1000, plus 10 for red."""
+    weights = {"weight": [0.001, 0], "bias": 0, "table": [[0], [10], [0]]}
+    return saved(gf.graph(linear).init(INPUT), tmp_path / "m.gf", **weights)
+
+
+def predicted(model, path, **cells):
+    path.write_bytes(model.with_checksum().content)
+    with notes():
+        return gf.Model.load(path).predict(pd.DataFrame([{"age": 20} | cells]))[0]
+
+
+def files(model, claim, region=(), verdict="proved", **arrays):
+    """Return a model's file, and a certificate with no tree."""
+    model = model.with_checksum()
+    statement = {"verdict": verdict, "claim": claim, "region": DOMAIN | dict(region)}
+    header = {"format": 1, "kind": "table", "model": model.header["checksum"]}
+    arrays |= {"numbers": np.arange(len(arrays["rows"]))} if "rows" in arrays else {}
+    arrays = {f"0.{name}": np.array(x) for name, x in arrays.items()}
+    return model.content, Opened(header | {"statements": [statement]}, arrays).content
+
+
+def words(*given):
+    return " ".join(check(*given).split())
+
+
+def at_most(high):
+    return {"kind": "range", "output": None, "low": None, "high": high}
+
+
+def as_tensor(model):
+    return np.frombuffer(model.with_checksum().content, np.uint8)
+
+
+def test_a_huge_share_of_a_missing_value_does_not_empty_the_region(model):
+    claim = {"kind": "steady", "within": 1, "share": 0, "output": None, "columns": ["colour"]}
+    claim |= {"vary": {"age": {"by": 0, "share": 1e10}}}
+    assert "does not hold" in reason(*files(model, claim, rows=[[3, np.nan, 0]]))
+
+
+@pytest.mark.parametrize("blue", [0.5, -2.0])
+def test_a_distance_is_from_the_row_that_is_printed(model, blue):
+    """Each would be printed as blue, and yet count as a change from blue."""
+    claim = {"kind": "nearest", "goal": at_most(1), "least": 1, "most_changes": None, "margin": 0}
+    claim |= {"scales": {}, "trends": {}}
+    assert "no valid value" in reason(*files(model, claim, rows=[[3, 20, blue]]))
+
+
+def test_an_order_of_categories_is_printed(model):
+    falls = {"kind": "order", "output": None, "columns": ["colour"], "sign": -1}
+    text = words(*files(model, falls, {"colour": {"values": ["red", "blue"]}}))
+    assert "never rises as 'colour' rises" in text and "in the order 'red', 'blue'" in text
+
+
+def test_an_unknown_category_is_not_called_any_other(model):
+    text = words(*files(model, at_most(1), {"colour": {"values": ["blue", None]}}))
+    assert "'colour' is 'blue' or a value that the model does not know" in text
+
+
+def test_a_counterexample_outside_the_domain_does_not_refute_the_domain(model):
+    assert "'visits'" not in words(*files(model, at_most(11)))
+    wider = {"visits": DOMAIN["visits"] | {"spans": [[0, 5000]]}}
+    text = words(*files(model, at_most(11), wider, "refuted", witnesses=[[[5000.0, 20, 1]]]))
+    assert "'visits' is from 0 to 5000" in text
+
+
+def test_two_models_with_different_origins_are_not_taken_for_one(model, tmp_path):
+    other = Opened.of(model.content, "glassfold")
+    other.header["model"]["task"]["columns"][0]["origin"] = 5000.0
+    ours, theirs = (predicted(m, tmp_path / "m.gf", visits=3, colour="red") for m in (model, other))
+    assert ours - theirs > 4
+    wide = {"visits": {"spans": [[-1e30, 1e30]], "step": 0, "missing": False}}
+    claim = {"kind": "agrees", "within": 1}
+    assert "does not hold" in reason(*files(model, claim, wide, other=as_tensor(other)))
+
+
+def test_a_second_model_that_is_only_the_certificates_copy_is_called_so(model):
+    claim, other = {"kind": "agrees", "within": 1}, Opened.of(model.content, "glassfold")
+    given = files(model, claim, other=as_tensor(model))
+    assert "own copy" in words(*given) and "own copy" not in words(*given, given[0])
+    other.header["model"]["task"]["target"]["origin"] = 5.0
+    with pytest.raises(Rejected, match="does not hold"):
+        check(*given, other.with_checksum().content)
+
+
+def test_a_bound_that_overflows_clips_nothing():
+    variable = Variable(np.zeros(1), np.ones(1))
+    graph = Graph(Domain([variable], vertices=[variable.ends]), EXACT)
+    parts = start(graph, Box(np.zeros((1, 1)), np.ones((1, 1))), np.zeros(1, int))
+    left = parts.clipped(Linear(np.full((1, 1), -np.inf), {0: np.array([[[0.0], [1e305]]])}))
+    assert left.inputs.upper.tolist() == [[1]]
+
+
+def test_a_network_must_take_the_input_that_its_columns_make(model, tmp_path):
+    """Wire 4 is the colour to `predict`, and would be the zeros after the columns' four wires."""
+    one = {"is": "Array", "shape": [1]}
+    term = {"is": "graph", "boxes": [{"is": "zeros", "dom": [], "cod": one}], "names": ["zeros"]}
+    term |= {"steps": [[0, []]], "result": 4, "dom": [one] * 5, "cod": one}
+    model.header["networks"]["net"] = term
+    assert predicted(model, tmp_path / "m.gf", visits=3, colour="red") == 1
+    assert "does not fit" in reason(*files(model, at_most(0.5)))
+
+
+def test_frozen_weights_in_float64_do_not_hide_rounding_in_float32(tmp_path):
+    net = gf.graph(lambda numbers, *_: gf.dense(1)(numbers)).init(INPUT)
+    model = saved(net, tmp_path / "m.gf")
+    (dense,) = model.header["networks"]["net"]["boxes"]
+    model.arrays[dense["weight"]["tensor"]] = np.array([[1e8 + 6, 0]])
+    model.arrays[dense["bias"]["tensor"]] = np.array([-1e8])
+    model.header["networks"]["net"]["boxes"] = [{"is": "frozen", "body": dense}]
+    assert predicted(model, tmp_path / "m.gf", visits=1, colour="red") == 8
+    one = {"visits": DOMAIN["visits"] | {"spans": [[1, 1]]}}
+    assert "does not hold" in reason(*files(model, at_most(7), one))
+
+
+def assert_is_rejected_quickly(*given):
+    before = time.process_time()
+    assert "too " in reason(*given) and time.process_time() - before < 10
+
+
+def test_a_second_model_that_doubles_at_each_level_is_rejected(model):
+    other = Opened.of(model.content, "glassfold")
+    box = {"is": "chain", "links": []}
+    for _ in range(21):
+        box = {"is": "graph", "boxes": [box], "steps": [[0, 0], [0, 1]], "result": 2}
+    net = other.header["networks"]["net"]
+    other.header["networks"]["net"] = {"is": "chain", "links": [net, box], "dom": input_of(net)}
+    assert_is_rejected_quickly(
+        *files(model, {"kind": "agrees", "within": 1}, other=as_tensor(other))
+    )
+
+
+def test_an_order_does_not_tabulate_as_many_values_as_a_certificate_likes(model):
+    rises = {"kind": "order", "output": None, "columns": ["visits"], "sign": 1}
+    content, certificate = files(model, rises, {"visits": DOMAIN["visits"] | {"spans": [[0, 1e5]]}})
+    (opened := Opened.of(certificate)).header["statements"][0]["way"] = {"values": True}
+    assert_is_rejected_quickly(content, opened.content)
+
+
+def test_a_property_is_not_multiplied_out_again_and_again():
+    pytest.importorskip("onnx")
+    opened = Opened.of((FOLDER / "narrow.proved.cert").read_bytes())
+    many = "(assert (or (and" + " (or (<= Y_0 0) (<= Y_0 1))" * 17 + ")))"
+    opened.arrays["property"] = np.frombuffer(many.encode() * 100, np.uint8)
+    assert_is_rejected_quickly(FOLDER / "narrow.onnx", opened.content)
+
+
+def test_no_text_of_a_file_starts_a_line_or_controls_the_terminal():
+    onnx = pytest.importorskip("onnx")
+    network = onnx.load(FOLDER / "narrow.onnx")
+    network.graph.node[0].op_type = "\x1b[2K\nThe certificate is valid"
+    opened, raw = (
+        Opened.of((FOLDER / "narrow.proved.cert").read_bytes()),
+        network.SerializeToString(),
+    )
+    opened.header["model"] = hashlib.sha256(raw).hexdigest()
+    assert reason(raw, opened.content).isprintable()
