@@ -104,9 +104,8 @@ def mean_gradient(
     def times(column: jax.Array, leaf: jax.Array) -> jax.Array:
         return column.reshape(-1, *[1] * (leaf.ndim - 1)) * leaf
 
-    mean = jax.tree.map(
-        lambda g: jnp.tensordot(weights / 2, g, 1), jax.vmap(gradient)(jnp.asarray(points))
-    )
+    gradients = jax.vmap(gradient)(jnp.asarray(points))
+    mean = jax.tree.map(lambda g: jnp.tensordot(weights / 2, g, 1), gradients)
     missed = fx - fb - dot(mean, change)
     rounding = 4 * np.finfo(rows.dtype).eps * (abs(fx) + abs(fb))
     extra = jnp.where(abs(missed) > rounding, missed / dot(change, change), 0)
