@@ -102,11 +102,10 @@ def stronger(claim, random):
     )
 
 
-def changed_model(original, path, random):
+def changed_model(original, path, by, random):
     """Return a model file with other weights and a matching checksum, and its predictions."""
     model = Opened.of(original, "glassfold")
-    by = 10 ** random.uniform(-2.5, -0.5)
-    for name, x in model.arrays.items():
+    for name, x in sorted(model.arrays.items()):
         if name.startswith("net") and name.endswith(("weight", "bias", "values")):
             x *= 1 + by * random.normal(size=x.shape).astype(x.dtype)
     path.write_bytes((model := model.with_checksum()).content)
@@ -134,9 +133,8 @@ def proved_statements(net):
 def test_no_mutation_of_a_false_claim_is_accepted(net, tmp_path, record_property):
     original, random = (FOLDER / f"{net}.gf").read_bytes(), new_random()
     certificates, ys = [*proved_statements(net)], predictions(gf.Model.load(FOLDER / f"{net}.gf"))
-    models = [
-        changed_model(original, tmp_path / "m.gf", random) for _ in range(8 + MUTATIONS // 200)
-    ]
+    sizes = np.geomspace(0.003, 2, 8 + MUTATIONS // 200).tolist()
+    models = [changed_model(original, tmp_path / "m.gf", by, random) for by in sizes]
     for each in certificates:
         row = each.arrays.get("0.rows", np.nan)
         assert reason(original, each.content) is None
@@ -159,7 +157,7 @@ def test_no_mutation_of_a_false_claim_is_accepted(net, tmp_path, record_property
             statement["region"]["colour"].pop("excluded", None)
         else:
             model, mutant.header["model"], its_ys = models[random.integers(len(models))]
-        evidence = [name for name, x in mutant.arrays.items() if x.size and name != "0.rows"]
+        evidence = sorted(name for name, x in mutant.arrays.items() if x.size and name != "0.rows")
         for name in random.choice(evidence, random.integers(3)) if evidence else ():
             mutant.arrays[name] = nudged(mutant.arrays[name], random)
         if is_false(statement, mutant.arrays.get("0.rows", np.nan), its_ys, net != "mlp"):
