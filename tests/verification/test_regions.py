@@ -200,23 +200,24 @@ def test_sampling_finds_a_counterexample_in_a_corner_where_no_gradient_leads():
 
 
 @pytest.mark.parametrize("by_inputs", [False, True])
-def test_the_loop_can_keep_its_splits_and_multipliers(by_inputs):
+def test_the_loop_hands_every_split_to_be_recorded(by_inputs):
     net = (gf.dense(5, "relu") >> gf.dense(5, "relu") >> gf.dense(1)).init(gf.Array(3), seed=1)
     box = Box(-np.ones((1, 3)), np.ones((1, 3)))
     most = gf.verify(net, gf.box(box.lower[0], box.upper[0]), gf.in_range()).proved_range[1][0]
     prover = prover_of(net, box, outside(np.ones(1), most + 0.05, np.inf))
     strategy = NetworkSplitting(prover, *prover.graphs[0], by_inputs)
-    strategy.takes_shortcuts = False  # as for a certificate
-    tree = branch_and_bound.SearchTree(strategy, keeps_history=True)
+    history, tree = [], branch_and_bound.SearchTree(strategy)
+    strategy.record = history.append
     with clock.on_all_cores():
         branch_and_bound.branch_and_bound([tree], prover.clock)
-    assert prover.result().verdict == "proved" and len(tree.history) > 1
-    bounded = np.concatenate([step.parents["id"] for step in tree.history])
-    assert sorted(bounded) == list(range(tree.created)), "every subproblem is in the history"
-    for step in tree.history:
+    assert prover.result().verdict == "proved" and len(history) > 1
+    bounded = np.concatenate([step.parents["id"] for step in history])
+    assert sorted(bounded) == list(range(tree.created)), "every subproblem is recorded"
+    for step in history:
         children = step.children
         for parent, entry, point in zip(*step.splits, strict=True):
-            below, above = np.flatnonzero(children["parent"] == parent)
-            assert children["upper"][below, entry] == point == children["lower"][above, entry]
-    assert any(step.dual.alphas for step in tree.history)
-    assert any(step.dual.betas for step in tree.history) != by_inputs
+            lower, upper = (
+                children[end][children["parent"] == parent, entry] for end in ("lower", "upper")
+            )
+            is_below = upper <= point  # a half may have been split again
+            assert upper[is_below].max() == point == lower[~is_below].min()

@@ -22,7 +22,6 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.bounding.crown import Dual
 from glassfold.verification.clock import CORES, Clock, OutOfTime, parallel_map, split_range
 from glassfold.verification.pool import Pool, Subproblems, concatenate, select
 from glassfold.verification.problem import ProofState
@@ -47,7 +46,6 @@ class Step(NamedTuple):
     lost: Floats  # for each parent, the share that could be neither proved nor split
     candidates: Subproblems  # inputs worth trying: a `point` for a `row` and a `clause`
     splits: Splits | None = None
-    dual: Dual | None = None  # the slopes and multipliers of the parents' bounds
     evidence: Any = None  # of those bounds, if the strategy records its proof
 
 
@@ -98,14 +96,11 @@ def box_of(parts: Subproblems) -> Box:
 @final
 class SearchTree:
     """The state of one branch-and-bound search: its open subproblems, and the bounds from the
-    closed ones. Its arrays are rows (input boxes) × clauses of the claim.
+    closed ones. Its arrays are rows (input boxes) × clauses of the claim."""
 
-    With `keeps_history`, `history` records every step's splits and Lagrange multipliers.
-    """
-
-    def __init__(self, strategy: Strategy, keeps_history: bool = False) -> None:
+    def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.problem, self.rows = strategy, strategy.problem, strategy.rows
-        self.pool, self.history = Pool(), list[Step]() if keeps_history else None
+        self.pool = Pool()
         self.is_waiting = np.ones((len(self.rows), self.problem.shape[1]), bool)  # has no root yet
         self.settled = np.full(self.is_waiting.shape, -np.inf)  # of closed subproblems
         self.lost = np.ones(self.is_waiting.shape)  # the unproved share that is in no subproblem
@@ -200,8 +195,6 @@ class SearchTree:
             np.add.at(self.lost, goals, step.lost)
             self._add(step.children)
             self.strategy.record(step)
-        if self.history is not None:
-            self.history += steps
         self._tally()
         self.strategy.try_candidates(concatenate(*(step.candidates for step in steps)))
 

@@ -202,7 +202,7 @@ class NetworkSplitting(Strategy):
             "point": corners,
             "value": values,
         }
-        return [Step(parents, halves, settled, lost, candidates, splits, result.dual, evidence)]
+        return [Step(parents, halves, settled, lost, candidates, splits, evidence)]
 
     def _evidence(
         self,
