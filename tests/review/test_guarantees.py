@@ -243,7 +243,7 @@ def test_models_with_other_columns_and_origins_are_compared_in_the_user_s_units(
 
 
 def test_a_timeout_gives_the_worst_case_and_the_share_that_is_proved():
-    model = churn("ensemble", increasing="spend")
+    model = churn("mlp")  # which is hard to bound
     found = model.verify(range=":")
     for _ in range(5):  # on a busy machine, an earlier search may have reached less
         reached = found.found_range[1]

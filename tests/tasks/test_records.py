@@ -23,7 +23,7 @@ from glassfold.data.notes import holding_notes
 from glassfold.data.readers import tables
 from glassfold.data.readers.records import Records
 from glassfold.data.schema.columns import CategoryColumn
-from glassfold.flat_graph import graph
+from glassfold.flat_graph import schedule
 from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.flat_graph.forests import shapley_tables
 from glassfold.tasks.table import inputs, record_inputs
@@ -215,7 +215,7 @@ def released(name):
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_forked_during_another_threads_first_prediction_predicts(monkeypatch):
-    (loaded, table), make = released("limits"), graph.make_schedule
+    (loaded, table), make = released("limits"), schedule.make_schedule
     inside, forked = threading.Event(), threading.Event()
 
     def slowly(*given):
@@ -224,7 +224,7 @@ def test_a_process_forked_during_another_threads_first_prediction_predicts(monke
             forked.wait()
         return make(*given)
 
-    monkeypatch.setattr(graph, "make_schedule", slowly)
+    monkeypatch.setattr(schedule, "make_schedule", slowly)
     (thread := threading.Thread(target=loaded.predict, args=[table], daemon=True)).start()
     assert inside.wait(60)
     child = multiprocessing.get_context("fork").Process(target=loaded.predict, args=[table])
