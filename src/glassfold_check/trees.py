@@ -24,7 +24,6 @@ from glassfold_check.reading import Arrays, Rejected, require
 
 LEAF, AGAIN, EACH, SPLIT = range(4)
 UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
-CHILDREN = np.array([0, 1, 1, 2])
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
 _MOST_BUDGETS, _LARGEST_HINT, _DEEPEST = 2, 1e30, 2048
 

@@ -91,7 +91,7 @@ def side_by_side(left: Theorem, right: Theorem, prove: Prove) -> Theorem:
     claims, start = [], 0
     for part, claim in zip(both, (one, other), strict=True):
         span = slice(start, start := start + len(lanes_of(part.net)))
-        before = _entries_before(left) if part is right and span.start else 0
+        before = _entries_before(left) if span.start else 0
         inputs, own = (_projection(t, span, part.net) for t in (net.dom, net.cod))
         claims.append(own << _with_input(claim, inputs, before))
     return Theorem(net, region, AllOf(tuple(claims)), outputs)
