@@ -22,7 +22,7 @@ from glassfold_check.reading import (
     require,
     unzipped,
 )
-from glassfold_check.tables import check_table
+from glassfold_check.tables.checking import check_table
 
 __all__ = ["Rejected", "check"]
 

@@ -19,13 +19,13 @@ from tampering import Opened, reason
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.verification.certificates import search
-from glassfold_check.boxes import Box
-from glassfold_check.claims import cases_of
-from glassfold_check.curves import CURVES
-from glassfold_check.forests import Leaves
+from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.intervals import Box
+from glassfold_check.kernel.trees import UNBOUNDED, start
 from glassfold_check.reading import read_model
-from glassfold_check.statements import Statement
-from glassfold_check.trees import UNBOUNDED, start
+from glassfold_check.tables.claims import cases_of
+from glassfold_check.tables.forests import Leaves
+from glassfold_check.tables.statements import Statement
 
 
 def table(rows=600, classes=2):

@@ -13,12 +13,12 @@ from tampering import Opened, reason
 
 import glassfold as gf
 from glassfold_check import Rejected, check
-from glassfold_check.boxes import EXACT, Box
-from glassfold_check.domains import Domain, Variable
-from glassfold_check.graph import Graph
-from glassfold_check.parts import Linear
-from glassfold_check.terms import input_of
-from glassfold_check.trees import start
+from glassfold_check.kernel.domains import Domain, Variable
+from glassfold_check.kernel.graph import Graph
+from glassfold_check.kernel.intervals import EXACT, Box
+from glassfold_check.kernel.parts import LowerBound
+from glassfold_check.kernel.trees import start
+from glassfold_check.tables.terms import input_of
 
 DOMAIN = {
     "visits": {"spans": [[0, 11]], "step": 1, "missing": False},
@@ -132,7 +132,7 @@ def test_a_bound_that_overflows_clips_nothing():
     variable = Variable(np.zeros(1), np.ones(1))
     graph = Graph(Domain([variable], vertices=[variable.ends]), EXACT)
     parts = start(graph, Box(np.zeros((1, 1)), np.ones((1, 1))), np.zeros(1, int))
-    left = parts.clipped(Linear(np.full((1, 1), -np.inf), {0: np.array([[[0.0], [1e305]]])}))
+    left = parts.clipped(LowerBound(np.full((1, 1), -np.inf), {0: np.array([[[0.0], [1e305]]])}))
     assert left.inputs.upper.tolist() == [[1]]
 
 

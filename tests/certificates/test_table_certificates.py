@@ -14,14 +14,14 @@ from tampering import Opened, reason
 import glassfold as gf
 import glassfold_check
 from glassfold.review.certificates.writing import certify
-from glassfold_check import trees
-from glassfold_check.boxes import Box
-from glassfold_check.claims import cases_of
-from glassfold_check.curves import CURVES
-from glassfold_check.domains import Variable
-from glassfold_check.models import enclose
+from glassfold_check.kernel import trees
+from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.domains import Variable
+from glassfold_check.kernel.intervals import Box
 from glassfold_check.reading import read_model
-from glassfold_check.statements import Statement
+from glassfold_check.tables.claims import cases_of
+from glassfold_check.tables.models import enclose
+from glassfold_check.tables.statements import Statement
 
 CLAIMS = [
     {"name": "often", "always": "b", "where": "visits>=10"},
@@ -113,7 +113,7 @@ def drawn(graph, roots, random, count):
         x = random.uniform(variable.starts[spans], variable.stops[spans])
         ends.append(np.sort(variable.up(x.clip(low, high)), axis=0))
     lower, points, upper = np.moveaxis(ends, 0, -1)
-    for tie in graph.domain.ties:
+    for tie in graph.domain.dependents:
         points[:, tie.variable] = tie.function(points[:, tie.parent])
         lower[:, tie.variable], upper[:, tie.variable] = -np.inf, np.inf
     return Box(lower, upper), Box(points, points)

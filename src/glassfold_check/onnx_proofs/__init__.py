@@ -15,7 +15,7 @@ from glassfold_check.onnx_proofs.bounds import Bounds
 from glassfold_check.onnx_proofs.layers import Array, Network
 from glassfold_check.onnx_proofs.operators import read_network
 from glassfold_check.onnx_proofs.replay import Goals, Replay
-from glassfold_check.onnx_proofs.vnnlib import Case, Inequality, Property, read_property
+from glassfold_check.onnx_proofs.vnnlib import Conjunction, Inequality, Property, read_property
 from glassfold_check.reading import Rejected, require
 
 _MOST_LINES, _MOST_TEXT, _MOST_NUMBERS = 24, 2**26, 2**23
@@ -28,17 +28,17 @@ class Unsafe(NamedTuple):
     """One case of a property: its own bounds on inputs, and its conditions on the outputs."""
 
     ends: Ends
-    conditions: Case
+    conditions: Conjunction
 
 
-def _tightest(inequalities: Case) -> Margins:
+def _tightest(inequalities: Conjunction) -> Margins:
     found: Margins = {}
     for terms, constant, is_strict in inequalities:
         found[terms] = max(found.get(terms, limit := (constant, is_strict)), limit)
     return found
 
 
-def _parted(case: Case, inputs: int) -> Unsafe:
+def _parted(case: Conjunction, inputs: int) -> Unsafe:
     on_inputs = _tightest([each for each in case if each.terms and each.terms[0][0] < inputs])
     ends = {(terms[0][0], int(terms[0][1])): limit for terms, limit in on_inputs.items()}
     return Unsafe(ends, [each for each in case if each.terms not in on_inputs])
@@ -96,7 +96,7 @@ def _goals(net: Network, arrays: Mapping[str, Array], number: int, allows_ties: 
     return Goals(boxes, coefficients, constants, allows_ties is True)
 
 
-def _rules_out(goals: Goals, box: Array, conditions: Case, inputs: int) -> bool:
+def _rules_out(goals: Goals, box: Array, conditions: Conjunction, inputs: int) -> bool:
     """Tell whether some goal's box holds this one, and each of its margins, where it is above 0,
     breaks one of these conditions."""
     require(
@@ -172,7 +172,7 @@ def _check_counterexample(
 
 
 def _outputs_if_unsafe(
-    net: Network, xs: list[Fraction], conditions: Case, precision: np.dtype[Any]
+    net: Network, xs: list[Fraction], conditions: Conjunction, precision: np.dtype[Any]
 ) -> Array | None:
     """Return about what the outputs are at an input, if they surely meet all the conditions."""
     known = np.full((2, 1, net.inputs + net.units), [[[-np.inf]], [[np.inf]]])
@@ -212,7 +212,7 @@ def _exact(x: Fraction) -> str:
 def _described(prop: Property, inputs: int) -> str:
     """Write a property out, with its conditions on the outputs first."""
 
-    def listed(case: Case) -> list[str]:
+    def listed(case: Conjunction) -> list[str]:
         in_order = sorted(case, key=lambda each: all(i < inputs for i, _ in each.terms))
         return _shortened(in_order, lambda each: _in_words(each, prop.names))
 

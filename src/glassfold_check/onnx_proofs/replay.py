@@ -29,7 +29,7 @@ class Goals(NamedTuple):
     allows_ties: bool  # whether a margin need only reach 0
 
 
-class Part(NamedTuple):
+class OpenPart(NamedTuple):
     goals: frozenset[int]
     known: Array  # as in `Bounds`, for one row. Several parts may share it
     cuts: tuple[tuple[int, int, float], ...] = ()  # further ends: 0 or 1, an entry, a number
@@ -78,12 +78,12 @@ class _Stream:
 class Replay:
     def __init__(self, net: Network, goals: Goals, steps: bytes) -> None:
         self.net, self.goals, self.stream = net, goals, _Stream(steps)
-        self.parts: dict[int, Part] = {}
+        self.parts: dict[int, OpenPart] = {}
         self.made = self.bytes = self.closed = 0
         clauses, unknown = len(goals.coefficients), np.full((2, net.units), [[-np.inf], [np.inf]])
         for i, box in enumerate(goals.boxes.swapaxes(0, 1)):
             own = frozenset(range(i * clauses, (i + 1) * clauses))
-            self._put(Part(own, np.hstack([box, unknown])))
+            self._put(OpenPart(own, np.hstack([box, unknown])))
 
     def run(self) -> None:
         number = 0
@@ -94,12 +94,12 @@ class Replay:
             except Rejected as error:
                 raise Rejected(f"step {number:,} of the proof fails: {error}") from None
 
-    def _put(self, part: Part, number: int | None = None) -> None:
+    def _put(self, part: OpenPart, number: int | None = None) -> None:
         self.parts[self.made if number is None else number] = part
         self.made, self.bytes = self.made + (number is None), self.bytes + part.bytes
         require(self.bytes <= _MOST_BYTES, "too many parts are open at once")
 
-    def _take(self, number: int) -> Part:
+    def _take(self, number: int) -> OpenPart:
         require(number in self.parts, f"there is no open part {number}")
         self.bytes -= self.parts[number].bytes
         return self.parts.pop(number)
@@ -133,8 +133,8 @@ class Replay:
                 self._put(part._replace(cuts=(*part.cuts, (0, entry, point))))
 
     def _bound(
-        self, parts: list[Part], queries: int, narrows: bool, clips: bool
-    ) -> tuple[list[Part], Array]:
+        self, parts: list[OpenPart], queries: int, narrows: bool, clips: bool
+    ) -> tuple[list[OpenPart], Array]:
         """Return the parts, narrowed and without the goals that are met, and their best bounds."""
         net, stream, rows = self.net, self.stream, len(parts)
         known = np.stack([part.known for part in parts], 1)
@@ -178,7 +178,9 @@ class Replay:
         is_kept, narrowed = stream.bits(rows), []
         for row, part in enumerate(parts):
             left = frozenset[int]() if bounds.is_empty[row] else part.goals - met[row]
-            new = Part(left, known[:, row].copy()) if is_kept[row] else part._replace(goals=left)
+            new = (
+                OpenPart(left, known[:, row].copy()) if is_kept[row] else part._replace(goals=left)
+            )
             narrowed.append(new)
         return narrowed, least
 

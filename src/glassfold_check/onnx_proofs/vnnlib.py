@@ -32,15 +32,15 @@ class Inequality(NamedTuple):
         return Inequality(tuple(sorted(t for t in terms.items() if t[1])), constant, is_strict)
 
 
-Case = list[Inequality]  # they all hold
+Conjunction = list[Inequality]  # they all hold
 
 
 class Property(NamedTuple):
     """What is unsafe is `shared` together with any one of the `cases`."""
 
     names: list[str]  # of the inputs, and then of the outputs
-    shared: Case
-    cases: list[Case]
+    shared: Conjunction
+    cases: list[Conjunction]
 
 
 def _expressions(text: str) -> list[Any]:
@@ -107,14 +107,14 @@ class _Formulas:
                 return Inequality(found.terms, Fraction(float(after)), False)
         return found
 
-    def product(self, choices: list[list[Case]]) -> list[Case]:
+    def product(self, choices: list[list[Conjunction]]) -> list[Conjunction]:
         """Take one case of each choice, in every way. All products count toward one limit."""
         if (count := math.prod(map(len, choices))) > 1:
             self.made += count * (1 + sum(max(map(len, each)) for each in choices))
         require(self.made <= 2 * _MOST_TERMS, "the property has too many cases")
         return [[*itertools.chain(*picked)] for picked in itertools.product(*choices)]
 
-    def cases(self, formula: Any) -> list[Case]:
+    def cases(self, formula: Any) -> list[Conjunction]:
         match formula:
             case ["<=" | "<" | ">=" | ">" as relation, left, right]:
                 return [[self.comparison(relation, left, right)]]
@@ -125,7 +125,7 @@ class _Formulas:
             case ["and", *parts]:
                 return self.product([*map(self.cases, parts)])
             case ["or", _, *_]:
-                union, size = list[Case](), 0
+                union, size = list[Conjunction](), 0
                 for more in map(self.cases, formula[1:]):
                     size += sum(1 + len(case) for case in more)
                     require(size <= _MOST_TERMS, "the property has too many cases")

@@ -19,13 +19,13 @@ from glassfold.verification.clock import Clock, on_all_cores
 from glassfold.verification.guarantees.trails import Guide
 from glassfold.verification.result import PROVED
 from glassfold.verification.specifications import TILTS
-from glassfold_check.claims import cases_of
-from glassfold_check.columns import Region, keys_of
-from glassfold_check.models import Models, enclose
+from glassfold_check.kernel.trees import LEAF, Case, Tree
 from glassfold_check.reading import FORMAT, KEY, ModelFile, Rejected, read_model
-from glassfold_check.statements import Statement
-from glassfold_check.trees import LEAF, Case, Tree
-from glassfold_check.witnesses import good_witnesses
+from glassfold_check.tables.claims import cases_of
+from glassfold_check.tables.columns import Region, keys_of
+from glassfold_check.tables.models import Models, enclose
+from glassfold_check.tables.statements import Statement
+from glassfold_check.tables.witnesses import good_witnesses
 
 SECONDS = 120.0
 _TILTS = [*TILTS.tolist(), 1 / 3, 3.0, 1 / 9, 9.0]  # the last are those of a repair's clamps

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.verification.certificates.hints import Attempt
-from glassfold_check.boxes import Floats, Ints
-from glassfold_check.forests import Leaves, unpacked
-from glassfold_check.nodes import Affine, Change, Max, MaxChange, Noise, Table
-from glassfold_check.parts import Parts
+from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.intervals import Floats, Ints
+from glassfold_check.kernel.nodes import Affine, Max, Polyline
+from glassfold_check.kernel.parts import Parts
+from glassfold_check.tables.changes import Change, MaxChange, RoundingChange
+from glassfold_check.tables.forests import Leaves, unpacked
 
 _FEW_UNITS, _CASES_FIRST = 3, 100  # the first is of a node that is split by cases
 
@@ -44,7 +46,7 @@ def _blame(parts: Parts, gaps: dict[int, Floats], extra: Floats) -> Floats:
         node, own = graph.nodes[i], blame[:, graph.span(i)] + gaps.get(i, 0)
         for value in (x for x in getattr(node, "axes", ()) if x >= len(graph.domain)):
             blame[:, value] += own.sum(1) * (widths[:, value] > 0) / 4
-        if not node.operands or isinstance(node, Noise) or not own.any():
+        if not node.operands or isinstance(node, RoundingChange) or not own.any():
             continue
         xs = [widths[:, ids] for ids in graph.sources(i)]
         if isinstance(node, Affine):
@@ -77,7 +79,7 @@ def _halfway(parts: Parts, variable: int, lengths: Floats) -> Floats:
             2 * np.floor(points[:, -1] / 2) - 0.5,
         )
         return np.where(is_one, points[:, 0] / 2 + points[:, -1] / 2, between)
-    return np.where(last > 1e300, first, first + share.clip(0.1, 0.9) * (last - first))
+    return np.where(last == MISSING, first, first + share.clip(0.1, 0.9) * (last - first))
 
 
 def _reached(node: Leaves, parts: Parts) -> np.ndarray:
@@ -128,7 +130,11 @@ def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Fl
     lengths, forests = dict[int, Floats](), list[tuple[Leaves, Floats]]()
     for i, node in enumerate(graph.nodes):
         own = blame[:, graph.span(i)]
-        if isinstance(node, Table) and own.any() and (values := parts.at_slots(node)).shape[1] > 1:
+        if (
+            isinstance(node, Polyline)
+            and own.any()
+            and (values := parts.at_slots(node)).shape[1] > 1
+        ):
             widths = np.ptp(values, axis=1)
             gains[:, node.variable] += np.sum(own * (widths > 0), axis=1)
             steps = abs(np.diff(values, axis=1)) @ (own / (widths + 1e-300))[..., None]
@@ -143,7 +149,7 @@ def _by_variable(parts: Parts, last: Attempt, blame: Floats) -> tuple[Floats, Fl
     cuts = np.where((last.gains > gains / 2) & ~np.isnan(last.cuts), last.cuts, cuts)
     for node, a in forests:
         _forest_cuts(parts, node, a, gains, cuts)
-    for tie in parts.domain.ties:  # a date decides its month only once it is narrow
+    for tie in parts.domain.dependents:  # a date decides its month only once it is narrow
         gains[:, tie.parent] += gains[:, tie.variable] + 1e-3 * gains.max(1)
     return gains * ((parts.inputs.lower <= cuts) & (cuts < parts.inputs.upper)), cuts
 

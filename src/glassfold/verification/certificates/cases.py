@@ -10,9 +10,9 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold_check.boxes import Box, Floats, Ints
-from glassfold_check.graph import Graph
-from glassfold_check.nodes import Affine, Max
+from glassfold_check.kernel.graph import Graph
+from glassfold_check.kernel.intervals import Box, Floats, Ints
+from glassfold_check.kernel.nodes import Affine, Max
 
 _MOST_STEPS, _MOST_TERMS, _WIDEST = 20_000, 4, 64
 Form = dict[int, Floats]  # each value's coefficient in each margin. The key −1 has the constants

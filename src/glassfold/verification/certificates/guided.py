@@ -9,8 +9,8 @@ from glassfold.ndarrays import Bools, Ints
 from glassfold.verification.certificates.search import Found, find_tree
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.trails import Guide
-from glassfold_check.boxes import Box
-from glassfold_check.trees import LEAF, SPLIT, UNBOUNDED, Case, Tree
+from glassfold_check.kernel.intervals import Box
+from glassfold_check.kernel.trees import LEAF, SPLIT, UNBOUNDED, Case, Tree
 
 _TRIED, _AT_ONCE = 48, 2**16
 

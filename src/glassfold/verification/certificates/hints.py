@@ -6,11 +6,12 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.verification.guarantees.bounds.pairwise import MessagePassing
-from glassfold_check.boxes import Bools, Box, Floats, Ints
-from glassfold_check.nodes import Activation, Affine, Max, Table
-from glassfold_check.pairs import pair_costs
-from glassfold_check.parts import Linear, Parts, Pass
-from glassfold_check.trees import first_message, first_price, lagrangian, without_pairs
+from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints
+from glassfold_check.kernel.nodes import Activation, Affine, Max, Polyline
+from glassfold_check.kernel.pairs import pair_costs
+from glassfold_check.kernel.parts import BackwardPass, LowerBound, Parts
+from glassfold_check.kernel.trees import first_message, first_price, lagrangian, without_pairs
 
 _SLOPE_STEPS = 0.5, 0.35, 0.25, 0.15, 0.1
 _PRICE_ROUNDS, _ZOOMS, _GRID = 4, 4, np.linspace(-1, 1, 13)
@@ -57,8 +58,8 @@ class Attempt(NamedTuple):
     """A bound on a batch of parts, with what the choice of a split needs to know of it."""
 
     hints: Hints
-    bound: Linear
-    found: Pass
+    bound: LowerBound
+    found: BackwardPass
     slots: dict[int, Ints]  # where each variable's cost is least
     gains: Floats  # parts × variables: what pairs and prices leave between the bound and the truth
     cuts: Floats  # parts × variables: where that is removed, or NaN
@@ -74,9 +75,9 @@ class Attempt(NamedTuple):
         return points
 
 
-def _priced(parts: Parts, bound: Linear, prices: Floats) -> Linear:
+def _priced(parts: Parts, bound: LowerBound, prices: Floats) -> LowerBound:
     """Add to a bound the prices of its budgets, which are parts × budgets × any number."""
-    priced = Linear(bound.constant, dict(bound.costs), bound.pairs)
+    priced = LowerBound(bound.constant, dict(bound.costs), bound.pairs)
     for budget in range(len(parts.domain.budgets)):
         price, spending = prices[:, budget], parts.spending(budget)
         priced.constant = priced.constant + price * spending.constant
@@ -85,7 +86,7 @@ def _priced(parts: Parts, bound: Linear, prices: Floats) -> Linear:
     return priced
 
 
-def _best_prices(parts: Parts, bound: Linear) -> Floats:
+def _best_prices(parts: Parts, bound: LowerBound) -> Floats:
     """Maximise a bound with no pairs over the price of each budget in turn, on a shrinking grid."""
     prices, rows = np.zeros((len(parts), 2)), np.arange(len(parts))
     spread = sum(
@@ -103,7 +104,7 @@ def _best_prices(parts: Parts, bound: Linear) -> Floats:
 
 
 def _pass_messages(
-    parts: Parts, bound: Linear, hints: Hints, is_open: Bools
+    parts: Parts, bound: LowerBound, hints: Hints, is_open: Bools
 ) -> tuple[dict[int, Ints], Floats]:
     """Put TRW-S messages in the hints. Return good slots, and each variable's part of the gap."""
     paired, costs = sorted({v for pair in bound.pairs for v in pair}), [*pair_costs(bound.pairs)]
@@ -144,7 +145,7 @@ def _pass_messages(
     return chosen, gains
 
 
-def _price_gaps(parts: Parts, bound: Linear, prices: Floats) -> tuple[Floats, Floats]:
+def _price_gaps(parts: Parts, bound: LowerBound, prices: Floats) -> tuple[Floats, Floats]:
     """At the best price, a variable is torn between a near slot and a far one. Return what a split
     between the two may gain, and where it is."""
     gains, cuts = np.zeros(parts.inputs.lower.shape), np.full(parts.inputs.lower.shape, np.nan)
@@ -155,7 +156,7 @@ def _price_gaps(parts: Parts, bound: Linear, prices: Floats) -> tuple[Floats, Fl
             first, last = points[rows, near], points[rows, far]
             gains[:, i] = (own[rows, far] - own[rows, near]) * prices[:, 0] / 4
             # Any change is charged, so first settle whether the variable changes.
-            is_leaving = (own[rows, near] == 0) | (np.maximum(first, last) > 1e300)
+            is_leaving = (own[rows, near] == 0) | (np.maximum(first, last) == MISSING)
             beside = np.where(last > first, first, np.nextafter(first, -np.inf))
             cuts[:, i] = np.where(
                 near == far, np.nan, np.where(is_leaving, beside, first / 2 + last / 2)
@@ -200,7 +201,7 @@ def _relaxed_run(parts: Parts, last: Attempt) -> Floats:
     for i, a in reversed(last.found.coefficients.items()):
         node, span, is_low = graph.nodes[i], graph.span(i), a[:, 0] > 0
         xs = [values[:, ids] for ids in graph.sources(i)]
-        if isinstance(node, Table):
+        if isinstance(node, Polyline):
             values[:, span] = parts.at_slots(node)[rows, last.slots[node.variable]]
         elif isinstance(node, Affine):
             values[:, span] = node.apply(node.weight, xs[0]) + node.bias

@@ -15,11 +15,9 @@ from glassfold.verification.certificates.hints import (
     stored,
 )
 from glassfold.verification.clock import Clock
-from glassfold_check.boxes import Bools, Box, Floats, Ints
-from glassfold_check.nodes import Change
-from glassfold_check.parts import Parts
-from glassfold_check.reading import Rejected
-from glassfold_check.trees import (
+from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints
+from glassfold_check.kernel.parts import Parts
+from glassfold_check.kernel.trees import (
     AGAIN,
     EACH,
     LEAF,
@@ -32,6 +30,8 @@ from glassfold_check.trees import (
     start,
     take,
 )
+from glassfold_check.reading import Rejected
+from glassfold_check.tables.changes import Change
 
 _DEEPEST, _MOST_NODES, _MOST_HINTS = 200, 2**20, 2**24
 _FEW_POINTS, _FEW_NEAR = 64, 400  # that are listed; and if a budget rules out most of the box
@@ -259,8 +259,7 @@ class _Search:
         if not is_open.any():
             return children
         choice = choose_splits(parts, best, self.case.ids)
-        best.bound.constant[~is_open] = 1e300
-        left = parts.clipped(best.bound)
+        left = parts.clipped(best.bound, is_open)
         at = np.flatnonzero(np.isin(parts.tags, left.tags))
         ids, cuts, is_loose = (each[at] for each in choice)
         layers = self.layers * is_loose

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from glassfold_check.boxes import EXACT, OWN, Bools, Box, Floats, Ints, hull
-from glassfold_check.curves import CURVES, Curve
-from glassfold_check.graph import Graph, Image, Node, Planes
+from glassfold_check.kernel.curves import CURVES, Curve
+from glassfold_check.kernel.graph import Graph, Image, Node, Planes
+from glassfold_check.kernel.intervals import EXACT, OWN_ERROR, Bools, Box, Floats, Ints, hull
 from glassfold_check.reading import Unsupported
 
 if TYPE_CHECKING:
-    from glassfold_check.parts import Parts
+    from glassfold_check.kernel.parts import Parts
 
 _CURVE_ROUNDINGS, ENTRYWISE, MATRIX = 16, 3, 6  # the last two: of a product before it is added
 
@@ -83,7 +83,7 @@ class Affine(Node):
         x_size, centre = x.size, self.apply(self.weight, x.centre) + self.bias
         radius, products = self.apply(self.sizes, x.radius), self.apply(self.sizes, x_size)
         size = products + abs(self.bias)
-        error = self._constant_error + (OWN + 2.0**-52 * self.terms) * size
+        error = self._constant_error + (OWN_ERROR + 2.0**-52 * self.terms) * size
         if rounding.unit:
             if not self._only_doubles:  # a weight may be flushed to 0 too
                 error += rounding.share(self.roundings) * products
@@ -108,7 +108,7 @@ class Combination(Affine):
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         terms = xs[0].mapped(lambda end: end.reshape(len(end), len(self), -1) * self.weight[0])
         terms, y = hull(terms.lower, terms.upper), []
-        for end, outward in (terms.lower, -OWN), (terms.upper, OWN):
+        for end, outward in (terms.lower, -OWN_ERROR), (terms.upper, OWN_ERROR):
             is_copy = self.weight.size == 1 and self.weight.item() == 1 and not self.bias.any()
             y.append(
                 end.sum(2)
@@ -132,7 +132,7 @@ def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
         above, below = top / np.maximum(top + bottom, 1e-300), 1.0 * (top > bottom)
         if slopes is not None:
             below = np.where(np.isnan(slopes), below, slopes.clip(0, 1))
-        high = np.maximum(above * bottom, (1 - above) * top) * (1 + OWN)
+        high = np.maximum(above * bottom, (1 - above) * top) * (1 + OWN_ERROR)
         return Planes([below], [above], np.zeros(top.shape), high)
     middle, width = x.centre, x.upper - x.lower
     tangent, rise = curve.slope(middle), curve.value(x.upper) - curve.value(x.lower)
@@ -165,7 +165,7 @@ class Activation(Node):
             return Image(y, self.rounding.tiny)
         scale = 1 + y.size + (xs[0].size if self.curve is CURVES["silu"] else 0)
         scale *= 1 + xs[0].size if self.curve is CURVES["exp"] else 1
-        error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN) * scale
+        error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN_ERROR) * scale
         return Image(y.widened(error), error, y.size)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
@@ -186,24 +186,22 @@ class Max(Node):
         lead, p, q = xs
         if self.curve.bend:
             y = Box(np.logaddexp(p.lower, q.lower), np.logaddexp(p.upper, q.upper))
-            return Image(y.widened(OWN * (1 + y.size)))
+            return Image(y.widened(OWN_ERROR * (1 + y.size)))
         upper = np.where(lead.upper <= 0, q.upper, np.maximum(p.upper, q.upper))
         y = Box(np.maximum(p.lower, q.lower), np.where(lead.lower >= 0, p.upper, upper))
         return Image(y, self.rounding.tiny)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
         (below,), (above,), low, high = _lines(self.curve, xs[0], slopes)
-        return _mixture(1, below, above, low, high, xs[2])
+        return mixture(1, below, above, low, high, xs[2])
 
     def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
         return [(self.operands[0], _is_bent(self.curve, xs[0]))]
 
 
-def _mixture(
-    unused: int, below: Floats, above: Floats, low: Floats, high: Floats, q: Box
-) -> Planes:
+def mixture(unused: int, below: Floats, above: Floats, low: Floats, high: Floats, q: Box) -> Planes:
     """Return the planes `m·p + (1 − m)·q + offset`, for a node whose last operands are p and q."""
-    zeros, margin = [np.zeros(below.shape)] * unused, OWN * q.size
+    zeros, margin = [np.zeros(below.shape)] * unused, OWN_ERROR * q.size
     low, high = low - margin * abs(1 - below), high + margin * abs(1 - above)
     return Planes([*zeros, below, 1 - below], [*zeros, above, 1 - above], low, high)
 
@@ -222,13 +220,13 @@ class Product(Node):
         p, q = xs
         y = hull(p.lower * q.lower, p.lower * q.upper, p.upper * q.lower, p.upper * q.upper)
         flushes = self.rounding.tiny * (1 + p.size + q.size) * (p.size != 0) * (q.size != 0)
-        error = (self.rounding.share(1) + OWN) * y.size + flushes
+        error = (self.rounding.share(1) + OWN_ERROR) * y.size + flushes
         return Image(y.widened(error), error, y.size)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
         """A product of two differences from the centres is at most the product of the radii."""
         p, q = xs
-        middle, height = -p.centre * q.centre, p.radius * q.radius + OWN * p.size * q.size
+        middle, height = -p.centre * q.centre, p.radius * q.radius + OWN_ERROR * p.size * q.size
         return Planes([q.centre, p.centre], [q.centre, p.centre], middle - height, middle + height)
 
     def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
@@ -237,7 +235,7 @@ class Product(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Node):
+class Polyline(Node):
     """Functions of one variable. Each is within `error` of the straight lines that join its
     `values` at the variable's vertices."""
 
@@ -255,81 +253,9 @@ class Table(Node):
     @cached_property
     def allowance(self) -> Floats:
         """The error, with that of interpolating."""
-        return self.error + OWN * self.size
+        return self.error + OWN_ERROR * self.size
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         values = parts.at_slots(self)
         y = Box(values.min(1), values.max(1)) if values.shape[1] > 1 else hull(values[:, 0])
         return Image(y.widened(self.allowance), self.allowance, self.size)
-
-
-@dataclass(frozen=True, eq=False)
-class Change(Node):
-    """The change in `f(z)` between two runs. By the mean value theorem it is `s·Δz`, for a slope s
-    that f has between the two values of z. The operands are those two values, and Δz. If they are
-    one value, this is the chain rule."""
-
-    curve: Curve
-
-    def slopes(self, z: Box, other: Box) -> Box:
-        if self.curve is not CURVES["relu"]:
-            return self.curve.slopes(hull(z.lower, z.upper, other.lower, other.upper))
-        # ReLU is convex, so the slope between two points rises with each.
-        lower, upper = (
-            (top := np.maximum(np.maximum(a, b), 0)) / (top - np.minimum(np.minimum(a, b), 0))
-            for a, b in ((z.lower, other.lower), (z.upper, other.upper))
-        )
-        is_on = np.minimum(z.lower, other.lower) >= 0
-        upper = np.minimum(np.fmax(upper * (1 + OWN), 0), 1)  # 0 / 0 is taken from the left
-        return Box(np.where(is_on, upper, np.fmax(lower * (1 - OWN), 0)), upper)
-
-    def image(self, xs: list[Box], parts: "Parts") -> Image:
-        s, x = self.slopes(*xs[:2]), xs[2]
-        y = hull(s.lower * x.lower, s.lower * x.upper, s.upper * x.lower, s.upper * x.upper)
-        return Image(y.widened(OWN * y.size), 0.0, y.size)
-
-    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
-        """The least `s·Δz` is concave in Δz and the greatest is convex, so chords bound them."""
-        s, x, zeros = self.slopes(*xs[:2]), xs[2], [np.zeros(xs[2].lower.shape)] * 2
-        rise, fall = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
-        share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
-        height = spread * share * fall + 2 * OWN * s.size * x.size * (spread > 0)
-        below, above = s.upper - share * spread, s.lower + share * spread
-        return Planes([*zeros, below], [*zeros, above], -height, height)
-
-    def loose(self, xs: list[Box]) -> list[tuple[Ints, Bools]]:
-        s = self.slopes(*xs[:2])
-        return [(self.operands[2], (s.lower < s.upper) & (xs[2].lower < xs[2].upper))]
-
-
-@dataclass(frozen=True, eq=False)
-class MaxChange(Change):
-    """The change in `q + f(p − q)`, which is `s·Δp + (1 − s)·Δq`. The operands are the two values
-    of `p − q`, then Δp and Δq."""
-
-    def image(self, xs: list[Box], parts: "Parts") -> Image:
-        slopes, (p, q), ends = self.slopes(*xs[:2]), xs[2:], list[Floats]()
-        for s in slopes.lower, slopes.upper:
-            first, second = (hull(m * x.lower, m * x.upper) for m, x in ((s, p), (1 - s, q)))
-            ends.append(first.lower + second.lower - OWN * (abs(first.lower) + abs(second.lower)))
-            ends.append(first.upper + second.upper + OWN * (abs(first.upper) + abs(second.upper)))
-        return Image(hull(*ends))
-
-    def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
-        p, q = xs[2:]
-        lead = Box(p.lower - q.upper, p.upper - q.lower).widened(OWN * (p.size + q.size))
-        below, above, low, high = super().planes([*xs[:2], lead], None)
-        return _mixture(2, below[2], above[2], low, high, q)
-
-
-@dataclass(frozen=True, eq=False)
-class Noise(Node):
-    """What rounding adds to the change in a node between two runs. The operands are the node in
-    each run, and then any changes in what it reads. If there are such and all are 0, it computes
-    the same from the same, and adds nothing."""
-
-    def image(self, xs: list[Box], parts: "Parts") -> Image:
-        error = (parts.errors[:, self.operands[0]] + parts.errors[:, self.operands[1]]) * (1 + OWN)
-        if xs[2:]:
-            error *= np.any([x.size.any(1) for x in xs[2:]], axis=0)[:, None]
-        return Image(Box(-error, error))

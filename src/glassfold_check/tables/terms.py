@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from glassfold_check.boxes import EXACT, Bools, Floats, Ints, Rounding
-from glassfold_check.columns import Entry
-from glassfold_check.curves import CURVES
-from glassfold_check.graph import MOST_VALUES, Graph, Node
-from glassfold_check.nodes import ENTRYWISE, MATRIX, Activation, Affine, Max, Product, greatest
+from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.graph import MOST_VALUES, Graph, Node
+from glassfold_check.kernel.intervals import EXACT, Bools, Floats, Ints, Rounding
+from glassfold_check.kernel.nodes import (
+    ENTRYWISE,
+    MATRIX,
+    Activation,
+    Affine,
+    Max,
+    Product,
+    greatest,
+)
 from glassfold_check.reading import ModelFile, Unsupported
+from glassfold_check.tables.columns import Entry
 
 _MOST_STEPS = 2**15
 

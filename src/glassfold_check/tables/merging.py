@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassfold_check.boxes import Floats, Ints
-from glassfold_check.domains import Domain
-from glassfold_check.forests import Leaves, Sets, packed, unpacked
+from glassfold_check.kernel.domains import Domain
+from glassfold_check.kernel.intervals import Floats, Ints
 from glassfold_check.reading import require
+from glassfold_check.tables.forests import Leaves, Sets, packed, unpacked
 
 _MOST_PAIRS, _MOST_ROUNDS = 2**20, 8
 

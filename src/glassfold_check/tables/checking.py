@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from glassfold_check.claims import cases_of
+from glassfold_check.kernel.trees import Tree, replay
 from glassfold_check.reading import Arrays, ModelFile, read_model, require
-from glassfold_check.statements import Statement
-from glassfold_check.trees import Tree, replay
-from glassfold_check.witnesses import good_witnesses
-from glassfold_check.wording import in_words
+from glassfold_check.tables.claims import cases_of
+from glassfold_check.tables.statements import Statement
+from glassfold_check.tables.witnesses import good_witnesses
+from glassfold_check.tables.wording import in_words
 
 _OWN_COPY = (
     "The second model is the certificate's own copy, which shows nothing about any file of yours.\n"

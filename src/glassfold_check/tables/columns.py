@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassfold_check.boxes import Floats
-from glassfold_check.domains import ABSENT, Domain, Tie, Variable
+from glassfold_check.kernel.domains import MISSING, Dependent, Domain, Variable
+from glassfold_check.kernel.intervals import Floats
 from glassfold_check.reading import Unsupported, number, require
 
 DAY, LARGEST = 86_400, 1e30
-# How many values each part of a date has, and the days within which none comes round again.
+# How many values each field of a date has, and the days within which none comes round again.
 _CALENDAR = (12, 330), (7, 6), (24, 22 / 24)
 _MOST_VALUES, _MOST_SPANS = 2**14, 2**10
 
@@ -68,19 +68,19 @@ def _numbers(given: Any) -> Variable:
     require(is_sorted and sizes <= LARGEST, "its spans are malformed")
     is_round = step % 1 == 0 or (1e-30 < step < 1 and step == 1 / round(1 / step))
     require(is_round and (not step or sizes < 2**50 * step), "its step is malformed")
-    ends = np.vstack([ends, [ABSENT, ABSENT]]) if given["missing"] is True else ends
+    ends = np.vstack([ends, [MISSING, MISSING]]) if given["missing"] is True else ends
     require(len(ends), "it has no value")
     return Variable(ends[:, 0], ends[:, 1], step)
 
 
 def _filled(median: float, unit: float, origin: float, x: Floats) -> Floats:
-    return np.where(x == ABSENT, median, x / unit) - origin
+    return np.where(x == MISSING, median, x / unit) - origin
 
 
-def _calendar(median: float, part: int, x: Floats) -> Floats:
-    seconds = np.rint(np.where(x == ABSENT, median * DAY, x)).astype(int)
+def _calendar(median: float, field: int, x: Floats) -> Floats:
+    seconds = np.rint(np.where(x == MISSING, median * DAY, x)).astype(int)
     months = seconds.astype("datetime64[s]").astype("datetime64[M]").astype(int)
-    return 1.0 * [months % 12, (seconds // DAY + 3) % 7, seconds // 3600 % 24][part]
+    return 1.0 * [months % 12, (seconds // DAY + 3) % 7, seconds // 3600 % 24][field]
 
 
 class Region:
@@ -95,9 +95,12 @@ class Region:
             self.schemas.setdefault(column["name"], []).append(column)
         self.names = [*self.schemas]
         require(set(given) == set(self.names), "the region's columns are not the model's")
-        self._variables, self._ties = [*map(self._variable, self.names)], dict[Any, Tie]()
+        self._variables, self._dependents = (
+            [*map(self._variable, self.names)],
+            dict[Any, Dependent](),
+        )
         self.inputs = [self._encoded(task["columns"]) for task in tasks]
-        self.domain = Domain(self._variables, [*self._ties.values()])
+        self.domain = Domain(self._variables, [*self._dependents.values()])
 
     def _variable(self, name: str) -> Variable:
         columns, given = self.schemas[name], self.given[name]
@@ -110,7 +113,7 @@ class Region:
             variable = _numbers(given)
             if columns[0]["is"] == "date":
                 is_whole = variable.step >= 1 and np.all(variable.ends % 1 == 0)
-                is_near = np.all((abs(variable.ends) < 1e13) | (variable.ends == ABSENT))
+                is_near = np.all((abs(variable.ends) < 1e13) | (variable.ends == MISSING))
                 require(is_whole and is_near, "its dates are not in whole seconds")
             return variable
         except Exception as error:
@@ -131,35 +134,43 @@ class Region:
             median = number(column["median"])
             if column["is"] == "date":
                 numbers.append(Entry(i, partial(_filled, median, DAY, median), median, True))
-                tokens += [self._part(i, median, part) for part in range(2 + column["has_hours"])]
+                tokens += [
+                    self._calendar_field(i, median, field)
+                    for field in range(2 + column["has_hours"])
+                ]
             else:
                 origin = number(column["origin"])
                 numbers.append(Entry(i, partial(_filled, median, 1, origin), origin))
-            tokens += [Entry(i, lambda x: 1.0 * (x == ABSENT))] * column["has_missing"]
+            tokens += [Entry(i, lambda x: 1.0 * (x == MISSING))] * column["has_missing"]
         return numbers, tokens
 
-    def _part(self, date: int, median: float, part: int) -> Entry:
-        if (key := (date, median, part)) not in self._ties:
-            (count, days), function = _CALENDAR[part], partial(_calendar, median, part)
-            self._ties[key] = Tie(len(self._variables), date, function, days * DAY)
+    def _calendar_field(self, date: int, median: float, field: int) -> Entry:
+        if (key := (date, median, field)) not in self._dependents:
+            (count, days), function = _CALENDAR[field], partial(_calendar, median, field)
+            self._dependents[key] = Dependent(len(self._variables), date, function, days * DAY)
             self._variables.append(Variable.among(np.arange(float(count))))
-        return Entry(self._ties[key].variable, np.asarray)
+        return Entry(self._dependents[key].variable, np.asarray)
 
     def places(self, names: Sequence[str]) -> list[int]:
         """Return the variables of some columns. A column that no model reads has none."""
         require(all(isinstance(name, str) for name in names), "a column's name is no text")
         places = [i for i, name in enumerate(self.names) if name in names]
-        return places + [tie.variable for tie in self.domain.ties if tie.parent in places]
+        return places + [
+            dependent.variable for dependent in self.domain.dependents if dependent.parent in places
+        ]
 
 
 def with_copies(domain: Domain, copied: list[int]) -> Domain:
-    """Add a second variable like each of these, with its own ties."""
+    """Add a second variable like each of these, with its own dependents."""
     new = {variable: len(domain) + k for k, variable in enumerate(copied)}
-    tied = (tie for tie in domain.ties if tie.variable in new)
-    ties = [tie._replace(variable=new[tie.variable], parent=new[tie.parent]) for tie in tied]
+    tied = (dependent for dependent in domain.dependents if dependent.variable in new)
+    dependents = [
+        dependent._replace(variable=new[dependent.variable], parent=new[dependent.parent])
+        for dependent in tied
+    ]
     return replace(
         domain,
         variables=[*domain.variables, *(domain.variables[i] for i in copied)],
-        ties=[*domain.ties, *ties],
+        dependents=[*domain.dependents, *dependents],
         vertices=[*domain.vertices, *(domain.vertices[i] for i in copied)],
     )

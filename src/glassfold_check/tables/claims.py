@@ -11,20 +11,27 @@ from typing import TypeAlias
 
 import numpy as np
 
-from glassfold_check.boxes import EXACT, OWN, Box, Floats, Ints
-from glassfold_check.columns import with_copies
-from glassfold_check.curves import CURVES
-from glassfold_check.domains import ABSENT, Variable
-from glassfold_check.forests import Leaves
-from glassfold_check.frontier import Frontier
-from glassfold_check.graph import Graph
-from glassfold_check.merging import merged
-from glassfold_check.models import Models, enclose, logit
-from glassfold_check.nodes import Activation, combination
+from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.domains import MISSING, Variable
+from glassfold_check.kernel.graph import Graph
+from glassfold_check.kernel.intervals import EXACT, OWN_ERROR, Box, Floats, Ints
+from glassfold_check.kernel.nodes import Activation, combination
+from glassfold_check.kernel.trees import Case
 from glassfold_check.reading import Rejected, number, require
-from glassfold_check.runs import Blur, Changes, Disagreements, Run, Steps, View
-from glassfold_check.statements import Statement
-from glassfold_check.trees import Case
+from glassfold_check.tables.columns import with_copies
+from glassfold_check.tables.first_layers import FirstLayers
+from glassfold_check.tables.forests import Leaves
+from glassfold_check.tables.merging import merged
+from glassfold_check.tables.models import Models, enclose, logit
+from glassfold_check.tables.runs import (
+    Changes,
+    ErrorChanges,
+    ModelChanges,
+    Run,
+    StepChanges,
+    Substitute,
+)
+from glassfold_check.tables.statements import Statement
 
 Limit: TypeAlias = tuple[Ints, Floats | float, Floats | float]  # some values, and their two ends
 FALL = 1e-7  # an order is proved to within this share of the target's spread, or this probability
@@ -95,7 +102,7 @@ def allowed_move(statement: Statement, own: Box) -> Box:
     claim, own = statement.claim, own.mapped(lambda end: end + statement.target.origin)
     sizes = Box(np.maximum(np.maximum(own.lower, -own.upper), 0), own.size)
     moves = sizes.mapped(lambda size: number(claim["within"], 0) + number(claim["share"], 0) * size)
-    return moves.widened(OWN * moves.upper)
+    return moves.widened(OWN_ERROR * moves.upper)
 
 
 def _steady(statement: Statement) -> Iterator[Case]:
@@ -107,7 +114,7 @@ def _steady(statement: Statement) -> Iterator[Case]:
     run = models.run(score := models.scores([target.label(statement.claim["output"])]))
     assert statement.rows is not None
     own = target.predictions(enclose(run, score, statement.rows)[:, 0])
-    move = allowed_move(statement, own).lower - OWN * own.size
+    move = allowed_move(statement, own).lower - OWN_ERROR * own.size
     low, high = target.scores(own.upper - move).upper, target.scores(own.lower + move).lower
     yield _case(run.graph, statement.roots, (run(score), -INF, low))
     yield _case(run.graph, statement.roots, (run(score), high, INF))
@@ -168,7 +175,7 @@ def _order(statement: Statement) -> Iterator[Case]:
 
     It is enough that it never falls along any step from one vertex of the column to the next. Each
     step may lose a little, which absorbs the checker's own rounding. So may the errors of the
-    tables, at the two inputs that are compared.
+    polylines, at the two inputs that are compared.
     """
     claim, models, sign = statement.claim, statement.models(True), statement.claim["sign"]
     label, places = statement.target.label(claim["output"]), statement.region.places(statement.free)
@@ -177,22 +184,25 @@ def _order(statement: Statement) -> Iterator[Case]:
         return
     (i,), by_values = places, statement.way.get("values")
     variable, scores = statement.region.domain.variables[i], _ordered(statement, label)
-    require(variable.stops[-1] < ABSENT, "a missing value has no place in an order")
+    require(variable.stops[-1] < MISSING, "a missing value has no place in an order")
     if len(variable.ends) == 1:
         return
     cuts = [forest.axes[i].starts for forest in models.forests.values() if i in forest.axes]
     marks = variable.values() if by_values else _sides(variable, cuts)
-    frontier = models.frontier.reaching(scores)
-    frontier.add_vertices(i, marks)
-    count, allowed = len(frontier.domain.vertices[i]) - 1, FALL * statement.target.scale
-    steps, roots = _steps(frontier, models, i, bool(by_values)), _roots(statement).mapped(np.copy)
+    first_layers = models.first_layers.reaching(scores)
+    first_layers.add_vertices(i, marks)
+    count, allowed = len(first_layers.domain.vertices[i]) - 1, FALL * statement.target.scale
+    steps, roots = (
+        _steps(first_layers, models, i, bool(by_values)),
+        _roots(statement).mapped(np.copy),
+    )
     roots.lower[:, i], roots.upper[:, i] = 0, 2 * count
     falls = [steps(scores), *([steps.subtracted(scores)] if by_values else [])]
     for fall in np.transpose(falls):
         ends = (-INF, -allowed / 2 / count) if sign > 0 else (allowed / 2 / count, INF)
         yield _case(steps.graph, roots, (fall, *ends))
-    run = Run(Graph(frontier.domain, EXACT), frontier, models.forests, {i: View(i)})
-    for blur in Blur(run, run, run.varies)(scores)[:, None]:
+    run = Run(Graph(first_layers.domain, EXACT), first_layers, models.forests, {i: Substitute(i)})
+    for blur in ErrorChanges(run, run, run.varies)(scores)[:, None]:
         yield _case(run.graph, _roots(statement), (blur, allowed / 4, INF))
 
 
@@ -202,25 +212,30 @@ def _sides(variable: Variable, cuts: list[Floats]) -> Floats:
     return np.append(firsts, variable.down(np.nextafter(firsts[firsts > firsts[0]], -INF)))
 
 
-def _steps(frontier: Frontier, models: Models, i: int, by_values: bool) -> Steps:
+def _steps(first_layers: FirstLayers, models: Models, i: int, by_values: bool) -> StepChanges:
     """Put a variable that says which step is taken in the place of the variable `i`.
 
     If every value is a vertex, the step k is from one run to another. Otherwise there is one run,
     which makes the step k as the new variable goes from 2k to 2k + 1, and the changes are slopes.
     """
-    lows = np.arange(len(frontier.domain.vertices[i]) - 1)
+    lows = np.arange(len(first_layers.domain.vertices[i]) - 1)
     if by_values:
         require(len(lows) < 2**11, "the column has too many values to list")
-        variable, views = Variable.among(1.0 * lows), [View(i, x, x, x) for x in (lows, lows + 1)]
+        variable, substitutes = (
+            Variable.among(1.0 * lows),
+            [Substitute(i, x, x, x) for x in (lows, lows + 1)],
+        )
     else:
         variable, lows = Variable(2.0 * lows, 2.0 * lows + 1, is_real=True), lows.repeat(2)
-        views = [View(i, lows + np.arange(len(lows)) % 2, lows, lows + 1)]
-    variables, vertices = [*frontier.domain.variables], [*frontier.domain.vertices]
+        substitutes = [Substitute(i, lows + np.arange(len(lows)) % 2, lows, lows + 1)]
+    variables, vertices = [*first_layers.domain.variables], [*first_layers.domain.vertices]
     variables[i], vertices[i] = variable, variable.ends
-    graph = Graph(replace(frontier.domain, variables=variables, vertices=vertices), EXACT)
-    first = Run(graph, frontier, models.forests, {i: views[0]})
-    second = Run(graph, frontier, models.forests, {i: views[1]}, first) if by_values else first
-    return Steps(first, second, i, lows)
+    graph = Graph(replace(first_layers.domain, variables=variables, vertices=vertices), EXACT)
+    first = Run(graph, first_layers, models.forests, {i: substitutes[0]})
+    second = (
+        Run(graph, first_layers, models.forests, {i: substitutes[1]}, first) if by_values else first
+    )
+    return StepChanges(first, second, i, lows)
 
 
 def _compared(statement: Statement, model: int) -> Ints:
@@ -237,30 +252,38 @@ def _ignores(statement: Statement) -> Iterator[Case]:
         yield from _same_decisions(statement)
         return
     models, ids = statement.models(False), _compared(statement, 0)
-    frontier, copied = models.frontier.reaching(ids), statement.region.places(statement.free)
-    if frontier.reads[copied][:, ids].any():
-        graph, count = Graph(with_copies(frontier.domain, copied), EXACT), len(frontier.domain)
-        first = Run(graph, frontier, models.forests, {})
-        views = {i: View(count + k) for k, i in enumerate(copied)}
-        second = Run(graph, frontier, models.forests, views, first)
+    first_layers, copied = (
+        models.first_layers.reaching(ids),
+        statement.region.places(statement.free),
+    )
+    if first_layers.reads[copied][:, ids].any():
+        graph, count = (
+            Graph(with_copies(first_layers.domain, copied), EXACT),
+            len(first_layers.domain),
+        )
+        first = Run(graph, first_layers, models.forests, {})
+        substitutes = {i: Substitute(count + k) for k, i in enumerate(copied)}
+        second = Run(graph, first_layers, models.forests, substitutes, first)
         carried = (
             Changes(first, second, second.varies)(ids) if statement.way.get("carried") else None
         )
         roots = _roots(statement)[:, [*range(count), *copied]]
         yield from _differences(statement, graph, roots, first(ids), second(ids), carried)
     else:  # the two runs are one computation, which must not overflow
-        run = Run(Graph(frontier.domain, EXACT), frontier, models.forests, {})
+        run = Run(Graph(first_layers.domain, EXACT), first_layers, models.forests, {})
         yield _case(run.graph, _roots(statement), (run(ids), 1, -1))
 
 
 def _agrees(statement: Statement) -> Iterator[Case]:
     models, (ours, theirs) = statement.models(False), (_compared(statement, k) for k in (0, 1))
-    run, partners, carried = models.run(np.append(ours, theirs)), models.partners, None
+    run, counterparts, carried = models.run(np.append(ours, theirs)), models.counterparts, None
     if np.array_equal(ours, theirs):
         yield _case(run.graph, _roots(statement), (run(ours), 1, -1))
         return
-    if statement.way.get("carried") and np.array_equal(partners[ours], theirs):
-        carried = Disagreements(run, run, partners != np.arange(len(partners)), partners)(ours)
+    if statement.way.get("carried") and np.array_equal(counterparts[ours], theirs):
+        carried = ModelChanges(
+            run, run, counterparts != np.arange(len(counterparts)), counterparts
+        )(ours)
     yield from _differences(
         statement, run.graph, _roots(statement), run(ours), run(theirs), carried
     )

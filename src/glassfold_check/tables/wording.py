@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from glassfold_check.boxes import Floats
-from glassfold_check.claims import FALL
-from glassfold_check.columns import DAY, keys_of
-from glassfold_check.domains import ABSENT
-from glassfold_check.statements import CHARGE, SURCHARGE, Statement
+from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.intervals import Floats
+from glassfold_check.tables.claims import FALL
+from glassfold_check.tables.columns import DAY, keys_of
+from glassfold_check.tables.statements import CHARGE, SURCHARGE, Statement
 
 _MOST_SHOWN, _UNKNOWN = 8, "a value that the model does not know"
 _WRAPPER = textwrap.TextWrapper(100, "", "  ", break_long_words=False, break_on_hyphens=False)
@@ -37,7 +37,7 @@ class Wording:
         if self.kinds[name] == "category":
             key = self.region.given[name]["values"][int(x)]
             return _UNKNOWN if key is None else repr(key) if key else "blank"
-        if x == ABSENT:
+        if x == MISSING:
             return "missing"
         if self.kinds[name] == "date":
             return str(np.datetime64(int(x), "s")).removesuffix("T00:00:00")

@@ -15,11 +15,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from glassfold_check.boxes import Box, Floats, Ints
-from glassfold_check.graph import Graph
-from glassfold_check.nodes import Table
-from glassfold_check.pairs import pair_costs
-from glassfold_check.parts import Linear, Parts, Pass
+from glassfold_check.kernel.graph import Graph
+from glassfold_check.kernel.intervals import Box, Floats, Ints
+from glassfold_check.kernel.nodes import Polyline
+from glassfold_check.kernel.pairs import pair_costs
+from glassfold_check.kernel.parts import BackwardPass, LowerBound, Parts
 from glassfold_check.reading import Arrays, Rejected, require
 
 LEAF, AGAIN, EACH, SPLIT = range(4)
@@ -41,10 +41,10 @@ class Case(NamedTuple):
     @property
     def width(self) -> int:
         """How many parts to take at once."""
-        tables = sum(node.values.size for node in self.graph.nodes if isinstance(node, Table))
+        polylines = sum(node.values.size for node in self.graph.nodes if isinstance(node, Polyline))
         is_narrow = np.mean(self.roots.lower[0] < self.roots.upper[0]) < 0.2
         return int(
-            np.clip(_IN_A_BATCH / (len(self.graph) + tables / (64 if is_narrow else 8)), 1, 512)
+            np.clip(_IN_A_BATCH / (len(self.graph) + polylines / (64 if is_narrow else 8)), 1, 512)
         )
 
     def batches(self) -> Iterator[Parts]:
@@ -81,7 +81,7 @@ def first_message(graph: Graph, v: int, w: int) -> int:
     return first_price(graph) + _MOST_BUDGETS + (v * len(graph.domain) + w) * most
 
 
-def lagrangian(parts: Parts, multipliers: Floats, slopes: Floats, prices: Floats) -> Pass:
+def lagrangian(parts: Parts, multipliers: Floats, slopes: Floats, prices: Floats) -> BackwardPass:
     """Bound from below a quantity that is at most 0 in every run of each part.
 
     It is `multipliers · values` less the most that their intervals allow, plus `prices` times what
@@ -100,10 +100,10 @@ def lagrangian(parts: Parts, multipliers: Floats, slopes: Floats, prices: Floats
     return found
 
 
-def without_pairs(parts: Parts, bound: Linear, hints: Hints) -> Linear:
+def without_pairs(parts: Parts, bound: LowerBound, hints: Hints) -> LowerBound:
     """Share each pair's cost between its variables. The first takes its *message*, which may be
     anything, and the second takes the least that is then left."""
-    shared = Linear(bound.constant.copy(), dict(bound.costs))
+    shared = LowerBound(bound.constant.copy(), dict(bound.costs))
     for v, w, costs in pair_costs(bound.pairs):
         given = hints(first_message(parts.graph, v, w), len(parts.domain.vertices[v]), 0)
         message = np.take_along_axis(given, parts.slots(v).vertices, 1)[..., None]
@@ -115,7 +115,7 @@ def without_pairs(parts: Parts, bound: Linear, hints: Hints) -> Linear:
     return shared
 
 
-def hinted_bound(parts: Parts, hints: Hints) -> Linear:
+def hinted_bound(parts: Parts, hints: Hints) -> LowerBound:
     count = len(parts.graph)
     given = hints(0, count, 0), hints(count, count, np.nan)
     prices = hints(first_price(parts.graph), _MOST_BUDGETS, 0)
@@ -229,9 +229,7 @@ def left_open(tree: Tree, parts: Parts, tightens: int) -> Parts:
     is_open = parts.forward(tightens)
     if not is_open.any() or (hints := tree.hints_of(parts.tags)) is None:
         return parts[is_open]
-    bound = hinted_bound(parts, hints)
-    bound.constant[~is_open] = 1e300
-    return parts.clipped(bound)
+    return parts.clipped(hinted_bound(parts, hints), is_open)
 
 
 def _require_closed(leaves: Parts) -> None:

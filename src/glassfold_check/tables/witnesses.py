@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Bools, Box, Floats, Ints
-from glassfold_check.claims import allowed_move
-from glassfold_check.models import enclose
+from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints
 from glassfold_check.reading import Rejected, number, require
-from glassfold_check.statements import Statement
+from glassfold_check.tables.claims import allowed_move
+from glassfold_check.tables.models import enclose
+from glassfold_check.tables.statements import Statement
 
 
 class Judge:
@@ -63,7 +64,7 @@ class Judge:
         )
         most = allowed_move(self.statement, old).upper if is_steady else number(claim["within"], 0)
         gaps = np.maximum(new.lower - old.upper, old.lower - new.upper)
-        return np.asarray((gaps > most * (1 + OWN)).any(1))
+        return np.asarray((gaps > most * (1 + OWN_ERROR)).any(1))
 
     def are_good(self, witnesses: Floats) -> Bools:
         """Tell which witnesses surely break the claim, or reach a counterfactual's goal."""
@@ -118,7 +119,7 @@ def witnesses_of(statement: Statement) -> Floats:
     if kind == "order":
         is_order = len(statement.free) == len(free) == 1 and statement.claim["sign"] in (1, -1)
         require(
-            is_order and np.all((first[:, free] < last[:, free]) & (last[:, free] < 1e300)),
+            is_order and np.all((first[:, free] < last[:, free]) & (last[:, free] < MISSING)),
             "a pair is not in order",
         )
     if kind == "nearest" and (most := statement.claim["most_changes"]) is not None:

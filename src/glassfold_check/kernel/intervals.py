@@ -17,7 +17,7 @@ Floats: TypeAlias = np.ndarray[Any, Any]  # of float64
 Ints: TypeAlias = np.ndarray[Any, Any]
 Bools: TypeAlias = np.ndarray[Any, Any]
 
-OWN = 2.0**-49  # 16 roundings of float64, as a share of the terms of a short formula
+OWN_ERROR = 2.0**-49  # 16 roundings of float64, as a share of the terms of a short formula
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Box, Floats, hull
+from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats, hull
 
 _SAMPLES = 16
 STEEPEST = 1.1  # of every curve that has a finite `bend`
@@ -29,13 +29,13 @@ class Curve(NamedTuple):
 
     def image(self, x: Box) -> Box:
         y = hull(*map(self.value, self._points(x, () if self.is_monotone else self.turns)))
-        return y if self.is_exact else y.widened(OWN * (1 + y.size))
+        return y if self.is_exact else y.widened(OWN_ERROR * (1 + y.size))
 
     def slopes(self, x: Box) -> Box:
         """Bound the slope between any two different points of each interval."""
         if self.bend:
             slopes = hull(*map(self.slope, self._points(x, self.inflections)))
-            return slopes.widened(OWN * np.maximum(1, slopes.size))
+            return slopes.widened(OWN_ERROR * np.maximum(1, slopes.size))
         edges = [self.turns[0] - 2, *self.turns, self.turns[-1] + 2]
         pieces = self.slope(np.add(edges[:-1], edges[1:]) / 2)
         first = sum(1 * (x.lower >= kink) for kink in self.turns)
@@ -53,18 +53,18 @@ class Curve(NamedTuple):
             each = ((slope, self._points(x, (self.has_slope_at(slope),))) for slope in slopes)
             found = [hull(*(self.value(at) - slope * at for at in xs)) for slope, xs in each]
             sizes = (1 + self.image(x).size + abs(slope) * x.size for slope in slopes)
-            return [box.widened(OWN * size) for box, size in zip(found, sizes, strict=True)]
+            return [box.widened(OWN_ERROR * size) for box, size in zip(found, sizes, strict=True)]
         if self.bend:
             shares = np.linspace(0, 1, _SAMPLES + 1).tolist()
             points = [x.lower * (1 - share) + x.upper * share for share in shares]
-            step = 2 * x.radius / _SAMPLES + OWN * x.size
-            margin = np.minimum(self.bend * step**2 / 8, STEEPEST * step) + OWN
+            step = 2 * x.radius / _SAMPLES + OWN_ERROR * x.size
+            margin = np.minimum(self.bend * step**2 / 8, STEEPEST * step) + OWN_ERROR
         else:
             points, margin = self._points(x, self.turns), np.zeros(1)
         values = [*map(self.value, points)]
         return [
             hull(*(y - slope * at for at, y in zip(points, values, strict=True))).widened(
-                margin + OWN * (STEEPEST + abs(slope)) * x.size
+                margin + OWN_ERROR * (STEEPEST + abs(slope)) * x.size
             )
             for slope in slopes
         ]

@@ -2,7 +2,7 @@
 
 Such a value is piecewise linear, so it is known from its values at the *vertices* where it bends.
 The vertices that are chosen affect only how tight that is: a kink that is missed adds to the error.
-The nodes after this *frontier* are the *body*.
+The nodes after this *first layers* are the *body*.
 """
 
 import copy
@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Box, Floats, Ints, hull
-from glassfold_check.domains import ABSENT
-from glassfold_check.forests import features_of
-from glassfold_check.nodes import Activation, Affine
+from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats, Ints, hull
+from glassfold_check.kernel.nodes import Activation, Affine
 from glassfold_check.reading import require
-from glassfold_check.terms import Encoded, Forest, Net
+from glassfold_check.tables.forests import features_of
+from glassfold_check.tables.terms import Encoded, Forest, Net
 
 _MOST_NEW_VERTICES, _MOST_ENTRIES = 1024, 2**26
 
 
-class Frontier:
+class FirstLayers:
     """What a network's `outputs` are computed from. Its `domain` has the vertices.
 
     The values are kept as vertices × ids. Row k has each variable at its vertex k, or at its last.
@@ -54,12 +54,12 @@ class Frontier:
                 self.reads[:, net.span(i)] = node.reads([self.reads[:, x] for x in net.sources(i)])
         self.owners = self.reads.argmax(0)
 
-    def reaching(self, ids: Ints) -> "Frontier":
+    def reaching(self, ids: Ints) -> "FirstLayers":
         """Return a copy whose body computes these values, which may have been added since."""
-        frontier = copy.copy(self)
-        frontier._catch_up()
-        frontier.body = [i for i in self._needed(ids) if i not in self.tabulated]
-        return frontier
+        first_layers = copy.copy(self)
+        first_layers._catch_up()
+        first_layers.body = [i for i in self._needed(ids) if i not in self.tabulated]
+        return first_layers
 
     def add_vertices(self, variable: int, points: Floats) -> None:
         """Give `domain` more vertices, at which the values lie on the same straight lines."""
@@ -67,14 +67,14 @@ class Frontier:
         vertices[variable] = np.union1d(vertices[variable], points)
         self.domain = replace(self.domain, vertices=vertices)
 
-    def table(self, variable: int, ids: Ints) -> tuple[Floats, Floats]:
+    def at_vertices(self, variable: int, ids: Ints) -> tuple[Floats, Floats]:
         """Return some values at each of a variable's vertices in `domain`, and their errors."""
         own, points = self.vertices[variable], self.domain.vertices[variable]
         values = self._values[: len(own), ids]
         if len(points) == len(own):
             return values, self.errors[ids]
         slots = replace(self.domain, vertices=self.vertices).slots(variable, Box(points, points))
-        return slots.of(values)[:, 0], self.errors[ids] + OWN * abs(values).max(0)
+        return slots.of(values)[:, 0], self.errors[ids] + OWN_ERROR * abs(values).max(0)
 
     def _needed(self, outputs: Ints) -> list[int]:
         net, needed = self.net, {route.node for route in self.net.route(outputs)}
@@ -137,7 +137,7 @@ class Frontier:
         whose, where = np.hstack(crossings)
         for i in np.unique(whose).astype(int).tolist():
             variable, found = self.net.domain.variables[i], np.sort(where[whose == i])
-            near = 1e-14 * abs(vertices[i][vertices[i] < ABSENT]).max()
+            near = 1e-14 * abs(vertices[i][vertices[i] < MISSING]).max()
             found = found[np.diff(found, prepend=-np.inf) > near]
             if variable.step:
                 found = np.append(variable.down(found + near), variable.up(found - near))
@@ -165,13 +165,13 @@ class Frontier:
             if isinstance(node, Encoded):
                 size, error = line(span).size, node.rounding.tiny + 0 * values[:, span]
                 if node.origin is not None:
-                    error += node.rounding.share(1) * size + OWN * (
+                    error += node.rounding.share(1) * size + OWN_ERROR * (
                         size + abs(node.origin) * node.is_divided
                     )
             else:
                 (x,) = net.sources(i)
                 ends = line(x)
-                box = ends.widened(errors[:, x] + OWN * ends.size)
+                box = ends.widened(errors[:, x] + OWN_ERROR * ends.size)
                 image = node.image([box], None)  # type: ignore[arg-type]
                 size, error = image.box.size + image.size, image.error + 0 * values[:, span]
                 if isinstance(node, Affine):

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Bools, Box, Floats, Ints, Rounding
-from glassfold_check.domains import Variable
-from glassfold_check.graph import Image, Node
-from glassfold_check.nodes import Affine
+from glassfold_check.kernel.domains import Variable
+from glassfold_check.kernel.graph import Image, Node
+from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints, Rounding
+from glassfold_check.kernel.nodes import Affine
 from glassfold_check.reading import Unsupported
-from glassfold_check.terms import Encoded, Forest, Net
+from glassfold_check.tables.terms import Encoded, Forest, Net
 
 if TYPE_CHECKING:
-    from glassfold_check.parts import Parts
+    from glassfold_check.kernel.parts import Parts
 
 Sets: TypeAlias = np.ndarray  # of cells, as bits: words × leaves
 Feature: TypeAlias = tuple[int | None, Callable[[Floats], Floats]]  # a function of one variable
@@ -112,7 +112,7 @@ class Leaves(Node):
         # If no tree changes, then the two runs add the same numbers, and round alike.
         error = self.error * (below + above > 0 if self.is_change else 1)
         is_copied = len(self.firsts) == 1 and not self.bias.any() and not self.is_change
-        own = (OWN + len(self.firsts) * 2.0**-52) * (not is_copied)
+        own = (OWN_ERROR + len(self.firsts) * 2.0**-52) * (not is_copied)
         lower = least + self.bias - error - own * (below + abs(self.bias))
         return Image(Box(lower, most + self.bias + error + own * (above + abs(self.bias))), error)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold_check.boxes import Bools, Box, Floats, Ints
+from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints
 from glassfold_check.reading import require
 
-ABSENT = 2.0**1000  # stands for a missing number
+MISSING = 2.0**1000  # stands for a missing number
 MOST_LISTED = 2**17
 
 
@@ -87,7 +87,7 @@ class Variable:
         return replace(self, starts=starts[starts <= stops], stops=stops[starts <= stops])
 
 
-class Tie(NamedTuple):
+class Dependent(NamedTuple):
     """A variable that follows from another, as a month does from a date. Over a range of at most
     `reach`, the function only rises, except that it may start again once."""
 
@@ -113,12 +113,12 @@ class Slots(NamedTuple):
     before: Ints  # the vertex at or before each point
     shares: Floats  # how far each is from there to the next
 
-    def of(self, table: Floats) -> Floats:
-        """Interpolate a table of vertices × entries, which gives parts × slots × entries."""
-        values, inner = table.take(self.before, 0), np.nonzero(self.shares)
+    def of(self, polyline: Floats) -> Floats:
+        """Interpolate a polyline of vertices × entries, which gives parts × slots × entries."""
+        values, inner = polyline.take(self.before, 0), np.nonzero(self.shares)
         if len(inner[0]):
             values[inner] += self.shares[inner][:, None] * (
-                table[self.before[inner] + 1] - values[inner]
+                polyline[self.before[inner] + 1] - values[inner]
             )
         return values
 
@@ -126,9 +126,9 @@ class Slots(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Domain:
     variables: Sequence[Variable]
-    ties: Sequence[Tie] = ()
+    dependents: Sequence[Dependent] = ()
     budgets: Sequence[Budget] = ()
-    vertices: Sequence[Floats] = ()  # of each variable: its ends, and where a table may bend
+    vertices: Sequence[Floats] = ()  # of each variable: its ends, and where a polyline may bend
 
     def __len__(self) -> int:
         return len(self.variables)
@@ -136,7 +136,7 @@ class Domain:
     @cached_property
     def free(self) -> list[int]:
         """The variables that follow from no other."""
-        return sorted(set(range(len(self))) - {tie.variable for tie in self.ties})
+        return sorted(set(range(len(self))) - {dependent.variable for dependent in self.dependents})
 
     def narrowed(self, box: Box) -> Box:
         """Move the ends of some boxes inward to values that the variables can take. A box that
@@ -144,7 +144,7 @@ class Domain:
         require(not np.isnan([box.lower, box.upper]).any(), "a part's end is no number")
         lower = np.transpose([v.up(x) for v, x in zip(self.variables, box.lower.T, strict=True)])
         upper = np.transpose([v.down(x) for v, x in zip(self.variables, box.upper.T, strict=True)])
-        for variable, parent, function, reach in self.ties:
+        for variable, parent, function, reach in self.dependents:
             widths = upper[:, parent] - lower[:, parent]
             rows = np.flatnonzero((widths >= 0) & (widths <= reach))
             first, last = function(lower[rows, parent]), function(upper[rows, parent])
@@ -164,7 +164,7 @@ class Domain:
         return Slots(vertices, points, before, rises / gaps)
 
     def points(self, box: Box, most: int = MOST_LISTED) -> Floats:
-        """List the inputs in one box that keep within the budgets. Tied variables are left out."""
+        """List the values of the free variables in one box that keep within the budgets."""
         points, limits = box.lower[None], np.array([budget.limit for budget in self.budgets])
         spent = np.zeros((1, len(limits)))
         for i in self.free:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from glassfold_check.boxes import Bools, Box, Floats, Ints, Rounding
-from glassfold_check.domains import Domain
+from glassfold_check.kernel.domains import Domain
+from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints, Rounding
 from glassfold_check.reading import Unsupported
 
 if TYPE_CHECKING:
-    from glassfold_check.parts import Parts
+    from glassfold_check.kernel.parts import Parts
 
 MOST_VALUES = 2**22
 

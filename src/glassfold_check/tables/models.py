@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from glassfold_check.boxes import EXACT, Box, Floats, Ints
-from glassfold_check.columns import Region, input_type
-from glassfold_check.curves import CURVES, sigmoid
-from glassfold_check.forests import Leaves, leaves_of
-from glassfold_check.frontier import Frontier
-from glassfold_check.graph import Graph
-from glassfold_check.nodes import Max, combination, greatest
+from glassfold_check.kernel.curves import CURVES, sigmoid
+from glassfold_check.kernel.graph import Graph
+from glassfold_check.kernel.intervals import EXACT, Box, Floats, Ints
+from glassfold_check.kernel.nodes import Max, combination, greatest
+from glassfold_check.kernel.trees import start
 from glassfold_check.reading import ModelFile, number, require
-from glassfold_check.runs import Run
-from glassfold_check.terms import Forest, Net, Translation, input_of
-from glassfold_check.trees import start
+from glassfold_check.tables.columns import Region, input_type
+from glassfold_check.tables.first_layers import FirstLayers
+from glassfold_check.tables.forests import Leaves, leaves_of
+from glassfold_check.tables.runs import Run
+from glassfold_check.tables.terms import Forest, Net, Translation, input_of
 
 _AT_ONCE = 2**19
 
@@ -109,13 +109,13 @@ class Models:
         return combination(self.net, (1, outputs[[*labels]]), (-1, rest))
 
     @property
-    def partners(self) -> Ints:
+    def counterparts(self) -> Ints:
         """For each value of the first model, the one that the second made at the same point."""
-        partners = np.arange(len(self.net))
+        counterparts = np.arange(len(self.net))
         for ours, theirs in zip(*self.histories, strict=False):
             if len(ours) == len(theirs):
-                partners[ours] = theirs
-        return partners
+                counterparts[ours] = theirs
+        return counterparts
 
     @cached_property
     def forests(self) -> dict[int, Leaves]:
@@ -123,13 +123,13 @@ class Models:
         return {i: leaves_of(self.net, node) for i, node in nodes if isinstance(node, Forest)}
 
     @cached_property
-    def frontier(self) -> Frontier:
-        return Frontier(self.net, np.concatenate(self.outputs))
+    def first_layers(self) -> FirstLayers:
+        return FirstLayers(self.net, np.concatenate(self.outputs))
 
     def run(self, ids: Ints) -> Run:
         """Return a graph with one run, as far as these values."""
-        frontier = self.frontier.reaching(ids)
-        return Run(Graph(frontier.domain, EXACT), frontier, self.forests, {})
+        first_layers = self.first_layers.reaching(ids)
+        return Run(Graph(first_layers.domain, EXACT), first_layers, self.forests, {})
 
 
 def enclose(run: Run, ids: Ints, points: Floats, is_tight: bool = True) -> Box:

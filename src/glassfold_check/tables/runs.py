@@ -6,25 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold_check.boxes import EXACT, Bools, Ints
-from glassfold_check.forests import Axis, Leaves, packed, unpacked
-from glassfold_check.frontier import Frontier
-from glassfold_check.graph import Graph, Node
-from glassfold_check.nodes import (
-    Activation,
-    Affine,
-    Change,
-    Max,
-    MaxChange,
-    Noise,
-    Product,
-    Table,
-    combination,
-)
+from glassfold_check.kernel.graph import Graph, Node
+from glassfold_check.kernel.intervals import EXACT, Bools, Ints
+from glassfold_check.kernel.nodes import Activation, Affine, Max, Polyline, Product, combination
 from glassfold_check.reading import Unsupported
+from glassfold_check.tables.changes import Change, MaxChange, RoundingChange
+from glassfold_check.tables.first_layers import FirstLayers
+from glassfold_check.tables.forests import Axis, Leaves, packed, unpacked
 
 
-class View(NamedTuple):
+class Substitute(NamedTuple):
     """How a run reads one of the network's variables from a `variable` of the graph.
 
     With `rows`, that one has vertices of its own, which stand for these vertices of the network's.
@@ -37,9 +28,11 @@ class View(NamedTuple):
     highs: Ints | None = None
 
 
-def _tables(graph: Graph, frontier: Frontier, ids: Ints, make: Callable[[int, Ints], Node]) -> Ints:
-    """Add a node for the values of each variable among some of the frontier's `ids`."""
-    made, owners = np.zeros(len(ids), int), frontier.owners[ids]
+def _polylines(
+    graph: Graph, first_layers: FirstLayers, ids: Ints, make: Callable[[int, Ints], Node]
+) -> Ints:
+    """Add a node for the values of each variable among some `ids` of the first layers."""
+    made, owners = np.zeros(len(ids), int), first_layers.owners[ids]
     for variable in np.unique(owners).tolist():
         made[owners == variable] = graph.add(make(variable, ids[owners == variable]))
     return made
@@ -48,24 +41,29 @@ def _tables(graph: Graph, frontier: Frontier, ids: Ints, make: Callable[[int, In
 class Run:
     """A copy of a network in a graph. Calling it turns the network's ids into the graph's.
 
-    A second run shares each value that reads none of its `views` with the `earlier` one.
+    A second run shares each value that reads none of its `substitutes` with the `earlier` one.
     """
 
     def __init__(
         self,
         graph: Graph,
-        frontier: Frontier,
+        first_layers: FirstLayers,
         forests: Mapping[int, Leaves],
-        views: Mapping[int, View],
+        substitutes: Mapping[int, Substitute],
         earlier: "Run | None" = None,
     ) -> None:
-        self.graph, self.frontier, self.forests, self.views = graph, frontier, forests, views
-        net, self.varies = frontier.net, np.asarray(frontier.reads[[*views]].any(0))
+        self.graph, self.first_layers, self.forests, self.substitutes = (
+            graph,
+            first_layers,
+            forests,
+            substitutes,
+        )
+        net, self.varies = first_layers.net, np.asarray(first_layers.reads[[*substitutes]].any(0))
         self.ids: Ints = (
             np.full(len(net), -1) if earlier is None else np.where(self.varies, -1, earlier.ids)
         )
         self.ids[net.zero] = graph.zero
-        for i in frontier.body:
+        for i in first_layers.body:
             node, known = net.nodes[i], self.ids[net.span(i)]
             if known.min() < 0:
                 made = (
@@ -77,25 +75,34 @@ class Run:
 
     def __call__(self, ids: Ints) -> Ints:
         new = np.unique(ids[self.ids[ids] < 0])
-        self.ids[new] = _tables(self.graph, self.frontier, new, self.table)
+        self.ids[new] = _polylines(self.graph, self.first_layers, new, self.polyline)
         return self.ids[ids]
 
-    def table(self, variable: int, ids: Ints) -> Table:
-        frontier, view = self.frontier, self.views.get(variable, View(variable))
-        values, errors = frontier.table(variable, ids)
-        values = np.ascontiguousarray(values if view.rows is None else values[view.rows])
-        return Table((), EXACT, view.variable, values, errors)
+    def polyline(self, variable: int, ids: Ints) -> Polyline:
+        first_layers, substitute = (
+            self.first_layers,
+            self.substitutes.get(variable, Substitute(variable)),
+        )
+        values, errors = first_layers.at_vertices(variable, ids)
+        values = np.ascontiguousarray(
+            values if substitute.rows is None else values[substitute.rows]
+        )
+        return Polyline((), EXACT, substitute.variable, values, errors)
 
     def axes(self, forest: int) -> dict[int, Axis]:
         axes = {}
         for i, axis in self.forests[forest].axes.items():
-            is_variable = i < len(self.frontier.domain)
-            view = self.views.get(i, View(i)) if is_variable else View(self(np.array([i])).item())
-            if view.rows is not None:
-                cells = axis.starts.searchsorted(self.frontier.domain.vertices[i], "right") - 1
+            is_variable = i < len(self.first_layers.domain)
+            substitute = (
+                self.substitutes.get(i, Substitute(i))
+                if is_variable
+                else Substitute(self(np.array([i])).item())
+            )
+            if substitute.rows is not None:
+                cells = axis.starts.searchsorted(self.first_layers.domain.vertices[i], "right") - 1
                 starts = self.graph.domain.vertices[i]
-                axis = Axis(starts, cells[view.lows], cells[view.highs], axis.sets)
-            axes[view.variable] = axis
+                axis = Axis(starts, cells[substitute.lows], cells[substitute.highs], axis.sets)
+            axes[substitute.variable] = axis
         return axes
 
 
@@ -103,47 +110,49 @@ class Changes:
     """Adds the change in each value from one run to another, as ReluDiff does (Paulsen, Wang and
     Wang, 2020). If the two are one run, the changes are derivatives.
 
-    Calling it turns the network's ids into those of their changes. A subclass says how the tables
-    and the forests change. The second run computes each value's `partner`, which is the value
-    itself unless two models are compared.
+    Calling it turns the network's ids into those of their changes. A subclass says how the
+    polylines and the forests change. The second run computes the *counterpart* of each value, which
+    is the value itself unless two models are compared.
     """
 
     def __init__(
-        self, first: Run, second: Run, varies: Bools, partners: Ints | None = None
+        self, first: Run, second: Run, varies: Bools, counterparts: Ints | None = None
     ) -> None:
         self.first = first
         self.second = second
         self.graph = first.graph
-        self.frontier = first.frontier
-        net = self.frontier.net
-        self.partners = np.arange(len(net)) if partners is None else partners
+        self.first_layers = first.first_layers
+        net = self.first_layers.net
+        self.counterparts = np.arange(len(net)) if counterparts is None else counterparts
         self.ids = np.where(varies, -1, self.graph.zero)
-        for i in self.frontier.body:
+        for i in self.first_layers.body:
             known = self.ids[net.span(i)]
             if known.min() < 0:
                 known[:] = np.where(known < 0, self._change(i), known)
 
     def __call__(self, ids: Ints) -> Ints:
         new = np.unique(ids[self.ids[ids] < 0])
-        self.ids[new] = self.of_tables(new) if len(new) else new
+        self.ids[new] = self.of_polylines(new) if len(new) else new
         return self.ids[ids]
 
     def subtracted(self, ids: Ints) -> Ints:
-        return combination(self.graph, (1, self.second(self.partners[ids])), (-1, self.first(ids)))
+        return combination(
+            self.graph, (1, self.second(self.counterparts[ids])), (-1, self.first(ids))
+        )
 
-    def of_tables(self, ids: Ints) -> Ints:
+    def of_polylines(self, ids: Ints) -> Ints:
         return self.subtracted(ids)
 
     def of_forest(self, i: int) -> Leaves | None:
         return self.first.forests[i].change(self.first.axes(i), self.second.axes(i))
 
     def _change(self, i: int) -> Ints:
-        net, graph = self.frontier.net, self.graph
+        net, graph = self.first_layers.net, self.graph
         ids, node = np.arange(*net.starts[i : i + 2]), net.nodes[i]
-        other, zeros = net.nodes[at := net.node_of(self.partners[ids[0]])], 0 * ids + graph.zero
+        other, zeros = net.nodes[at := net.node_of(self.counterparts[ids[0]])], 0 * ids + graph.zero
         if i in self.first.forests and other is node:
             return zeros if (leaves := self.of_forest(i)) is None else graph.add(leaves)
-        is_whole = np.array_equal(self.partners[ids], np.arange(*net.starts[at : at + 2]))
+        is_whole = np.array_equal(self.counterparts[ids], np.arange(*net.starts[at : at + 2]))
         if not (is_whole and self._are_alike(node, other)):
             return self.subtracted(ids)
         xs, others = [*map(self.first, node.operands)], [*map(self.second, other.operands)]
@@ -161,8 +170,8 @@ class Changes:
             factors = (others[0], changes[1]), (changes[0], xs[1])
             made = [graph.add(Product(pair, EXACT)) for pair in factors]
         if node.rounding.unit or other.rounding.unit:
-            both = self.first(ids), self.second(self.partners[ids])
-            made.append(graph.add(Noise((*both, *changes * (other is node)), EXACT)))
+            both = self.first(ids), self.second(self.counterparts[ids])
+            made.append(graph.add(RoundingChange((*both, *changes * (other is node)), EXACT)))
         return combination(graph, *((1, x) for x in made)) if made[1:] else made[0]
 
     def _are_alike(self, node: Node, other: Node) -> bool:
@@ -172,45 +181,54 @@ class Changes:
         ):
             return False
         if isinstance(node, Product) and type(self) is Changes:
-            return False  # products of tables are bounded better as they are
+            return False  # products of polylines are bounded better as they are
         kinds = ((getattr(x, "curve", 0), np.shape(getattr(x, "weight", 0))) for x in (node, other))
         pairs = zip(node.operands, other.operands, strict=True)
-        return len(set(kinds)) == 1 and all(np.array_equal(self.partners[x], y) for x, y in pairs)
+        return len(set(kinds)) == 1 and all(
+            np.array_equal(self.counterparts[x], y) for x, y in pairs
+        )
 
 
-class Disagreements(Changes):
+class ModelChanges(Changes):
     """The changes from one model to another, on one input."""
 
-    def of_tables(self, ids: Ints) -> Ints:
-        frontier, others = self.frontier, self.partners[ids]
-        is_plain = frontier.is_tabulated[others] & (frontier.owners[others] == frontier.owners[ids])
+    def of_polylines(self, ids: Ints) -> Ints:
+        first_layers, others = self.first_layers, self.counterparts[ids]
+        is_plain = first_layers.is_tabulated[others] & (
+            first_layers.owners[others] == first_layers.owners[ids]
+        )
         if not is_plain.all():
             return self.subtracted(ids)
 
-        def difference(variable: int, ids: Ints) -> Table:
-            old = self.first.table(variable, ids)
-            new = self.first.table(variable, self.partners[ids])
+        def difference(variable: int, ids: Ints) -> Polyline:
+            old = self.first.polyline(variable, ids)
+            new = self.first.polyline(variable, self.counterparts[ids])
             return replace(old, values=new.values - old.values, error=old.allowance + new.allowance)
 
-        return _tables(self.graph, frontier, ids, difference)
+        return _polylines(self.graph, first_layers, ids, difference)
 
 
-class Steps(Changes):
+class StepChanges(Changes):
     """The changes as one variable takes a step from a vertex to the next. The graph's variable says
     which step, and `lows` has that step's first vertex for each vertex of its own."""
 
     def __init__(self, first: Run, second: Run, variable: int, lows: Ints) -> None:
         # A slope is measured per length of its step, so that the steps are alike. The lengths have
         # a mean of 1, so the steps together may lose no more than before.
-        lengths = np.diff(first.frontier.domain.vertices[variable])
+        lengths = np.diff(first.first_layers.domain.vertices[variable])
         is_slope = first is second and all(variable not in f.axes for f in first.forests.values())
         lengths = lengths + 0.01 * lengths.mean() if is_slope else np.ones(len(lengths))
         self.variable, self.lows, self.lengths = variable, lows, lengths / lengths.mean()
         super().__init__(first, second, first.varies)
 
-    def of_tables(self, ids: Ints) -> Ints:
-        rises = np.diff(self.frontier.table(self.variable, ids)[0], axis=0) / self.lengths[:, None]
-        return self.graph.add(Table((), EXACT, self.variable, rises[self.lows], np.zeros(len(ids))))
+    def of_polylines(self, ids: Ints) -> Ints:
+        rises = (
+            np.diff(self.first_layers.at_vertices(self.variable, ids)[0], axis=0)
+            / self.lengths[:, None]
+        )
+        return self.graph.add(
+            Polyline((), EXACT, self.variable, rises[self.lows], np.zeros(len(ids)))
+        )
 
     def of_forest(self, i: int) -> Leaves | None:
         """Every cut is between two vertices. So a step stays in a cell c, or goes on to the next.
@@ -219,19 +237,21 @@ class Steps(Changes):
         if self.first.varies[[*forest.axes.keys() - {variable}]].any():
             raise Unsupported("the column reaches a forest through a feature that is computed")
         axis, starts = forest.axes[variable], self.graph.domain.vertices[variable]
-        cells = axis.starts.searchsorted(self.frontier.domain.vertices[variable], "right") - 1
+        cells = axis.starts.searchsorted(self.first_layers.domain.vertices[variable], "right") - 1
         steps = cells[self.lows] + cells[self.lows + 1]
         is_in = unpacked(axis.sets, len(axis.starts)).repeat(2, 1)
         ends = (Axis(starts, steps, steps, packed(side)) for side in (is_in[:, :-1], is_in[:, 1:]))
         return forest.change(*(self.first.axes(i) | {variable: end} for end in ends))
 
 
-class Blur(Changes):
-    """The changes that the errors in one variable's tables can cause."""
+class ErrorChanges(Changes):
+    """The changes that the errors in one variable's polylines can cause."""
 
-    def of_tables(self, ids: Ints) -> Ints:
-        table = self.first.table(next(iter(self.first.views)), ids)
-        return self.graph.add(replace(table, values=0 * table.values, error=table.allowance))
+    def of_polylines(self, ids: Ints) -> Ints:
+        polyline = self.first.polyline(next(iter(self.first.substitutes)), ids)
+        return self.graph.add(
+            replace(polyline, values=0 * polyline.values, error=polyline.allowance)
+        )
 
     def of_forest(self, i: int) -> None:
         return None

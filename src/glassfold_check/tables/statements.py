@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Box, Floats
-from glassfold_check.columns import LARGEST, Region
-from glassfold_check.domains import ABSENT, Budget
-from glassfold_check.models import Models, Target
+from glassfold_check.kernel.domains import MISSING, Budget
+from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats
 from glassfold_check.reading import Arrays, ModelFile, number, require
+from glassfold_check.tables.columns import LARGEST, Region
+from glassfold_check.tables.models import Models, Target
 
 CHARGE, SURCHARGE = 1.0, 10.0  # for changing a column, and for changing it the wrong way
 
 
 def _distance(origin: float, scale: float, direction: float, x: Floats) -> Floats:
-    are_present = (x != ABSENT) & (origin != ABSENT)
+    are_present = (x != MISSING) & (origin != MISSING)
     size = np.where(are_present & (scale > 0), abs(x - origin) / (scale or 1), 1)
     is_against = are_present & (np.sign(x - origin) * direction < 0)
     return np.where(x == origin, 0, CHARGE + size + SURCHARGE * is_against)
@@ -44,7 +44,7 @@ class Statement:
         self.models: Callable[[bool], Models] = cache(partial(Models, files, self.region))
 
     def points(self, name: str, *shape: int) -> Floats:
-        """Return the inputs in a tensor of the shape … × columns, with their tied variables."""
+        """Return the inputs in a tensor of the shape … × columns, as … × variables."""
         given, domain = self.arrays[name], self.region.domain
         count, is_few = len(self.region.names), 0 < given.size <= 2**24
         require(given.shape[1:] == (*shape, count) and is_few, f"its {name} have the wrong shape")
@@ -52,9 +52,9 @@ class Statement:
             given.dtype == float and not np.any(abs(given) > LARGEST), f"its {name} are malformed"
         )
         points = np.zeros((given.size // count, len(domain)))
-        points[:, :count] = np.nan_to_num(given, nan=ABSENT).reshape(-1, count)
-        for tie in domain.ties:
-            points[:, tie.variable] = tie.function(points[:, tie.parent])
+        points[:, :count] = np.nan_to_num(given, nan=MISSING).reshape(-1, count)
+        for dependent in domain.dependents:
+            points[:, dependent.variable] = dependent.function(points[:, dependent.parent])
         return points.reshape(*given.shape[:-1], -1)
 
     def require_inside(self, points: Floats, boxes: Box, what: str) -> None:
@@ -109,7 +109,7 @@ class Statement:
             x, i = rows[:, self.region.names.index(name)], self.region.names.index(name)
             require(i not in free, f"{name!r} is both free and limited")
             reach = number(moves["by"], 0) + number(moves["share"], 0) * abs(x)
-            reach[x == ABSENT] = 0
+            reach[x == MISSING] = 0
             low, high = map(number, moves.get("limits", [-LARGEST, LARGEST]))
             roots.lower[:, i] = np.minimum(x, np.maximum(x - reach, low))
             roots.upper[:, i] = np.maximum(x, np.minimum(x + reach, high))
@@ -139,7 +139,7 @@ class Statement:
         terms, domain, budgets = self.distance, self.region.domain, []
         assert self.rows is not None
         if (least := self.claim["least"]) is not None:
-            budgets.append(Budget(terms, number(least, 0) * (1 + len(terms) * OWN)))
+            budgets.append(Budget(terms, number(least, 0) * (1 + len(terms) * OWN_ERROR)))
         if (most := self.claim["most_changes"]) is not None:
             changes = {i: partial(lambda own, x: 1.0 * (x != own), self.rows[0, i]) for i in terms}
             budgets.append(Budget(dict(changes), number(most, 0) // 1 + 0.5))

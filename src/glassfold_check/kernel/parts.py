@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassfold_check.boxes import OWN, Bools, Box, Floats, Ints
-from glassfold_check.domains import Slots
-from glassfold_check.graph import Graph, Planes, Route
-from glassfold_check.nodes import Affine, Product, Table
-from glassfold_check.pairs import Factors, pair_terms
+from glassfold_check.kernel.domains import Slots
+from glassfold_check.kernel.graph import Graph, Planes, Route
+from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints
+from glassfold_check.kernel.nodes import Affine, Polyline, Product
+from glassfold_check.kernel.pairs import Factors, pair_terms
 from glassfold_check.reading import require
 
 _AT_ONCE = 2**19  # coefficients on one node
@@ -28,7 +28,7 @@ _PRICES = 0.6, 0.2, 0.05  # as shares of the greatest price that is of any use
 
 
 @dataclass
-class Linear:
+class LowerBound:
     """A lower bound on some linear functions of the values, which are the *queries*. It is a
     constant, plus a cost for each variable, plus a cost for each of some pairs of variables."""
 
@@ -45,10 +45,10 @@ class Linear:
         return sum((costs.min(1) for costs in self.costs.values()), self.constant)
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     """A backward pass: its bound, and by node the coefficients that it met and the planes."""
 
-    bound: Linear
+    bound: LowerBound
     coefficients: dict[int, Floats]
     planes: dict[int, Planes]
 
@@ -59,19 +59,21 @@ def _dot(a: Floats, x: Floats) -> Floats:
 
 
 def _curves(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats] | None:
-    """If a node is an affine function of tables, return what each variable adds to it at each
-    vertex, and a bound on what the tables' errors add."""
-    node, tables, errors = graph.nodes[i], dict[int, Floats](), np.zeros(len(graph.nodes[i]))
+    """If a node is an affine function of polylines, return what each variable adds to it at each
+    vertex, and a bound on what the polylines' errors add."""
+    node, polylines, errors = graph.nodes[i], dict[int, Floats](), np.zeros(len(graph.nodes[i]))
     if not isinstance(node, Affine):
         return None
     for source, places, entries, _ in graph.routes(i)[0]:
-        if not isinstance(table := graph.nodes[source], Table):
+        if not isinstance(polyline := graph.nodes[source], Polyline):
             return None
-        x = np.zeros((len(table.values) + 1, len(node.operands[0])))
-        x[:-1, places], x[-1, places] = table.values[:, entries], table.allowance[entries]
-        tables[table.variable] = tables.get(table.variable, 0) + node.apply(node.weight, x[:-1])
+        x = np.zeros((len(polyline.values) + 1, len(node.operands[0])))
+        x[:-1, places], x[-1, places] = polyline.values[:, entries], polyline.allowance[entries]
+        polylines[polyline.variable] = polylines.get(polyline.variable, 0) + node.apply(
+            node.weight, x[:-1]
+        )
         errors += node.apply(node.sizes, x[-1]) * (1 + graph.slack)
-    return tables, errors
+    return polylines, errors
 
 
 class Parts:
@@ -102,18 +104,20 @@ class Parts:
     def slots(self, variable: int) -> Slots:
         return self._once(variable, lambda: self.domain.slots(variable, self.box[:, variable]))
 
-    def at_slots(self, table: Table) -> Floats:
-        return self._once(table, lambda: self.slots(table.variable).of(table.values))
+    def at_slots(self, polyline: Polyline) -> Floats:
+        return self._once(polyline, lambda: self.slots(polyline.variable).of(polyline.values))
 
-    def spending(self, budget: int) -> Linear:
+    def spending(self, budget: int) -> LowerBound:
         """Bound from below what an input spends, less the budget's limit. That is at most 0."""
 
-        def made() -> Linear:
+        def made() -> LowerBound:
             terms, limit = self.domain.budgets[budget]
-            tables = {i: term(self.domain.vertices[i])[:, None] for i, term in terms.items()}
-            margin = self.graph.slack * (limit + sum(table.max() for table in tables.values()))
-            costs = {i: self.slots(i).of(table) for i, table in tables.items()}
-            return Linear(np.full((len(self), 1), -limit - margin), costs)
+            polylines = {i: term(self.domain.vertices[i])[:, None] for i, term in terms.items()}
+            margin = self.graph.slack * (
+                limit + sum(polyline.max() for polyline in polylines.values())
+            )
+            costs = {i: self.slots(i).of(polyline) for i, polyline in polylines.items()}
+            return LowerBound(np.full((len(self), 1), -limit - margin), costs)
 
         return self._once(("budget", budget), made)
 
@@ -125,17 +129,19 @@ class Parts:
         parts.inputs.lower[:], parts.inputs.upper[:] = inputs.lower[is_open], inputs.upper[is_open]
         return parts
 
-    def clipped(self, bound: Linear) -> "Parts":
-        """Cut off the inputs at which a bound is above 0, for a quantity that is at most 0."""
+    def clipped(self, bound: LowerBound, is_open: Bools | bool = True) -> "Parts":
+        """Cut off the inputs at which a bound is above 0, for a quantity that is at most 0. The
+        parts that are not open are dropped. A bound that has overflowed cuts off nothing."""
         least, inputs = bound.least[:, 0], self.inputs.mapped(np.copy)
-        least = np.where(np.isfinite(least), least, -1e300)
+        is_sound = np.isfinite(least)
         for i, costs in bound.costs.items():
-            if costs.shape[1] > 1 and np.all(abs(costs) < 1e290):  # so none outweighs −1e300
+            if costs.shape[1] > 1:
                 heights = costs[..., 0] - costs.min(1) + np.minimum(least, 0)[:, None]
+                heights[~(is_sound & np.isfinite(heights).all(1))] = 0
                 points, is_real = self.slots(i).points, self.domain.variables[i].is_real
                 inputs.lower[:, i] = _first_root(points, heights, is_real)
                 inputs.upper[:, i] = -_first_root(-points[:, ::-1], heights[:, ::-1], is_real)
-        inputs.lower[least > 0] = np.inf
+        inputs.lower[(is_sound & (least > 0)) | np.logical_not(is_open)] = np.inf
         return self.narrowed(inputs)
 
     def within_budgets(self) -> "Parts":
@@ -174,7 +180,7 @@ class Parts:
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
         """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
         routes = self.graph.route(ids)
-        if all(isinstance(self.graph.nodes[route.node], Table) for route in routes):
+        if all(isinstance(self.graph.nodes[route.node], Polyline) for route in routes):
             return
         if (
             len(routes) == 1
@@ -196,15 +202,15 @@ class Parts:
             np.maximum.at(self.box.lower, (rows, ids[entries]), lower)
             np.minimum.at(self.box.upper, (rows, ids[entries]), -negated)
 
-    def _tighten_sum(self, i: int, tables: dict[int, Floats], error: Floats) -> None:
-        """Narrow an affine function of tables to the sum of its range in each variable."""
+    def _tighten_sum(self, i: int, polylines: dict[int, Floats], error: Floats) -> None:
+        """Narrow an affine function of polylines to the sum of its range in each variable."""
         node, span = self.graph.nodes[i], self.graph.span(i)
         assert isinstance(node, Affine)
         margin = error + self.errors[:, span] + self.graph.slack * self.sizes[:, span]
         lower, upper = node.bias - margin, node.bias + margin
-        for variable, table in tables.items():
+        for variable, polyline in polylines.items():
             slots, which = self._once(("distinct", variable), partial(self._distinct, variable))
-            values = slots.of(table)
+            values = slots.of(polyline)
             lower += values.min(1)[which]
             upper += values.max(1)[which]
         np.fmax(self.box.lower[:, span], lower, out=self.box.lower[:, span])
@@ -216,7 +222,7 @@ class Parts:
         ranges, which = np.unique(ends.lower + 1j * ends.upper, return_inverse=True)
         return self.domain.slots(variable, Box(ranges.real, ranges.imag)), which
 
-    def _least(self, bound: Linear) -> Floats:
+    def _least(self, bound: LowerBound) -> Floats:
         """Return a bound's least value. Any price times what is overspent may be added to it."""
         least = bound.least
         if not self.domain.budgets:
@@ -254,15 +260,17 @@ class Parts:
             self._known["planes", i] = planes
         return planes
 
-    def backward(self, routes: list[Route], a: Floats, slopes: Floats | None = None) -> Pass:
+    def backward(
+        self, routes: list[Route], a: Floats, slopes: Floats | None = None
+    ) -> BackwardPass:
         """Bound `a · values` from below, where `a` is parts × queries × the values at `routes`.
 
         From the last node to the first, each is replaced by whichever of its planes makes the sum
         smaller. With `slopes`, which has one or NaN for every value, there is only one query. The
-        pass is then kept, and products of two tables are left as they are.
+        pass is then kept, and products of two polylines are left as they are.
         """
         graph, pending, order = self.graph, dict[int, Floats](), list[int]()
-        found = Pass(Linear(np.full(a.shape[:2], -_UNDERFLOW)), {}, {})
+        found = BackwardPass(LowerBound(np.full(a.shape[:2], -_UNDERFLOW)), {}, {})
         bound, constant = found.bound, found.bound.constant
 
         def send(routes: list[Route], a: Floats) -> None:
@@ -293,7 +301,7 @@ class Parts:
                 constant += a @ node.bias - _dot(abs(a), charge)
                 send(graph.routes(i)[0], node.transposed(node.weight, a))
                 continue
-            if isinstance(node, Table):
+            if isinstance(node, Polyline):
                 constant -= _dot(abs(a), charge)
                 bound.add(node.variable, self.at_slots(node) @ a.mT)
                 continue
@@ -331,6 +339,6 @@ def _first_root(points: Floats, heights: Floats, is_real: bool) -> Floats:
     outer = np.maximum(inner - 1, 0)
     first, last, top = points[rows, outer], points[rows, inner], heights[rows, outer]
     share = np.divide(top, top - heights[rows, inner], np.zeros(len(rows)), where=inner > 0)
-    root = first + share * (last - first) - OWN * (abs(first) + abs(last))
+    root = first + share * (last - first) - OWN_ERROR * (abs(first) + abs(last))
     past = first if is_real else np.nextafter(first, last)
     return np.maximum(root, past)
