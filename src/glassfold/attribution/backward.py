@@ -12,8 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from glassfold.attribution.blends import blend_rule, endpoints, numbers_of, select_output
+from glassfold.attribution.stagewise import Sinks, Stagewise
 from glassfold.core.batches.entries import over
-from glassfold.core.paths import Path, spell_within
+from glassfold.core.paths import Path
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
@@ -25,12 +26,11 @@ from glassfold.core.semantics.xla_options import for_rows
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
-from glassfold.deferred import jax, jit, jnp
+from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Ints
 
 Features = Callable[[], Ints]
 Pullback = Callable[[Value], Value]
-Sinks = dict[tuple[str, str], jax.Array]  # the relevance that is absorbed, by place and cause
 
 
 class Attribution(NamedTuple):
@@ -151,32 +151,21 @@ def _in_stages(
     method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
 ) -> Attribution:
     """Run the backward pass of a large network, with one compiled program for each stage."""
-    rows, parts = Rows(len(index), dtype), stages(net)
     start = method.start(net.dom, *endpoints(net.dom, baseline, x, dtype))
-
-    def output(value: Value, sinks: list[Sinks]) -> tuple[jax.Array, Value]:
-        for (path, stage), stage_sinks in zip(parts, sinks, strict=True):
-            value = _run_stage(method.within(path), stage, value, stage_sinks, rows)
-        return _explained_output_compiled(method, net.cod, value, index)
-
-    sinks = [method.sinks(stage, rows) for _, stage in parts]
-    value, pull, (chosen_index, at_baseline) = jax.vjp(output, start, sinks, has_aux=True)
-    at_input, stage_absorbed = pull(method.seed(value))
-    absorbed = {
-        (spell_within(path, place), cause): amount
-        for (path, _), stage_sinks in zip(parts, stage_absorbed, strict=True)
-        for (place, cause), amount in stage_sinks.items()
-    }
+    run = Stagewise(method, stages(net), start, Rows(len(index), dtype))
+    value, (chosen_index, at_baseline), seed = _seed(method, net.cod, run.output, index)
+    at_input, absorbed, _ = run.pull(seed)
     scores = relevance(method, net.dom, start, at_input)
     return Attribution(scores, chosen_index, value, at_baseline, absorbed or None)
 
 
-@program("method", "rows")
-def _run_stage(method: Backward, stage: Network, value: Value, sinks: Sinks, rows: Rows) -> Value:
-    return walk(stage, value, Scope(method.rule(stage, sinks), rows))
-
-
-_explained_output_compiled = jit(_explained_output, static_argnums=(0, 1))
+@program("method", "cod")
+def _seed(method: Backward, cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, Value, Value]:
+    """Return what `_explained_output` does, and the cotangent of `y` that the pass starts from."""
+    value, pull, chosen = jax.vjp(
+        lambda y: _explained_output(method, cod, y, index), y, has_aux=True
+    )
+    return value, chosen, pull(method.seed(value))[0]
 
 
 def pullback(function: Callable[..., Value], *saved: Value) -> Pullback:

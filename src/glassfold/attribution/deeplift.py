@@ -19,7 +19,6 @@ from glassfold.attribution.backward import (
     Backward,
     Features,
     Pullback,
-    Sinks,
     floats_of,
     pullback,
     with_floats,
@@ -27,6 +26,7 @@ from glassfold.attribution.backward import (
 )
 from glassfold.attribution.blends import amount, apply
 from glassfold.attribution.losses import LossLayer, mean_gradient
+from glassfold.attribution.stagewise import Sinks
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.primitives.along import Along

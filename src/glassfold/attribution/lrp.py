@@ -12,15 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-from glassfold.attribution.backward import (
-    Backward,
-    Sinks,
-    floats_of,
-    pullback,
-    with_floats,
-    with_pullback,
-)
+from glassfold.attribution.backward import Backward, floats_of, pullback, with_floats, with_pullback
 from glassfold.attribution.blends import amount, apply
+from glassfold.attribution.stagewise import Sinks
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives import families
 from glassfold.core.primitives.affine import Rescale, Zeros

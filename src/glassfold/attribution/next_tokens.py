@@ -1,0 +1,250 @@
+"""DeepLIFT through a language model, of the log-probabilities of chosen tokens at chosen positions.
+
+The network reads tokens, and gives the logits of the next token at each position. Its last layer
+is run only at the positions that are scored.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from glassfold.attribution.backward import Backward, relevance
+from glassfold.attribution.blends import amount, endpoints
+from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
+from glassfold.attribution.stagewise import Stages, Stagewise
+from glassfold.core.batches.padding import power_of_two
+from glassfold.core.combinators import Chain, Frozen, Map, Named, chain
+from glassfold.core.paths import Path
+from glassfold.core.precision import Float, computing_in
+from glassfold.core.primitives.families import Rows
+from glassfold.core.primitives.nonlinear import Softmax
+from glassfold.core.primitives.weighted import Dense, precision_of
+from glassfold.core.recursion import cache_per_network
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.large import stages
+from glassfold.core.semantics.running import forward, forward_rule
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.xla_options import for_gradients, for_short_work
+from glassfold.core.term import Network
+from glassfold.core.types import Seq, Type
+from glassfold.core.values import Padded, Value
+from glassfold.deferred import jax, jnp
+from glassfold.ndarrays import Floats, Ints
+
+_SCORED_AT_ONCE = 64  # tokens, each of which needs the logits of the whole vocabulary
+
+
+class TokenTarget(NamedTuple):
+    """What is explained in each row: `Σ weights · log p(tokens | the input up to positions)`.
+
+    Each array is rows × terms. A term with a weight of 0 is padding.
+    """
+
+    positions: Ints
+    tokens: Ints
+    weights: Floats
+    logits: bool = False  # whether logits stand in place of the log-probabilities
+
+    @property
+    def needs_softmax(self) -> bool:
+        """It is not needed where the weights at a position add up to 0, since it then cancels."""
+        positions = np.asarray(self.positions)
+        together = positions[:, :, None] == positions[:, None]
+        return not self.logits and bool((together * np.asarray(self.weights)[:, None]).sum(2).any())
+
+
+class Tap(NamedTuple):
+    """One place inside a network: both runs' values there, and DeepLIFT's multipliers."""
+
+    baseline: Value
+    point: Value
+    multiplier: Value
+
+    @property
+    def relevance(self) -> Value:
+        def score(b: Floats, x: Floats, multiplier: Floats) -> Floats:
+            return multiplier * (x - b) if x.dtype.kind == "f" else x
+
+        return jax.tree.map(score, *self)
+
+
+@final
+@dataclass(frozen=True)
+class Runs:
+    """The result of one pass, for each row of a batch."""
+
+    output: Floats
+    baseline_output: Floats  # NaN for a method that takes no baseline
+    scores: Floats  # rows × tokens
+    inner: dict[str, Tap]
+
+
+def score_tokens(
+    net: Network,
+    x: Ints,
+    baseline: Ints,
+    target: TokenTarget,
+    *,
+    places: Collection[str] = (),
+    method: Backward | None = None,
+) -> Runs:
+    """Share out the difference in `target` between two batches of rows × tokens, by DeepLIFT.
+
+    Rows are padded on the right with any token, which no earlier position reads. `places` are
+    inner values to record, as in `Stagewise`, anywhere before the last layer.
+    """
+    method, dtype, (body, head) = method or DeepLift(), precision_of(net), _split(net)
+    with computing_in(dtype):
+        tokens = (Padded(np.asarray(each, np.int32)) for each in (baseline, x))
+        start = jax.device_get(_start(method, net.dom, *tokens, dtype))
+        run = Stagewise(method, body, start, Rows(len(x), dtype), places)
+        output, baseline_output, seed = _from_head(method, head, run.output, target, dtype)
+        at_input, _, inner = jax.device_get(run.pull(seed))
+    scores = relevance(method, net.dom, start, at_input).values
+    taps = {place: _tap(*both) for place, both in inner.items()}
+    return Runs(output, baseline_output, np.asarray(scores), taps)
+
+
+def target_values(net: Network, x: Ints, target: TokenTarget) -> Floats:
+    """Return the value of `target` for each row of tokens."""
+    states, dtype = Padded(np.asarray(x, np.int32)), precision_of(net)
+    with computing_in(dtype):
+        for _, stage in _split(net)[0]:
+            states = forward(stage, states, len(x), dtype)
+    return values_from_states(net, states, target)
+
+
+def values_from_states(net: Network, states: Padded, target: TokenTarget) -> Floats:
+    """Return the value of `target` for each row, from the input of the network's last layer."""
+    dtype, head, totals = precision_of(net), _split(net)[1], np.zeros(len(target.tokens))
+    with computing_in(dtype):
+        for rows, positions, tokens, weights in _terms(target):
+            chosen = np.asarray(states.values)[rows, positions]
+            found = _head_forward(head, chosen, tokens, target.needs_softmax)
+            np.add.at(totals, rows, weights * np.asarray(found))
+    return totals
+
+
+def pull_back(part: Network, baseline: Value, point: Value, multipliers: Value) -> Value:
+    """Carry multipliers from the output of a network to its input, given its input in both runs.
+
+    `multipliers` has one more leading axis than a batch, so that many go back at once.
+    """
+    with computing_in(dtype := precision_of(part)):
+        return jax.device_get(_pull_back(part, baseline, point, multipliers, dtype))
+
+
+@program("dtype", tune=lambda **_: for_gradients())
+def _pull_back(part: Network, b: Value, x: Value, multipliers: Value, dtype: Float) -> Value:
+    method = DeepLift()
+    scope = Scope(method.rule(part, {}), Rows(len(jax.tree.leaves(x)[0]), dtype))
+
+    def point(x: Value) -> Value:
+        return method.sides(part.cod, walk(part, method.start(part.dom, b, x), scope))[1]
+
+    return jax.vmap(jax.vjp(point, x)[1])(multipliers)[0]
+
+
+def _tap(value: Value, cotangent: Value) -> Tap:
+    def side(pairs: Value, name: str) -> Value:
+        def pick(leaf: Any) -> Value:
+            return amount(getattr(leaf, name)) if isinstance(leaf, BaselineAndInput) else leaf
+
+        return jax.tree.map(pick, pairs, is_leaf=lambda leaf: isinstance(leaf, BaselineAndInput))
+
+    return Tap(side(value, "baseline"), side(value, "point"), side(cotangent, "point"))
+
+
+@cache_per_network
+def _split(net: Network) -> tuple[Stages, Network]:
+    """Return the stages that run at every position, and the rest as a network of one position."""
+
+    def opened(path: Path, part: Network) -> Iterator[tuple[Path, Network]]:
+        if isinstance(part, Named | Frozen) or (isinstance(part, Chain) and part.links):
+            for key, inner in part.parts.items():
+                yield from opened((*path, key), inner)
+        else:
+            yield path, part
+
+    layers = stages(net) or [((), net)]
+    *body, (path, last) = (each for layer in layers for each in opened(*layer))
+    if isinstance(last, Map) and isinstance(last.dom, Seq):
+        return body, last.each
+    assert isinstance(net.cod, Seq)
+    return [*body, (path, last)], Chain((), net.cod.item)
+
+
+@program("method", "dom", "dtype", tune=lambda **_: for_short_work())
+def _start(method: Backward, dom: Type, baseline: Value, x: Value, dtype: Float) -> Value:
+    return method.start(dom, *endpoints(dom, baseline, x, dtype))
+
+
+def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
+    """Yield the rows, positions, tokens and weights of the target's terms, some at a time."""
+    positions, tokens, weights = (np.asarray(each) for each in target[:3])
+    rows, terms = np.nonzero(weights)
+    size = min(_SCORED_AT_ONCE, power_of_two(len(rows)))
+    for first in range(0, len(rows), size):
+        some = np.arange(first, first + size)
+        at = rows.take(some, mode="clip"), terms.take(some, mode="clip")
+        yield at[0], positions[at], tokens[at].astype(np.int32), weights[at] * (some < len(rows))
+
+
+def _from_head(
+    method: Backward, head: Network, states: Padded, target: TokenTarget, dtype: Float
+) -> tuple[Floats, Floats, Padded]:
+    """Return the target in the input's run and in the baseline's, and its cotangent at `states`."""
+    values = jax.device_get(states.values)
+    seed, totals = jax.tree.map(np.zeros_like, values), np.zeros((2, len(target.tokens)))
+    for rows, positions, tokens, weights in _terms(target):
+        chosen = jax.tree.map(lambda a, at=(rows, positions): a[at], values)
+        found = _head_both_ways(method, head, chosen, tokens, target.needs_softmax, dtype)
+        *outputs, back = jax.device_get(found)
+        for total, output in zip(totals, outputs, strict=True):
+            np.add.at(total, rows, weights * output)
+        for whole, part in zip(jax.tree.leaves(seed), jax.tree.leaves(back), strict=True):
+            np.add.at(whole, (rows, positions), weights[:, None] * part)
+    return totals[0], totals[1], Padded(seed)
+
+
+def _for_tokens(head: Network, tokens: jax.Array, softmax: bool) -> tuple[Network, jax.Array]:
+    """Return a network that gives the numbers for these tokens, and where each token's number is.
+
+    Without the softmax, a last dense layer keeps only these tokens' rows.
+    """
+    if softmax:
+        return chain(head, Softmax(head.cod, 0, True)), tokens
+    *before, last = head.layers or [head]
+    if not isinstance(last, Dense):
+        return head, tokens
+    weight, bias = last.effective()
+    bias = None if bias is None else bias[tokens]
+    few = Dense(last.dom, last.double, len(tokens), weight[tokens], bias)
+    return chain(*before, few), jnp.arange(len(tokens))
+
+
+@program("softmax", tune=lambda **_: for_short_work())
+def _head_forward(head: Network, states: jax.Array, tokens: jax.Array, softmax: bool) -> jax.Array:
+    net, index = _for_tokens(head, tokens, softmax)
+    ys = walk(net, states, Scope(forward_rule, Rows(len(tokens), states.dtype)))
+    return jnp.take_along_axis(ys, index[:, None], 1)[:, 0]
+
+
+@program("method", "softmax", "dtype", tune=lambda **_: for_short_work())
+def _head_both_ways(
+    method: Backward, head: Network, states: Value, tokens: jax.Array, softmax: bool, dtype: Float
+) -> tuple[jax.Array, jax.Array, Value]:
+    """Return each token's number in the input's run and the baseline's, and its multipliers."""
+    (net, index), rows = _for_tokens(head, tokens, softmax), Rows(len(tokens), dtype)
+
+    def run(states: Value) -> tuple[jax.Array, jax.Array]:
+        ys = walk(net, states, Scope(method.rule(net, method.sinks(net, rows)), rows))
+        b, x = method.sides(net.cod, ys)
+        sides = x, jnp.full_like(x, np.nan) if b is None else b
+        output, at_baseline = (jnp.take_along_axis(y, index[:, None], 1)[:, 0] for y in sides)
+        return output, at_baseline
+
+    output, pull, at_baseline = jax.vjp(run, states, has_aux=True)
+    return output, at_baseline, pull(method.seed(output))[0]
