@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from glassfold.attribution.backward import Backward, relevance
+from glassfold.attribution.backward import Backward, floats_of, relevance, with_floats
 from glassfold.attribution.blends import amount, endpoints
 from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
 from glassfold.attribution.stagewise import Stages, Stagewise
@@ -21,7 +21,6 @@ from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Dense, precision_of
-from glassfold.core.recursion import cache_per_network
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.running import forward, forward_rule
@@ -154,22 +153,21 @@ def _tap(value: Value, cotangent: Value) -> Tap:
 
         return jax.tree.map(pick, pairs, is_leaf=lambda leaf: isinstance(leaf, BaselineAndInput))
 
-    return Tap(side(value, "baseline"), side(value, "point"), side(cotangent, "point"))
+    point, multiplier = side(value, "point"), floats_of(side(cotangent, "point"))
+    return Tap(side(value, "baseline"), point, with_floats(multiplier, point))
 
 
-@cache_per_network
 def _split(net: Network) -> tuple[Stages, Network]:
     """Return the stages that run at every position, and the rest as a network of one position."""
 
-    def opened(path: Path, part: Network) -> Iterator[tuple[Path, Network]]:
-        if isinstance(part, Named | Frozen) or (isinstance(part, Chain) and part.links):
-            for key, inner in part.parts.items():
-                yield from opened((*path, key), inner)
-        else:
-            yield path, part
+    def unnamed(path: Path, part: Network) -> tuple[Path, Network]:
+        if isinstance(part, Named | Frozen):
+            return unnamed((*path, *part.parts), part.body)
+        return path, part
 
-    layers = stages(net) or [((), net)]
-    *body, (path, last) = (each for layer in layers for each in opened(*layer))
+    root, whole = unnamed((), net)
+    layers = stages(net) or [((*root, i), layer) for i, layer in enumerate(whole.layers)]
+    *body, (path, last) = (unnamed(*layer) for layer in layers) if len(layers) > 1 else [((), net)]
     if isinstance(last, Map) and isinstance(last.dom, Seq):
         return body, last.each
     assert isinstance(net.cod, Seq)
