@@ -44,7 +44,7 @@ class Case(NamedTuple):
         polylines = sum(node.values.size for node in self.graph.nodes if isinstance(node, Polyline))
         is_narrow = np.mean(self.roots.lower[0] < self.roots.upper[0]) < 0.2
         return int(
-            np.clip(_IN_A_BATCH / (len(self.graph) + polylines / (64 if is_narrow else 8)), 1, 512)
+            np.clip(_IN_A_BATCH / (len(self.graph) + polylines / (64 if is_narrow else 8)), 1, 4096)
         )
 
     def batches(self) -> Iterator[Parts]:
@@ -232,27 +232,33 @@ def left_open(tree: Tree, parts: Parts, tightens: int) -> Parts:
     return parts.clipped(hinted_bound(parts, hints), is_open)
 
 
-def _require_closed(leaves: Parts) -> None:
-    if len(leaves):
-        raise Rejected(f"step {leaves.tags.min()} ends a branch, but its bound does not hold")
-
-
-def replay(case: Case, tree: Tree) -> None:
+def open_leaves(case: Case, tree: Tree) -> Iterator[Parts]:
+    """Walk a tree, and yield what is left at each batch of its leaves."""
     width = case.width
     for roots in case.batches():
-        waiting = [roots]
-        while waiting:
-            batch = take(waiting, width)
+        # A node that bounds nothing is cheap, so those go first, until the others fill a batch.
+        bounded, unbounded, born = list[Parts](), list[Parts](), [roots]
+        while born or bounded or unbounded:
+            for parts in born:
+                is_bounded = tree.tightens[parts.tags] != UNBOUNDED
+                bounded += [parts[is_bounded]] if is_bounded.any() else []
+                unbounded += [] if is_bounded.all() else [parts[~is_bounded]]
+            counts = sum(map(len, bounded)), sum(map(len, unbounded))
+            require(sum(counts) * len(case.graph) <= _MOST_WAITING, "the tree is too deep")
+            batch, born = take(unbounded if counts[0] < width and counts[1] else bounded, width), []
             for tightens in set(tree.tightens[batch.tags].tolist()):
                 parts = left_open(tree, batch[tree.tightens[batch.tags] == tightens], tightens)
                 kinds, children = tree.kinds[parts.tags], tree.children[parts.tags].astype(int)
-                _require_closed(parts[kinds == LEAF])
-                for points in each_point(parts[kinds == EACH], children[kinds == EACH]):
-                    _require_closed(left_open(tree, points, 0))
-                split = parts[kinds == SPLIT]
-                at = tree.ids[split.tags], tree.cuts[split.tags].astype(float)
-                again = Parts(case.graph, parts.box[kinds == AGAIN], children[kinds == AGAIN])
-                waiting += filter(len, [again, *halves(split, *at, children[kinds == SPLIT])])
-            require(
-                sum(map(len, waiting)) * len(case.graph) <= _MOST_WAITING, "the tree is too deep"
-            )
+                if tightens != UNBOUNDED or np.any(kinds != SPLIT):
+                    yield parts[kinds == LEAF]
+                    for points in each_point(parts[kinds == EACH], children[kinds == EACH]):
+                        yield left_open(tree, points, 0)
+                    born += [Parts(case.graph, parts.box[kinds == AGAIN], children[kinds == AGAIN])]
+                    parts, children = parts[kinds == SPLIT], children[kinds == SPLIT]
+                at = tree.ids[parts.tags], tree.cuts[parts.tags].astype(float)
+                born = [*filter(len, born + halves(parts, *at, children))]
+
+
+def replay(case: Case, tree: Tree) -> None:
+    for leaves in filter(len, open_leaves(case, tree)):
+        raise Rejected(f"step {leaves.tags.min()} ends a branch, but its bound does not hold")

@@ -79,8 +79,8 @@ class FirstLayers:
     def _needed(self, outputs: Ints) -> list[int]:
         net, needed = self.net, {route.node for route in self.net.route(outputs)}
         for i in reversed(range(len(net.nodes))):
-            if i in needed and isinstance(forest := net.nodes[i], Forest):
-                read = (owner or 0 for owner, _ in features_of(net, forest).values())
+            if i in needed and isinstance(net.nodes[i], Forest):
+                read = (owner or 0 for owner, _ in net.once(features_of, i).values())
                 needed.update(net.node_of(value) for value in read if value >= len(net.domain))
             elif i in needed:
                 needed.update(route.node for routes in net.routes(i) for route in routes)

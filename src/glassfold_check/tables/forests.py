@@ -10,7 +10,7 @@ A feature that is computed from others, as by another forest, counts as a variab
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from glassfold_check.kernel.domains import Variable
 from glassfold_check.kernel.graph import Image, Node
 from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints, Rounding
 from glassfold_check.kernel.nodes import Affine
-from glassfold_check.reading import Unsupported
+from glassfold_check.reading import Unsupported, require
 from glassfold_check.tables.terms import Encoded, Forest, Net
 
 if TYPE_CHECKING:
@@ -27,12 +27,13 @@ if TYPE_CHECKING:
 
 Sets: TypeAlias = np.ndarray  # of cells, as bits: words × leaves
 Feature: TypeAlias = tuple[int | None, Callable[[Floats], Floats]]  # a function of one variable
-_MOST_PAIRS, _AT_ONCE, _MASK_BYTES = 2**24, 2**16, 2**26
+_MOST_PAIRS, _AT_ONCE, _MASK_BYTES = 2**24, 2**15, 2**26
 
 
 def packed(is_in: Bools) -> Sets:
     """Turn leaves × cells into sets."""
-    padded = np.pad(is_in, [(0, 0), (0, -is_in.shape[1] % 64)])
+    padded = np.zeros((len(is_in), -(-is_in.shape[1] // 64) * 64), bool)
+    padded[:, : is_in.shape[1]] = is_in
     return np.ascontiguousarray(np.packbits(padded, 1, "little").view("<u8").T)
 
 
@@ -52,6 +53,13 @@ class Axis(NamedTuple):
     def cells(self, ends: Box) -> tuple[Ints, Ints]:
         first, last = (self.starts.searchsorted(x, "right") - 1 for x in (ends.lower, ends.upper))
         return self.firsts[first], self.lasts[last]
+
+    def at(self, leaves: Ints) -> "Axis":
+        return self._replace(sets=self.sets.take(leaves, 1))
+
+
+def _pieces(count: int, most: int) -> list[slice]:
+    return [slice(at, at + max(1, most)) for at in range(0, count, max(1, most))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,25 +98,39 @@ class Leaves(Node):
         )
         return starts[firsts][pair] + ranks[0], starts[seconds][pair] + ranks[1]
 
+    @cached_property
+    def _adding(self) -> Floats:
+        outputs = self.outputs[self.trees[self.firsts], None] + np.arange(self.values.shape[1])
+        return 1.0 * (outputs.reshape(-1, 1) == np.arange(len(self)))
+
     def total(self, of_trees: Floats) -> Floats:
         """Add up parts × trees × the outputs of one tree."""
-        outputs = self.outputs[self.trees[self.firsts], None] + np.arange(self.values.shape[1])
-        return of_trees.reshape(len(of_trees), -1) @ (
-            outputs.reshape(-1, 1) == np.arange(len(self))
-        )
+        return of_trees.reshape(len(of_trees), -1) @ self._adding
 
-    def _extremes(self, inputs: Box) -> Floats:
-        least, most = np.stack([ranking.extremes(inputs) for ranking in self.rankings], -1)
-        is_empty = (least > most).any((1, 2))  # some tree has no leaf there
-        least[is_empty] = most[is_empty] = 0
-        totals = np.array([self.total(x) for x in (least, most, abs(least), abs(most))])
-        totals[0, is_empty], totals[1, is_empty] = 1 + 2 * self.error, -1 - 2 * self.error
-        return totals
+    @cached_property
+    def size(self) -> Floats:
+        """Bound the sum of the absolute values of the trees."""
+        return self.total(np.maximum.reduceat(abs(self.values), self.firsts)[None])[0]
+
+    def _totals(self, masks: list[Sets]) -> Floats:
+        """Add up the least leaves and the greatest, and bound the sizes of each sum's terms. A tree
+        that has no leaf left gives an infinite or undefined sum."""
+        each = [*map(Ranking.extremes, self.rankings, masks)]
+        ends = [np.stack(x, -1) if x[1:] else x[0] for x in zip(*each, strict=True)]
+        totals = [*map(self.total, ends)]
+        sizes = (self.total(abs(x)) if self.is_change else self.size + 0 * totals[0] for x in ends)
+        return np.array([*totals, *sizes])
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
-        each = max(1, _AT_ONCE // (self.rankings[0].words * len(self.rankings)))
-        some = (parts.box[at : at + each] for at in range(0, len(parts), each))
-        least, most, below, above = np.hstack([*map(self._extremes, some)])
+        words, totals = self.rankings[0].words * len(self.rankings), list[Floats]()
+        for some in _pieces(len(parts), 32 * _AT_ONCE // words):
+            masks = [ranking.reached(parts.box[some]) for ranking in self.rankings]
+            for rows in _pieces(len(masks[0]), _AT_ONCE // words):
+                totals.append(self._totals([each[rows] for each in masks]))
+        least, most, below, above = found = np.hstack(totals)
+        is_empty = ~np.isfinite(least).all(1)
+        found[:, is_empty] = 0
+        least[is_empty], most[is_empty] = 1 + 2 * self.error, -1 - 2 * self.error
         # If no tree changes, then the two runs add the same numbers, and round alike.
         error = self.error * (below + above > 0 if self.is_change else 1)
         is_copied = len(self.firsts) == 1 and not self.bias.any() and not self.is_change
@@ -116,8 +138,13 @@ class Leaves(Node):
         lower = least + self.bias - error - own * (below + abs(self.bias))
         return Image(Box(lower, most + self.bias + error + own * (above + abs(self.bias))), error)
 
-    def at(self, leaves: Ints | Bools) -> "Leaves":
-        axes = {i: axis._replace(sets=axis.sets[:, leaves]) for i, axis in self.axes.items()}
+    def on_axes(self, axes: dict[int, Axis]) -> "Leaves":
+        """Return the forest as a run reads it. If that changes nothing, its rankings are kept."""
+        is_same = all(axes.get(i) is axis for i, axis in self.axes.items())
+        return self if is_same else replace(self, axes=axes)
+
+    def at(self, leaves: Ints) -> "Leaves":
+        axes = {i: axis.at(leaves) for i, axis in self.axes.items()}
         return replace(self, axes=axes, trees=self.trees[leaves], values=self.values[leaves])
 
     def change(self, before: dict[int, Axis], after: dict[int, Axis]) -> "Leaves | None":
@@ -127,7 +154,7 @@ class Leaves(Node):
         for runs in (before, after), (after, before):
             for i, axis in runs[0].items():
                 if axis is not runs[1].get(i):
-                    is_read |= (axis.sets != axis.sets[:, self.firsts[self.trees]]).any(0)
+                    is_read |= (axis.sets != axis.at(self.firsts[self.trees]).sets).any(0)
         trees = np.unique(self.trees[is_read])
         old, new = self.pairs(trees, trees)
         for i in before.keys() & after.keys():
@@ -135,11 +162,10 @@ class Leaves(Node):
             for first, second in zip(before[i].sets, after[i].sets, strict=True):
                 meets |= (first[old] & second[new]) != 0
             old, new = old[meets], new[meets]
-        axes = {i: axis._replace(sets=axis.sets[:, old]) for i, axis in before.items()}
+        axes = {i: axis.at(old) for i, axis in before.items()}
         for i, axis in after.items():
-            axes[i] = axis._replace(
-                sets=axis.sets[:, new] & (axes[i].sets if i in axes else ~np.uint64(0))
-            )
+            sets = axis.at(new).sets
+            axes[i] = axis._replace(sets=sets & axes[i].sets if i in axes else sets)
         values, zeros = self.values[new] - self.values[old], 0 * self.bias
         changed = replace(self, axes=axes, trees=self.trees[old], values=values, bias=zeros)
         return replace(changed, error=2 * self.error, is_change=True) if len(old) else None
@@ -151,54 +177,61 @@ class Ranking:
 
     def __init__(self, leaves: Leaves, values: Floats) -> None:
         counts = np.diff(leaves.firsts, append=len(values))
-        lengths = -(-counts // 64)
+        self.bits = bits = 16 if counts.max() <= 16 else 32 if counts.max() <= 32 else 64
+        lengths = -(-counts // bits)
         self.axes, self.firsts, self.words = leaves.axes, lengths.cumsum() - lengths, lengths.sum()
         self.places = np.empty(len(values), int)  # each leaf's bit
-        ranks = np.arange(len(values)) + (64 * self.firsts - leaves.firsts).repeat(counts)
+        ranks = np.arange(len(values)) + (bits * self.firsts - leaves.firsts).repeat(counts)
         self.places[np.lexsort((values, leaves.trees))] = ranks
         # A word's values stand between those that it gives if none of its bits is set.
-        self.values = np.tile([-np.inf] + [np.inf] * 65, self.words)
-        self.values[self.places // 64 * 66 + self.places % 64 + 1] = values
-        self.all = self._mask(np.ones(len(values), bool))
+        self.values = np.tile([-np.inf] + [np.inf] * (bits + 1), self.words)
+        self.values[self.places // bits * (bits + 2) + self.places % bits + 1] = values
+        self._leaves = np.full(bits * self.words, -1)  # at each bit
+        self._leaves[self.places] = np.arange(len(values))
+        self.all = self._mask(self._leaves >= 0)
+        self._word = cache(lambda variable, k: self.axes[variable].sets[k].take(self._leaves))
         self._window = lru_cache(max(2, _MASK_BYTES // self.all.nbytes))(self._leaves_in)
 
     def _mask(self, is_in: Bools) -> Sets:
-        bits = np.zeros(64 * self.words, bool)
-        bits[self.places] = is_in
-        return np.packbits(bits, bitorder="little").view("<u8")
+        return np.packbits(is_in, bitorder="little").view(f"<u{self.bits // 8}")
 
     def _leaves_in(self, variable: int, first: int, count: int) -> Sets:
         """Return the leaves that allow any of `count` cells from the `first` on."""
-        sets, wanted = self.axes[variable].sets, (2**count - 1) << first
-        words = range(first // 64, (first + count - 1) // 64 + 1)
-        held = (sets[k] & np.uint64(wanted >> 64 * k & 2**64 - 1) for k in words)
+        wanted, words = (2**count - 1) << first, range(first // 64, (first + count - 1) // 64 + 1)
+        held = (self._word(variable, k) & np.uint64(wanted >> 64 * k & 2**64 - 1) for k in words)
         return self._mask(reduce(np.bitwise_or, held) != 0)
 
+    def _leaves_from(self, variable: int, first: int, last: int) -> Sets:
+        """A range of cells is two windows whose length is a power of 2, so that few masks are ever
+        needed."""
+        count = 2 ** ((last - first + 1).bit_length() - 1)
+        return self._window(variable, first, count) | self._window(variable, last + 1 - count, count)
+
     def reached(self, inputs: Box) -> Sets:
-        """Return boxes × words. A range of cells is two windows whose length is a power of 2, so
-        that few masks are ever needed."""
+        """Return boxes × words."""
         masks = np.tile(self.all, (len(inputs.lower), 1))
         for i, axis in self.axes.items():
             first, last = axis.cells(inputs[:, i])
-            count = 2 ** (np.frexp(last - first + 1)[1].astype(int) - 1)
-            keys = np.array([first, last + 1 - count]) * 2**31 + count
+            keys = first * 2**31 + last
+            if np.all(keys == keys[0]):
+                if first[0] > 0 or last[0] < axis.lasts[-1]:
+                    masks &= self._leaves_from(i, int(first[0]), int(last[0]))
+                continue
             distinct, which = np.unique(keys, return_inverse=True)
-            table = np.array([self._window(i, *divmod(key, 2**31)) for key in distinct.tolist()])
-            masks &= table[which[0]] | table[which[1]]
+            table = [self._leaves_from(i, *divmod(key, 2**31)) for key in distinct.tolist()]
+            masks &= np.array(table).take(which, 0)
         return masks
 
-    def extremes(self, inputs: Box) -> Floats:
-        """Return each tree's least and greatest leaf that each box reaches: 2 × boxes × trees."""
-        masks, one, starts = self.reached(inputs), np.uint64(1), 66 * np.arange(self.words)
-        lowest = np.bitwise_count(~masks & masks - one) + starts + 1
-        # With no two bits side by side, rounding to a float cannot reach the next power of 2.
-        highest = np.frexp((masks & ~(masks >> one)).astype(float))[1] + starts
-        least, most = self.values[lowest], self.values[highest]
+    def extremes(self, masks: Sets) -> tuple[Floats, Floats]:
+        """Return each tree's least and greatest leaf in each mask, as masks × trees."""
+        starts, filled = (self.bits + 2) * np.arange(self.words), masks.copy()
+        for doubling in range(self.bits.bit_length() - 1):
+            filled |= filled >> 2**doubling
+        least = self.values.take(np.bitwise_count(~masks & masks - 1) + (starts + 1))
+        most = self.values.take(np.bitwise_count(filled) + starts)
         if len(self.firsts) == self.words:
-            return np.array([least, most])
-        return np.array(
-            [np.minimum.reduceat(least, self.firsts, 1), np.maximum.reduceat(most, self.firsts, 1)]
-        )
+            return least, most
+        return np.minimum.reduceat(least, self.firsts, 1), np.maximum.reduceat(most, self.firsts, 1)
 
 
 def _feature(net: Net, value: int, dtype: type) -> Feature | None:
@@ -227,44 +260,82 @@ def _feature(net: Net, value: int, dtype: type) -> Feature | None:
     return None
 
 
-def features_of(net: Net, forest: Forest) -> dict[int, Feature]:
+def features_of(net: Net, i: int) -> dict[int, Feature]:
     """Return each feature that a forest reads, as a function of a variable or of its own value."""
+    forest = net.nodes[i]
+    assert isinstance(forest, Forest)
     read, ids = np.unique(forest.splits[0][forest.splits[0] >= 0]), forest.operands[0].tolist()
     return {f: _feature(net, ids[f], forest.dtype) or (ids[f], np.asarray) for f in read.tolist()}
 
 
 def _first_past(variable: Variable, feature: Callable[[Floats], Floats], cuts: Floats) -> Floats:
-    """Find in each span the first value whose feature is above each cut, by halving the floats."""
+    """Find in each span the first value whose feature is above each cut, by halving the floats.
+    Before that, try where it would be if the feature only rounded the value."""
 
     def flipped(bits: Ints) -> Ints:  # between a float's bits and its rank among the floats
-        return np.where(bits < 0, np.iinfo(np.int64).min - bits, bits)
+        return np.where(bits < 0, -(2**63) - bits, bits)
 
     starts, stops = (x[variable.starts < variable.stops] for x in (variable.starts, variable.stops))
-    span, cut = np.nonzero((feature(starts)[:, None] <= cuts) & (cuts < feature(stops)[:, None]))
+    if not len(starts):
+        return starts
+    firsts = feature(starts)
+    span, cut = np.nonzero((firsts[:, None] <= cuts) & (cuts < feature(stops)[:, None]))
     low, high = flipped(starts[span].view(np.int64)), flipped(stops[span].view(np.int64))
+    near = (cuts := cuts[cut]).astype(firsts.dtype)
+    other = np.nextafter(near, np.where(near > cuts, -np.inf, np.inf).astype(near.dtype))
+    guess = flipped((near.astype(float) / 2 + other / 2).view(np.int64))
+    guesses = [guess - 1, guess + 1, guess]
     while np.any(low + 1 < high):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        is_past = feature(flipped(middle).view(float)) > cuts[cut]
+        middle = guesses.pop() if guesses else (low >> 1) + (high >> 1) + (low & high & 1)
+        middle = np.minimum(np.maximum(middle, low), high)
+        is_past = feature(flipped(middle).view(float)) > cuts
         low, high = np.where(is_past, low, middle), np.where(is_past, middle, high)
     return variable.up(flipped(high).view(float))
 
 
-def leaves_of(net: Net, forest: Forest) -> Leaves:
-    """List a forest's leaves, with the cells of each."""
-    features, sizes, outputs, counts, cuts, missing_left, largest = forest.splits
-    cuts, of_cuts = cuts.astype(float), features.repeat(counts)
-    functions = features_of(net, forest)
+def _levels(features: Ints, sizes: Ints) -> tuple[Ints, list[Ints]]:
+    """Return each split's left child, which the right one follows, and the nodes at each depth."""
     trees, roots = np.arange(len(sizes)).repeat(sizes), np.cumsum(sizes) - sizes
     ranks: Ints = np.cumsum(features >= 0) - (features >= 0)  # of each split
     lefts, levels = roots[trees] + 2 * (ranks - ranks[roots[trees]]) + 1, [roots]
     while len(parents := levels[-1][features[levels[-1]] >= 0]):
         if np.any(lefts[parents] <= parents) or np.any(trees[lefts[parents] + 1] != trees[parents]):
-            raise Unsupported("a forest's nodes do not form trees")
-        levels[-1:] = parents, np.append(lefts[parents], lefts[parents] + 1)
-    axes, is_leaf = dict[int, Axis](), features < 0
+            break
+        levels.append((lefts[parents, None] + [0, 1]).ravel())
+    if len(parents) or sizes.min() < 1 or sum(map(len, levels)) != len(features):
+        raise Unsupported("a forest's nodes do not form trees")
+    return lefts, levels
+
+
+def _sides(forest: Forest, nodes: Ints, cuts: Floats, values: Floats) -> tuple[Sets, Sets]:
+    """Return the cells that some splits send left and right, given their feature in each cell. A
+    split sends a value right if that is above an odd number of its cuts."""
+    _, _, _, counts, _, missing_left, largest = forest.splits
+    edges, ranks = np.unique(cuts, return_inverse=True)
+    sets = packed(np.vstack([edges[:, None] < values, values <= largest, ~(values <= largest)]))
+    present, missing = sets[:, -2:-1], sets[:, -1:]
+    odd = np.bitwise_xor.accumulate(sets.take(np.append(0, ranks), 1), axis=1)
+    odd = odd.take(np.append(0, np.cumsum(counts[nodes])), 1)
+    left = present & ~(odd[:, 1:] ^ odd[:, :-1]) | missing * (missing_left[nodes] != 0)
+    return left, left ^ (present | missing)
+
+
+def leaves_of(net: Net, node: int) -> Leaves:
+    """List a forest's leaves, with the cells of each."""
+    forest, functions = net.nodes[node], net.once(features_of, node)
+    assert isinstance(forest, Forest)
+    features, sizes, outputs, counts, cuts, _, largest = forest.splits
+    (lefts, levels), of_cuts = _levels(features, sizes), features.repeat(counts)
+    places = np.empty(len(features), int)  # of each node, when they are put in order of depth
+    places[np.concatenate(levels)] = np.arange(len(features))
+    spans = np.cumsum([*map(len, levels)])
+    parents = [places[level[features[level] >= 0]].repeat(2) for level in levels]
+    axes, leaves = dict[int, Axis](), np.flatnonzero(features < 0)
+    require(len(leaves) == len(forest.values), "a forest has the wrong number of values")
     for i in sorted({variable or 0 for variable, _ in functions.values()}):
         own = {f: function for f, (owner, function) in functions.items() if (owner or 0) == i}
-        edges = {f: np.union1d(cuts[of_cuts == f], largest) for f in own}
+        its_cuts = {f: cuts[of_cuts == f].astype(float) for f in own}
+        edges = {f: np.union1d(its_cuts[f], largest) for f in own}
         if i < len(net.domain):
             variable = net.domain.variables[i]
             found = [variable.starts, *(_first_past(variable, own[f], edges[f]) for f in own)]
@@ -274,31 +345,25 @@ def leaves_of(net: Net, forest: Forest) -> Leaves:
         sets = packed(np.ones((1, len(starts)), bool)).repeat(len(features), 1)
         for f, function in own.items():
             nodes, values = np.flatnonzero(features == f), function(starts).astype(float)
-            is_odd = np.logical_xor.accumulate(cuts[of_cuts == f, None] < values, axis=0)
-            is_odd = np.vstack([np.zeros(len(values), bool), is_odd])[
-                np.cumsum([0, *counts[nodes]])
-            ]
-            goes_left = np.where(
-                values <= largest, is_odd[1:] == is_odd[:-1], missing_left[nodes, None]
-            )
-            sets[:, lefts[nodes]], sets[:, lefts[nodes] + 1] = packed(goes_left), packed(~goes_left)
-        for parents in levels[:-1]:
-            sets[:, lefts[parents]] &= sets[:, parents]
-            sets[:, lefts[parents] + 1] &= sets[:, parents]
-        axes[i] = Axis(starts, np.arange(len(starts)), np.arange(len(starts)), sets[:, is_leaf])
-    is_live = np.all([np.ones(is_leaf.sum()), *(axis.sets.any(0) for axis in axes.values())], 0)
-    axes = {i: axis._replace(sets=axis.sets[:, is_live]) for i, axis in axes.items()}
-    given = trees[is_leaf][is_live], forest.values[is_live], outputs, forest.bias, 0 * forest.bias
-    leaves = Leaves((), forest.rounding, axes, *given)
-    return replace(leaves, error=_error(forest, leaves))
+            at = places[lefts[nodes]]
+            sets[:, at], sets[:, at + 1] = _sides(forest, nodes, its_cuts[f], values)
+        for start, stop, above in zip(spans, spans[1:], parents, strict=False):
+            sets[:, start:stop] &= sets.take(above, 1)
+        cells = np.arange(len(starts))
+        axes[i] = Axis(starts, cells, cells, sets.take(places[leaves], 1))
+    trees, zeros = np.arange(len(sizes)).repeat(sizes)[leaves], 0 * forest.bias
+    listed = Leaves((), forest.rounding, axes, trees, forest.values, outputs, forest.bias, zeros)
+    is_live = np.all([np.ones(len(leaves)), *(axis.sets.any(0) for axis in axes.values())], 0)
+    listed = replace(listed, error=_error(forest, listed))
+    return listed if is_live.all() else listed.at(np.flatnonzero(is_live))
 
 
 def _error(forest: Forest, leaves: Leaves) -> Floats:
     """Bound the rounding of a forest's sum, in any order, and in float32 if its source adds so."""
     is_single = forest.sums_in_single and forest.rounding.unit > 0
     rounding = Rounding.of(np.float32) if is_single else forest.rounding
-    greatest = np.maximum.reduceat(abs(forest.values), leaves.firsts)[None]
-    size, terms = leaves.total(greatest)[0] + abs(forest.bias), leaves.total(greatest * 0 + 1)[0]
+    size = leaves.size + abs(forest.bias)
+    terms = leaves.total(np.ones((1, len(leaves.firsts), leaves.values.shape[1])))[0]
     if not size.max() < rounding.most:
         raise Unsupported("the forest may overflow")
     is_normal = np.all((forest.values == 0) | (abs(forest.values) > rounding.tiny))

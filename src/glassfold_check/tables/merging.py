@@ -43,11 +43,10 @@ def merged(forest: Leaves, domain: Domain, merges: Ints) -> Leaves:
         order = np.argsort(costs)[: max(1, np.count_nonzero(costs <= limit))]
         sets = packed(unpacked(axis.sets, len(costs)).take(order, 1))
         ranked.append((sets, np.append(costs[order], np.inf)))
-    trees, values = len(forest.firsts), forest.values
+    trees, size = len(forest.firsts), forest.size
     if not ranked or not (is_near := _spent(ranked) <= limit).any():
         return forest
-    size = forest.total(np.maximum.reduceat(abs(values), forest.firsts)[None])[0]
-    near, ranked = forest.at(is_near), [(sets[:, is_near], costs) for sets, costs in ranked]
+    near, ranked = forest.at(np.flatnonzero(is_near)), [(sets[:, is_near], costs) for sets, costs in ranked]
     for number in range(_MOST_ROUNDS):
         firsts, seconds = pairs = merges[merges[:, 0] == number, 1:].T.astype(int)
         is_valid = len(np.unique(pairs)) == pairs.size and np.isin(pairs, near.trees).all()

@@ -120,7 +120,7 @@ class Models:
     @cached_property
     def forests(self) -> dict[int, Leaves]:
         nodes = enumerate(self.net.nodes)
-        return {i: leaves_of(self.net, node) for i, node in nodes if isinstance(node, Forest)}
+        return {i: leaves_of(self.net, i) for i, node in nodes if isinstance(node, Forest)}
 
     @cached_property
     def first_layers(self) -> FirstLayers:

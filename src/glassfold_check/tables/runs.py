@@ -67,7 +67,7 @@ class Run:
             node, known = net.nodes[i], self.ids[net.span(i)]
             if known.min() < 0:
                 made = (
-                    replace(forests[i], axes=self.axes(i))
+                    forests[i].on_axes(self.axes(i))
                     if i in forests
                     else node.on(*map(self, node.operands))
                 )

@@ -118,11 +118,11 @@ def _try(
     statement: Statement, clock: Clock, most_nodes: float, goes_on: bool, guides: Sequence[Guide]
 ) -> _Proof:
     is_proved, trees = np.ones(len(statement.roots.lower), bool), []
-    for case in cases_of(statement):
-        is_guided = guides and most_nodes == np.inf
-        found = (
-            find_guided(case, guides, clock) if is_guided else find_tree(case, clock, most_nodes)
-        )
+    for k, case in enumerate(cases_of(statement)):
+        if most_nodes == np.inf:  # the verifier's clauses are mostly in the order of the cases
+            found = find_guided(case, [*guides[k:], *guides[:k]], clock)
+        else:
+            found = find_tree(case, clock, most_nodes)
         trees.append((case, found))
         is_proved[slice(None) if case.rows is None else case.rows] &= found.is_closed
         if not (is_proved.any() or goes_on):

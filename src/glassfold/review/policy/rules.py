@@ -111,4 +111,6 @@ def _range_levels(model: ProofModel, low: float, high: float) -> Iterator[tuple[
         level = float(logit(end)) if model.classes else end - model.to_units(0.0)
         if model.target.outputs > 2:
             as_printed = float(logit(as_printed)) + sign * CLEAR
-        yield sign, sign * level, sign * as_printed + 1e-13 * abs(as_printed)
+        # A softmax rounds too, which would decide whether a limit of 0.5 is kept.
+        room = 1e-13 * (abs(as_printed) + model.has_odds)
+        yield sign, sign * level, sign * as_printed + room

@@ -279,7 +279,7 @@ class _Search:
         )
 
     def run(self) -> None:
-        width = self.case.width
+        width = min(self.case.width, 512)
         for roots in self.case.batches():
             waiting = [roots]
             while waiting:
