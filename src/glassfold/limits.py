@@ -25,6 +25,7 @@ LEAF_CONDITION_BYTES = 2**31  # to bound a forest: about 12 for each node and fe
 TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it is used
 ARRAY_ENTRIES = 2**26  # of any one value inside a network that is read from a file
 STEPS = 1_000_000  # of an unfold that is read from a file
+POSITIONS = 2**24  # of a language model: up to here, float32 counts exactly
 GRAPH_NODES, GRAPH_ENTRIES = 2_000_000, 2**26  # of a network that is unrolled, to be bounded
 WINDOW_ENTRIES = 2**26  # of the windows of a forecast that are proved together
 ONNX_NODES = 100_000

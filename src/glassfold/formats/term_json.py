@@ -1,6 +1,8 @@
 """Converts a network to JSON and named arrays, and back. Decoding calls only node constructors."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import MISSING, fields
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -48,27 +50,32 @@ def encode(net: Network, name: str, tensors: Tensors) -> Any:
     """Return a network's JSON. Its arrays are added to `tensors`, with names that start with
     `name`."""
     nonlinear.check_no_code(net, "save", "a model file")
-    return _encode(net, name, tensors)
+    shared: dict[int, str] = {}  # the tensor of each array of weights, which layers may share
 
+    def encoded(value: Any, name: str) -> Any:
+        if isinstance(value, tuple):
+            return [encoded(part, f"{name}.{i}") for i, part in enumerate(value)]
+        if isinstance(value, Array):
+            return {"is": "Array", "shape": list(value.shape)}
+        if isinstance(value, Fixed):
+            tensors[name] = np.asarray(value.array, order="C")
+            return {"is": "constant", "tensor": name}
+        if isinstance(value, jax.Array | np.ndarray):
+            if shared.setdefault(id(value), name) == name:
+                tensors[name] = np.asarray(value, order="C")
+            return {"is": "weights", "tensor": shared[id(value)]}
+        if isinstance(value, Trees):
+            arrays = {key: Fixed(array) for key, array in arrays_of(value).items()}
+            return {"is": "splits"} | {k: encoded(a, f"{name}.{k}") for k, a in arrays.items()}
+        if isinstance(value, combinators.Frozen):
+            return {"is": "frozen", "body": encoded(value.body, f"{name}.body")}
+        if type(value) in _TAGS:
+            parts = {field.name: getattr(value, field.name) for field in fields(value)}
+            inner = {key: encoded(part, f"{name}.{key}") for key, part in parts.items()}
+            return {"is": _TAGS[type(value)], **inner}
+        return value
 
-def _encode(value: Any, name: str, tensors: Tensors) -> Any:
-    if isinstance(value, tuple):
-        return [_encode(part, f"{name}.{i}", tensors) for i, part in enumerate(value)]
-    if isinstance(value, Array):
-        return {"is": "Array", "shape": list(value.shape)}
-    if isinstance(value, Fixed | jax.Array | np.ndarray):
-        tensors[name] = np.asarray(value.array if isinstance(value, Fixed) else value, order="C")
-        return {"is": "constant" if isinstance(value, Fixed) else "weights", "tensor": name}
-    if isinstance(value, Trees):
-        arrays = {key: Fixed(array) for key, array in arrays_of(value).items()}
-        return {"is": "splits"} | {k: _encode(a, f"{name}.{k}", tensors) for k, a in arrays.items()}
-    if isinstance(value, combinators.Frozen):
-        return {"is": "frozen", "body": _encode(value.body, f"{name}.body", tensors)}
-    if type(value) in _TAGS:
-        parts = {field.name: getattr(value, field.name) for field in fields(value)}
-        encoded = {key: _encode(part, f"{name}.{key}", tensors) for key, part in parts.items()}
-        return {"is": _TAGS[type(value)], **encoded}
-    return value
+    return encoded(net, name)
 
 
 def decode(value: Any, tensors: Tensors, in_numpy: bool = False) -> Any:
@@ -76,20 +83,28 @@ def decode(value: Any, tensors: Tensors, in_numpy: bool = False) -> Any:
 
     With `in_numpy` the weights stay NumPy's arrays, so that JAX does not start.
     """
+
+    @functools.cache  # so that layers that shared an array share it again
+    def weights(name: str) -> Any:
+        dtype = check_float((array := tensors[name]).dtype)
+        return Fixed(array).array if in_numpy else as_weights(array, dtype)
+
+    return _decode(value, tensors, weights)
+
+
+def _decode(value: Any, tensors: Tensors, weights: Callable[[str], Any]) -> Any:
     if isinstance(value, list):
-        return tuple(decode(part, tensors, in_numpy) for part in value)
+        return tuple(_decode(part, tensors, weights) for part in value)
     if not isinstance(value, dict):
         return value
-    parts = {key: decode(part, tensors, in_numpy) for key, part in value.items() if key != "is"}
+    parts = {key: _decode(part, tensors, weights) for key, part in value.items() if key != "is"}
     match value["is"]:
         case "Array":
             return Array(*parts["shape"])
         case "constant":
             return Fixed(tensors[parts["tensor"]])
         case "weights":
-            array = tensors[parts["tensor"]]
-            dtype = check_float(array.dtype)
-            return Fixed(array).array if in_numpy else as_weights(array, dtype)
+            return weights(parts["tensor"])
         case "splits":
             return read_splits(parts)
         case "frozen":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from glassfold.core.batches.padding import BatchLimits
-from glassfold.core.combinators import Chain, Frozen, Named
+from glassfold.core.combinators import Chain, Frozen, Graph, Named
 from glassfold.core.paths import Path
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.recursion import cache_per_network, nodes
@@ -28,6 +28,8 @@ def stages(net: Network) -> list[tuple[Path, Network]]:
         if isinstance(part, Chain | Named | Frozen) and part.weight_count >= _LARGE:
             for key, inner in part.parts.items():
                 yield from opened((*path, key), inner)
+        elif path and isinstance(part, Named) and isinstance(part.body, Graph):
+            yield (*path, part.name), part.body  # layers that differ only in name compile once
         else:
             yield path, part
 

@@ -54,6 +54,16 @@ class PretrainedTokenizer:
             encodings = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
         return [each.ids for each in encodings]
 
+    def tokens(self, text: str, with_marks: bool = False) -> list[int]:
+        """Return all the tokens of a text, and if asked the special ones that go around it."""
+        return self._tokens([text], with_marks)[0]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of these tokens, without the special ones."""
+        tokenizer = self._tokenizer
+        with _reporting_bad_tokenizer():
+            return str(tokenizer.decode([*map(int, tokens)], skip_special_tokens=True))
+
     @functools.cached_property
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer adds before a text, and those that it adds after it."""
@@ -118,6 +128,11 @@ class PretrainedTokenizer:
         owners += [len(spans) - 1 if spans else NO_WORD] * (count - len(owners))
         before, after = ([NO_WORD] * len(marks) for marks in self._special_tokens)
         return [text[a:b] for a, b in spans], np.array([*before, *owners[:count], *after], int)
+
+
+def whole_words(text: str) -> list[tuple[int, int]]:
+    """Return where each word or mark of punctuation starts and stops."""
+    return [word.span() for word in _WHOLE_WORD.finditer(text)]
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ ONNX_ROUTE = (
 _DESCRIPTIONS = [
     *("*config*.json", "modules.json", "tokenizer.json", "added_tokens.json"),
     *("special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
 ]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 _ONNX = ["model.onnx", "onnx/model.onnx"]

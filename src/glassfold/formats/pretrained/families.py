@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.errors import MALFORMED, GlassfoldError, in_prose, raise_if_ours
-from glassfold.formats.pretrained import bert, resnet, vit
+from glassfold.formats.pretrained import bert, decoders, resnet, vit
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.formats.pretrained.sentences import check_model_settings
 from glassfold.formats.pretrained.settings import unknown_settings
 from glassfold.formats.pretrained.weights import Weights
 
-_KNOWN = "BERT, DistilBERT, RoBERTa, MiniLM, ResNet and ViT"
+_KNOWN = "BERT, DistilBERT, RoBERTa, MiniLM, GPT-2, Llama, Mistral, Qwen2, ResNet and ViT"
 _READ_ARGUMENTS = {  # of timm's models
     *("depth", "layers", "embed_dim", "num_classes"),
     *("img_size", "in_chans", "global_pool"),
@@ -26,9 +27,14 @@ def reads_text(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     if "auto_map" in config:
         raise checkpoint.refusal("the model needs code of its own, which glassfold never runs")
-    if not (is_text := str(config.get("model_type")) in bert.FAMILIES):
+    if not (is_text := str(config.get("model_type")) in bert.FAMILIES | decoders.FAMILIES):
         _picture_reader(checkpoint)
     return is_text
+
+
+def writes_text(checkpoint: Checkpoint) -> bool:
+    """Tell whether a checkpoint is of a language model, which continues a text."""
+    return str(checkpoint.config.get("model_type")) in decoders.FAMILIES
 
 
 def _picture_reader(checkpoint: Checkpoint) -> Reader:
@@ -71,7 +77,19 @@ def _weights(checkpoint: Checkpoint) -> Weights:
     return weights
 
 
+def import_language_model(checkpoint: Checkpoint) -> tuple[Network, list[str]]:
+    """Return a language model's network, and its settings that glassfold does not know."""
+    unknown = decoders.unknown_settings(checkpoint)
+    return decoders.read(checkpoint, _weights(checkpoint)), unknown
+
+
 def import_text_model(checkpoint: Checkpoint) -> Pretrained:
+    if writes_text(checkpoint):
+        raise GlassfoldError(
+            f"{checkpoint.name} is a language model, which continues a text, and no new head is "
+            "trained on one. Use `glassfold import` to run and explain it, or give --net an "
+            "encoder such as BERT."
+        )
     check_model_settings(checkpoint)
     unknown = unknown_settings(checkpoint, reads_text=True)
     return replace(bert.bert(checkpoint, _weights(checkpoint)), unknown_settings=unknown)

@@ -17,6 +17,8 @@ _SPECIAL_TOKENS = {
     "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "cls", "pad", "mask")},
     "Roberta": {"cls_token": "<s>", "sep_token": "</s>"}
     | {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")},
+    "GPT2": {f"{name}_token": "<|endoftext|>" for name in ("unk", "bos", "eos")},
+    "Qwen2": {f"{name}_token": "<|endoftext|>" for name in ("unk", "eos", "pad")},
 }
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
@@ -32,12 +34,22 @@ def read_token_limit(checkpoint: Checkpoint) -> int | None:
     return int(stated) if stated and stated < _NO_LIMIT else None
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> str:
-    """Return the JSON of the tokenizer, which holds no code; or "" if there is none."""
-    config, kind = checkpoint.settings("tokenizer_config.json"), tokenizer_class(checkpoint)
+def _tokenizer_settings(checkpoint: Checkpoint) -> Settings:
+    config = checkpoint.settings("tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # which took the place of this file
         config = config | checkpoint.settings("special_tokens_map.json")
-    config = _SPECIAL_TOKENS.get(kind, {}) | config
+    return _SPECIAL_TOKENS.get(tokenizer_class(checkpoint), {}) | config
+
+
+def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the text of each special token that has a name, such as "bos_token"."""
+    named = _tokenizer_settings(checkpoint).items()
+    return {k: _content(v) for k, v in named if k.endswith("_token") and isinstance(v, str | dict)}
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> str:
+    """Return the JSON of the tokenizer, which holds no code; or "" if there is none."""
+    config, kind = _tokenizer_settings(checkpoint), tokenizer_class(checkpoint)
     tokenizer = checkpoint.settings("tokenizer.json") or _from_vocabulary(checkpoint, kind, config)
     if not tokenizer:
         return ""
@@ -56,6 +68,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> str:
         tokenizer["normalizer"] = _bert_normalizer(checkpoint, tokenizer, config)
     elif kind == "Roberta":
         tokenizer["pre_tokenizer"] = _roberta_pre_tokenizer(checkpoint, tokenizer, config)
+    elif kind == "GPT2" and (tokenizer.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+        tokenizer["pre_tokenizer"]["add_prefix_space"] = bool(config.get("add_prefix_space"))
     if lowers_texts(checkpoint):
         steps = [{"type": "Lowercase"}, *filter(None, [tokenizer.get("normalizer")])]
         tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
@@ -108,7 +122,7 @@ def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Set
             "normalizer": {"type": "BertNormalizer"},
             "pre_tokenizer": {"type": "BertPreTokenizer"},
         }
-    elif kind == "Roberta" and merges.is_file():
+    elif kind in ("Roberta", "GPT2") and merges.is_file() and not config.get("add_bos_token"):
         vocabulary = checkpoint.settings("vocab.json")
         pairs = [line for line in _lines(read_bytes(merges)) if not line.startswith("#version")]
         parts = {
@@ -122,6 +136,8 @@ def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Set
     else:
         return {}
     parts["model"]["vocab"] = vocabulary
+    if kind == "GPT2":
+        return {"version": "1.0", **parts, "decoder": parts["pre_tokenizer"].copy()}
     marks = {name: _content(config[f"{name}_token"]) for name in ("cls", "sep")}
     ends = {name: [mark, vocabulary[mark]] for name, mark in marks.items()}
     return {"version": "1.0", **parts, "post_processor": {"type": "BertProcessing", **ends}}

@@ -65,7 +65,7 @@ _ANY_MODEL = KnownSettings(
         "sbert_ce_default_activation_function": [NO_ACTIVATION],
     },
 )
-_TRANSFORMERS = _ANY_MODEL.plus(
+TRANSFORMERS = _ANY_MODEL.plus(
     # What is read, or is shown by the shapes of the weights.
     "model_type architectures id2label label2id _?num_labels problem_type vocab_size "
     "type_vocab_size max_position_embeddings pad_token_id "
@@ -87,14 +87,14 @@ _TRANSFORMERS = _ANY_MODEL.plus(
     quantization_config=[],
     transformers_weights=["model.safetensors"],
 )
-_LAYERS = "hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act"
-_BERT = _TRANSFORMERS.plus(f"{_LAYERS} layer_norm_eps")
+LAYERS = "hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act"
+_BERT = TRANSFORMERS.plus(f"{LAYERS} layer_norm_eps")
 _FAMILIES = {
-    "distilbert": _TRANSFORMERS.plus(
+    "distilbert": TRANSFORMERS.plus(
         "dim hidden_dim n_layers n_heads activation sinusoidal_pos_embds hidden_act layer_norm_eps"
     ),
     "vit": _BERT.plus("image_size patch_size num_channels qkv_bias encoder_stride"),
-    "resnet": _TRANSFORMERS.plus(
+    "resnet": TRANSFORMERS.plus(
         "num_channels embedding_size hidden_sizes depths hidden_act downsample_in_first_stage "
         "downsample_in_bottleneck stage_names _?out_features _?out_indices",
         layer_type=["basic", "bottleneck"],
@@ -107,7 +107,7 @@ _TIMM = KnownSettings(
     r"hf_hub_\w+ license description origin_url paper_name paper_ids notes",
     {"crop_mode": ["center"], "label_offset": [0]},
 )
-_TOKENIZER = KnownSettings(
+TOKENIZER = KnownSettings(
     "tokenizer_class model_max_length max_len added_tokens_decoder "
     r"(unk|sep|cls|pad|mask|bos|eos)_token (additional|extra)_special_tokens "
     # Only the classes for BERT and RoBERTa read these.
@@ -128,13 +128,14 @@ _TOKENIZER = KnownSettings(
     },
 )
 _TOKENIZERS = {
-    **dict.fromkeys(["Bert", "Roberta", "PreTrained"], _TOKENIZER),
-    "XLMRoberta": _TOKENIZER.plus(add_prefix_space=[True]),
-    "Camembert": _TOKENIZER.plus(add_prefix_space=[True]),
+    **dict.fromkeys(["Bert", "Roberta", "PreTrained"], TOKENIZER),
+    "XLMRoberta": TOKENIZER.plus(add_prefix_space=[True]),
+    "Camembert": TOKENIZER.plus(add_prefix_space=[True]),
 }
 _USUAL_TOKENIZERS = {
     **dict.fromkeys(["bert", "distilbert"], "Bert"),
     **{"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"},
+    **{"gpt2": "GPT2", "qwen2": "Qwen2"},
 }
 _SAME_TOKENIZERS = {
     **dict.fromkeys(["DistilBert", "Electra", "MobileBert", "SqueezeBert"], "Bert"),
@@ -181,6 +182,14 @@ def processor_settings(checkpoint: Checkpoint) -> Settings | None:
     )
 
 
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if (checkpoint.folder / "adapter_config.json").is_file():
+        raise checkpoint.unreadable(
+            "the model has an adapter_config.json. Merge the adapter into the model's weights, "
+            "and save it again"
+        )
+
+
 def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = False) -> list[str]:
     """List a checkpoint's unknown settings, and refuse known but unsupported values.
 
@@ -190,11 +199,8 @@ def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = F
     if "architecture" in config:
         _TIMM.require(checkpoint, "config.json", config | config.get("pretrained_cfg", {}))
         return []
-    if (checkpoint.folder / "adapter_config.json").is_file() and not is_onnx:
-        raise checkpoint.unreadable(
-            "the model has an adapter_config.json. Merge the adapter into the model's weights, "
-            "and save it again"
-        )
+    if not is_onnx:
+        refuse_adapter(checkpoint)
     # An ONNX file is the model itself, whatever its configuration says.
     known = _ANY_MODEL.plus(".*") if is_onnx else _FAMILIES.get(config["model_type"], _BERT)
     unknown += known.plus("tokenizer_class").unknown(checkpoint, "config.json", config)
@@ -204,5 +210,5 @@ def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = F
     kind, file = tokenizer_class(checkpoint), "tokenizer_config.json"
     if kind not in _TOKENIZERS and not is_onnx:
         unknown.append(f"tokenizer_class {kind} in {file}")
-    known = _TOKENIZERS.get(kind, _TOKENIZER)
+    known = _TOKENIZERS.get(kind, TOKENIZER)
     return [*unknown, *known.unknown(checkpoint, file, checkpoint.settings(file))]

@@ -16,7 +16,13 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import is_onnx
 from glassfold.formats.pretrained.checkpoint import Checkpoint, is_checkpoint
 from glassfold.formats.pretrained.exported import import_onnx_text_model
-from glassfold.formats.pretrained.families import import_text_model, reads_text, reporting_bad_files
+from glassfold.formats.pretrained.families import (
+    import_text_model,
+    reads_text,
+    reporting_bad_files,
+    writes_text,
+)
+from glassfold.model.importing.language import load_language_model
 from glassfold.model.importing.loaded import LoadedSource
 from glassfold.tasks import baselines
 from glassfold.tasks.options import Options
@@ -57,6 +63,8 @@ def read(source: Any, options: Options) -> LoadedSource:
     checkpoint = Checkpoint.at(source) if folder is None else Checkpoint(str(source), folder)
     with reporting_bad_files(checkpoint):
         onnx = Path(source) if folder else _fallback_onnx_file(checkpoint)
+        if onnx is None and reads_text(checkpoint) and writes_text(checkpoint):
+            return load_language_model(checkpoint, options)
         if onnx is not None or reads_text(checkpoint):
             loaded = _load_text_model(checkpoint, onnx, options)
         else:
@@ -67,7 +75,8 @@ def read(source: Any, options: Options) -> LoadedSource:
 def _fallback_onnx_file(checkpoint: Checkpoint) -> Path | None:
     """Return the checkpoint's ONNX file, if it has one and its safetensors cannot be read."""
     try:
-        is_read = not reads_text(checkpoint) or bool(checkpoint.weight_files())
+        is_read = not reads_text(checkpoint) or writes_text(checkpoint)
+        is_read = is_read or bool(checkpoint.weight_files())
     except GlassfoldError:
         is_read = False
     is_text = (checkpoint.folder / "tokenizer.json").is_file()
