@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from glassfold.cli.flags import Json, option, reads_tables, with_options
-from glassfold.cli.parsing import Argument
+from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.files import check_writable
 from glassfold.formats.endings import check_model_ending
@@ -29,6 +29,12 @@ def import_(
     text: Annotated[
         str | None, option("COLUMN", "What a model of text reads; by default the column text.")
     ] = None,
+    system: Annotated[
+        str | None, option("TEXT", "For a chat model: the system message of every prompt.")
+    ] = None,
+    plain: Annotated[
+        bool, switch("--plain", "For a chat model: continue texts as they are, with no template.")
+    ] = False,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -37,7 +43,8 @@ def import_(
     check_writable(out, [source, data])
     from glassfold.model.importing.sources import import_source  # it loads JAX
 
-    model, agreement = import_source(source, Options(data, text=text, **options))  # type: ignore[arg-type]
+    given = Options(data, text=text, **options)  # type: ignore[arg-type]
+    model, agreement = import_source(source, given, system, plain)
     model.save(out)
     print_status(f"Saved the model to {out}.")
     scores = None if data is None or model._is_bare else model.evaluation

@@ -3,7 +3,7 @@
 GPT-2 (Radford et al., 2019) and Llama (Touvron et al., 2023) are both this chain, from a sequence
 of tokens to the logits of the token after each:
 
-    embedding >> layer0 >> layer1 >> … >> final_norm >> unembedding
+    embed >> layer_0 >> layer_1 >> … >> final_norm >> unembed
 
 A layer adds its `attention`, and then its `mlp`, to the residual stream. Those are
 `norm >> heads >> output` and `norm >> neurons >> output`. Every named value is a sequence.
@@ -32,7 +32,7 @@ from glassfold.layers.shapes import concat, flatten, reduce, reshape, zip_
 from glassfold.layers.transformer import MASKED_SCORE, matmul
 from glassfold.ndarrays import Floats
 
-EMBEDDING, LAYER, FINAL_NORM, UNEMBEDDING = "embedding", "layer", "final_norm", "unembedding"
+EMBED, LAYER, FINAL_NORM, UNEMBED = "embed", "layer_", "final_norm", "unembed"
 ATTENTION, MLP, NORM, OUTPUT = "attention", "mlp", "norm", "output"
 HEADS, NEURONS = "heads", "neurons"
 QUERY, KEY, VALUE, PATTERN, CAUSAL_MASK = "query", "key", "value", "pattern", "causal_mask"
@@ -180,8 +180,8 @@ def causal_transformer(
 ) -> Network:
     """Join the parts of a language model, and name them."""
     layers = (named(f"{LAYER}{number}", each) for number, each in enumerate(blocks))
-    last = named(FINAL_NORM, map_(norm)), named(UNEMBEDDING, map_(unembed))
-    return in_series(named(EMBEDDING, embed), *layers, *last).init()
+    last = named(FINAL_NORM, map_(norm)), named(UNEMBED, map_(unembed))
+    return in_series(named(EMBED, embed), *layers, *last).init()
 
 
 def is_language_model(net: Network) -> bool:
@@ -193,7 +193,7 @@ def is_language_model(net: Network) -> bool:
 
 
 def blocks_of(net: Network) -> list[Named]:
-    """Return the layers `layer0`, `layer1` and so on."""
+    """Return the layers `layer_0`, `layer_1` and so on."""
     layers = (layer for layer in net.layers if isinstance(layer, Named))
     return [layer for layer in layers if layer.name.removeprefix(LAYER).isdigit()]
 

@@ -16,7 +16,7 @@ from glassfold.formats.pretrained.inputs import read_special_tokens
 
 SECONDS = 20.0  # for a template, which needs a few milliseconds
 _MARK = "Glassfold's own message"
-_MESSAGES = [_MARK, " Spaces\n", "", "a", "Why?\n\n<b>\"Ünï\" & 映画</b> {{ 1 }} \\ %s\tEnd. " * 40]
+_MESSAGES = [_MARK, " Spaces\n", "", "a", 'Why?\n\n<b>"Ünï" & 映画</b> {{ 1 }} \\ %s\tEnd. ' * 40]
 
 
 class Frame(NamedTuple):

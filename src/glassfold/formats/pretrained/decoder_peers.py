@@ -48,7 +48,11 @@ def check_language_model(
                     )
             agreement = Agreement.of("transformers", net(tokens), expected, "made-up tokens")
     if agreement.difference is None:
-        refuse_unknown(checkpoint, unknown, "Where transformers can run the model, the import is checked against that instead. ")
+        refuse_unknown(
+            checkpoint,
+            unknown,
+            "Where transformers can run the model, the import is checked against that instead. ",
+        )
     return agreement
 
 
@@ -67,7 +71,9 @@ def _prompts(
     The model was trained with the file's, so either is accepted.
     """
     kinds = [transformers.AutoTokenizer]
-    kinds += [transformers.PreTrainedTokenizerFast] * (checkpoint.folder / "tokenizer.json").exists()
+    kinds += [transformers.PreTrainedTokenizerFast] * (
+        checkpoint.folder / "tokenizer.json"
+    ).exists()
     tokenizers = [kind.from_pretrained(checkpoint.folder, **peers._SAFELY) for kind in kinds]
 
     def tokens(text: str) -> list[list[int]]:

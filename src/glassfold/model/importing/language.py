@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from glassfold.data.notes import note
 from glassfold.data.schema.pieces import PretrainedTokenizer
@@ -28,7 +29,20 @@ _NOT_APPLIED = {
 }
 
 
-def load_language_model(checkpoint: Checkpoint, options: Options) -> LoadedSource:
+class Prompting(NamedTuple):
+    """The options of an import that say how a language model is prompted."""
+
+    system: str | None = None
+    plain: bool = False
+
+    def refuse(self) -> None:
+        """Raise an error if either is given, since the model is of another kind."""
+        if self.system is not None or self.plain:
+            name = "plain" if self.plain else "system"
+            raise GlassfoldError(f"The option {name} is for a language model. Leave it out.")
+
+
+def load_language_model(checkpoint: Checkpoint, options: Options, asked: Prompting) -> LoadedSource:
     if options.data is not None or options.target is not None:
         raise GlassfoldError(
             "A language model has no target and no baselines, so it is imported without data. "
@@ -36,7 +50,7 @@ def load_language_model(checkpoint: Checkpoint, options: Options) -> LoadedSourc
         )
     if not isinstance(column := "text" if options.text is None else options.text, str):
         raise GlassfoldError("A language model reads one column of prompts. Give --text once.")
-    frame, penalty = _frame(checkpoint, options), _repetition_penalty(checkpoint)
+    frame, penalty = _frame(checkpoint, asked), _repetition_penalty(checkpoint)
     net, unknown = import_language_model(checkpoint)
     longest = context_length(net) or 0
     prompts = Prompts(PretrainedTokenizer(read_tokenizer(checkpoint), longest), end_tokens(net))
@@ -49,28 +63,29 @@ def load_language_model(checkpoint: Checkpoint, options: Options) -> LoadedSourc
             "`model.net`, can be used, on token ids."
         )
     encode = prompts.tokens_of if has_tokenizer else None
-    system = None if frame is None else (options.system,)
+    system = None if frame is None else (asked.system,)
     agreement = check_language_model(checkpoint, net, longest, unknown, encode, system)
     target = NextToken(net.dom.item.count)  # type: ignore[union-attr]
     return LoadedSource(net, agreement, LanguageTask(target, column, prompts, penalty))
 
 
-def _frame(checkpoint: Checkpoint, options: Options) -> chat.Frame | None:
+def _frame(checkpoint: Checkpoint, asked: Prompting) -> chat.Frame | None:
     """Return what the chat template puts around a prompt, or None if prompts are plain text."""
-    template = None if options.plain else chat.read_template(checkpoint)
-    if options.system is not None and template is None:
-        reason = "--plain leaves out" if options.plain else f"{checkpoint.name} does not have"
+    template = None if asked.plain else chat.read_template(checkpoint)
+    if asked.system is not None and template is None:
+        reason = "--plain leaves out" if asked.plain else f"{checkpoint.name} does not have"
         raise GlassfoldError(
             f"A system message goes in a chat template, which {reason}. Leave out --system, and "
             "put the message at the start of each prompt."
         )
     if template is None:
         return None
-    frame = chat.read_frame(checkpoint, template, options.system)
+    frame = chat.read_frame(checkpoint, template, asked.system)
     note(
         "Each prompt is put in the model's chat template, as a user's message. To continue plain "
         "text, import it with --plain."
-        + " Any date that the template writes stays that of this import." * frame.has_date
+        + " Any date that the template writes stays that of this import."
+        * frame.has_date
     )
     return frame
 

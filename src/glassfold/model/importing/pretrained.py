@@ -22,7 +22,7 @@ from glassfold.formats.pretrained.families import (
     reporting_bad_files,
     writes_text,
 )
-from glassfold.model.importing.language import load_language_model
+from glassfold.model.importing.language import Prompting, load_language_model
 from glassfold.model.importing.loaded import LoadedSource
 from glassfold.tasks import baselines
 from glassfold.tasks.options import Options
@@ -51,7 +51,7 @@ def is_pretrained(source: Any) -> bool:
     return is_checkpoint(source) or _folder_of(source) is not None
 
 
-def read(source: Any, options: Options) -> LoadedSource:
+def read(source: Any, options: Options, prompting: Prompting) -> LoadedSource:
     refuse_if_forked()
     for name in _FOR_TABLES:
         if getattr(options, name) is not None:
@@ -64,7 +64,8 @@ def read(source: Any, options: Options) -> LoadedSource:
     with reporting_bad_files(checkpoint):
         onnx = Path(source) if folder else _fallback_onnx_file(checkpoint)
         if onnx is None and reads_text(checkpoint) and writes_text(checkpoint):
-            return load_language_model(checkpoint, options)
+            return load_language_model(checkpoint, options, prompting)
+        prompting.refuse()
         if onnx is not None or reads_text(checkpoint):
             loaded = _load_text_model(checkpoint, onnx, options)
         else:

@@ -16,6 +16,7 @@ from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
 from glassfold.model.bare import bare_model
 from glassfold.model.importing import pretrained, tabular
+from glassfold.model.importing.language import Prompting
 from glassfold.model.importing.loaded import LoadedSource
 from glassfold.model.model import Model
 from glassfold.review.evaluation import Evaluation, all_answers
@@ -36,6 +37,8 @@ def import_model(
     target: str | None = None,
     *,
     text: str | None = None,
+    system: str | None = None,
+    plain: bool = False,
     kind: str | None = None,
     ignore: Names | None = None,
     id: Names | None = None,
@@ -60,6 +63,8 @@ def import_model(
             of the rows, and they and the network are scored on the rest.
         target: The column of `data` that the model predicts.
         text: The column that a model of text reads, by default "text".
+        system: For a language model with a chat template, the system message of every prompt.
+        plain: For such a model, whether to leave out the template, and continue each text as it is.
         kind: For a table, "classification" or "regression". By default the target decides.
         ignore, id, protected: For a table, the columns that are no inputs, as for `gf.train`.
         categorical: For a table, numeric columns that take only the values that they have here.
@@ -83,15 +88,19 @@ def import_model(
     """
     roles = {"ignore": ignore, "id": id, "protected": protected, "categorical": categorical}
     options: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
-    return import_source(source, Options(data, target, seed=seed, **options | roles)).model  # type: ignore[arg-type]
+    given = Options(data, target, seed=seed, **options | roles)  # type: ignore[arg-type]
+    return import_source(source, given, system, plain).model
 
 
-def import_source(source: Any, options: Options) -> ImportResult:
+def import_source(
+    source: Any, options: Options, system: str | None = None, plain: bool = False
+) -> ImportResult:
     """Import a model as `import_model` does, and also return how closely it matches the original.
 
     `options.data` may be None.
     """
     data: Any = options.data
+    prompting = Prompting(system, plain)
     whole_number("seed", options.seed, least=0)
     is_named = isinstance(source, str | os.PathLike)
     if is_named and not is_checkpoint(source) and existing(source).is_dir():
@@ -103,8 +112,11 @@ def import_source(source: Any, options: Options) -> ImportResult:
         given = read_table(data) if is_table and options.target is not None else data
         layout = (list(given.names), given.has_header) if isinstance(given, Table) else ([], True)
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
-            read = pretrained.read if pretrained.is_pretrained(source) else tabular.read
-            loaded: LoadedSource = read(source, replace(options, data=given))
+            if pretrained.is_pretrained(source):
+                loaded = pretrained.read(source, replace(options, data=given), prompting)
+            else:
+                prompting.refuse()
+                loaded = tabular.read(source, replace(options, data=given))
             if loaded.task is None:
                 return ImportResult(bare_model(loaded.net), loaded.agreement)
             evaluation, origin = _score(loaded, options, given, layout)
