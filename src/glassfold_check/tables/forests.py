@@ -205,7 +205,9 @@ class Ranking:
         """A range of cells is two windows whose length is a power of 2, so that few masks are ever
         needed."""
         count = 2 ** ((last - first + 1).bit_length() - 1)
-        return self._window(variable, first, count) | self._window(variable, last + 1 - count, count)
+        return self._window(variable, first, count) | self._window(
+            variable, last + 1 - count, count
+        )
 
     def reached(self, inputs: Box) -> Sets:
         """Return boxes × words."""

@@ -12,6 +12,7 @@ from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees.bounds.budget import affordable_moves, nearest_in
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
+from glassfold.verification.guarantees.bounds.forest_cuts import Grounds
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
 from glassfold.verification.guarantees.bounds.knapsack import DistanceBound, bound_distance
@@ -126,7 +127,7 @@ class NearestProblem(DomainProblem):
         left = ball.parts
         for lower, margin in zip(bounds, margins, strict=True):
             left = left.cut(lower.clipped(ball, np.nan_to_num(-margin, nan=np.inf)))
-        clips, left = (ball.parts, left), self.domain.narrow(left)
+        grounds, left = Grounds(ball.parts, left), self.domain.narrow(left)
         is_gone = (left.lower > left.upper).any(1) | (margins.max(0) > 0)
         left = Box(*np.where(is_gone[:, None], [ball.homes], [left.lower, left.upper]))
         nearest = nearest_in(self.domain, self.metric, left)
@@ -144,7 +145,10 @@ class NearestProblem(DomainProblem):
         is_better = (gains > bound.gains) & (bound.gains >= 0)
         gains, cuts = np.where(is_better, gains, bound.gains), np.where(is_better, cuts, bound.cuts)
         gains = favour_ties(self.domain, gains, ends.upper)
-        return bound._replace(gains=gains, cuts=cuts, points=tried[None], clips=clips)
+        grounds = grounds.with_bound(margins.max(0), branchings, weights)
+        uncut, cut = np.where(np.array([grounds.uncut, grounds.cut]) > 0, np.inf, -np.inf)
+        grounds = grounds._replace(uncut=uncut, cut=cut)  # as distances
+        return bound._replace(gains=gains, cuts=cuts, points=tried[None], grounds=grounds)
 
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats

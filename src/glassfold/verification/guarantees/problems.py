@@ -11,7 +11,7 @@ from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.forest_cuts import Branching
+from glassfold.verification.guarantees.bounds.forest_cuts import Branching, Grounds
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.lower_bounds import Bounder
@@ -33,7 +33,7 @@ class Bound(NamedTuple):
     points: Floats  # any number × parts × variables: those worth trying
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
     halves: Floats | None = None  # 2 × parts × variables: the bounds on either side of those cuts
-    clips: tuple[Box, Box] | None = None  # before and after the forests' clips, if not `left`
+    grounds: Grounds | None = None  # if it is a bound on forests
 
 
 class DomainProblem(ProofState, abc.ABC):
@@ -260,7 +260,9 @@ class SpecProblem(ClaimProblem):
             whole = with_forest_cuts(
                 whole, parts, [*branchings.values()], weights, len(margins) == 1
             )
-            whole = whole._replace(gains=favour_ties(self.domain, whole.gains, points[0]))
+            grounds = Grounds(parts, left).with_bound(whole.least, [*branchings.values()], weights)
+            gains = favour_ties(self.domain, whole.gains, points[0])
+            whole = whole._replace(gains=gains, grounds=grounds)
             return self._settle_constant(whole, parts, clauses, enough)
         if self.is_tight:
             # With exact bounds, the gap is that the margins are least at different points; or if

@@ -8,6 +8,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees.bounds.forest_cuts import Grounds
 from glassfold.verification.guarantees.problems import Bound, DomainProblem
 from glassfold.verification.guarantees.trails import new_trail
 from glassfold.verification.pool import Subproblems, concatenate, select
@@ -131,8 +132,8 @@ class DomainSplitting(Strategy):
         lost[at] = share * is_stuck * ~problem.holds(bound[at], problem.needed[kept["clause"]])
         points = domain.tied(result.points.reshape(-1, len(domain)))
         candidates = _candidates(parts, np.resize(np.arange(len(bound)), len(points)), points)
-        clips = result.clips or (box, result.left)
-        return Step(parts, halves, settled, lost, candidates, splits, evidence=clips)
+        grounds = result.grounds or Grounds(box, result.left)
+        return Step(parts, halves, settled, lost, candidates, splits, evidence=grounds)
 
     def _cuts(self, box: Box, result: Bound, at: Ints) -> tuple[Ints, Floats]:
         """Choose each box's variable to split, or −1 if it has none, and the value to split at."""

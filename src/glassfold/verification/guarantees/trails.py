@@ -13,7 +13,7 @@ from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.problems import DomainProblem
 
 _KEPT = ContextVar[list["Trail"] | None]("trails", default=None)
-_MOST_CUTS = 2**21
+_MOST_CUTS = 2**22
 _LOWER, _UPPER, _BOTH = range(3)  # which halves of a cut the proof goes on in
 
 
@@ -33,13 +33,15 @@ class Trail:
 
     def __init__(self, problem: DomainProblem) -> None:
         self.problem, self.count = problem, 0
-        self._parts, self._cuts = list[Floats](), list[Floats]()
+        self._parts, self._cuts, self._grounds = list[Floats](), list[Floats](), list[Floats]()
 
     def add(self, step: Step) -> None:
         if step.splits is None or self.count > _MOST_CUTS:
             return
         parents, children, (ids, variables, points) = step.parents, step.children, step.splits
-        before, after = step.evidence
+        before, after, *grounds = step.evidence
+        self._grounds.append(np.array(np.broadcast_arrays(parents["id"], *grounds), float))
+        self.count += len(parents["id"])
         # Where the clips of one variable leave nothing, the others are not needed.
         is_gone = after.lower > after.upper
         is_gone &= is_gone.cumsum(1) == 1
@@ -69,15 +71,20 @@ class Trail:
         if not self.count:
             return
         problem, parts, cuts = self.problem, np.hstack(self._parts), np.hstack(self._cuts)
-        cuts, size = cuts[:, np.argsort(cuts[0], kind="stable")], int(parts[0].max()) + 1
-        parents, clauses, bounds, sides = table = np.full((4, size), -1.0)
-        table[:, parts[0].astype(int)] = parts[1:]
+        grounds, size = np.hstack(self._grounds), int(parts[0].max()) + 1
+        parents, clauses, bounds, sides, uncut, cut = table = np.full((6, size), -np.inf)
+        table[:4, parts[0].astype(int)], table[4:, grounds[0].astype(int)] = parts[1:], grounds[1:3]
+        parents, sides = np.maximum([parents, sides], -1).astype(int)
+        last_cuts = np.vstack([grounds[[0, 3, 4]], np.full(grounds.shape[1], _BOTH)])
         for clause, needed in enumerate(problem.needed.tolist()):
-            is_done = bounds > needed if needed > -np.inf else bounds >= problem.proved[0, clause]
-            own = cuts[:, ((clauses == clause) & ~is_done)[cuts[0].astype(int)]]
+            aim = np.nextafter(needed, np.inf) if needed > -np.inf else problem.proved[0, clause]
+            is_open = (clauses == clause) & (np.maximum(bounds, uncut) < aim)
+            kept = (cuts, is_open & (cut < aim)), (last_cuts, is_open & (cut >= aim))
+            own = np.hstack([each[:, is_kept[each[0].astype(int)]] for each, is_kept in kept])
+            own = own[:, np.argsort(own[0], kind="stable")]
             ids, variables, _, rests = own.astype(int)
             if len(ids):
-                nodes = _nodes(ids, rests, parents.astype(int), sides.astype(int))
+                nodes = _nodes(ids, rests, parents, sides)
                 values = _last_values(problem.domain, variables, own[2])
                 yield Guide(nodes, variables, values, tuple(problem.frontier.forests.merges))
 

@@ -1,5 +1,6 @@
 """A lower bound on some forests over boxes of a domain, with the cuts that would raise it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ class Branching(NamedTuple):
     stops: Floats  # the lower half's last value, or NaN if any cut of the variable will do
     starts: Floats  # the upper half's first value
     rises: Floats  # 2 × boxes × cuts
+    lifts: Floats  # what the bound owes to a cut, if it is that of the cut's worse half
     gains: Floats
     pulls: Floats  # boxes × variables: roughly how much of the bound needs each to leave its home
 
@@ -32,11 +34,12 @@ class Branching(NamedTuple):
         cannot be relied on, and become 0."""
         factors, trusted = factors[:, None], (factors * is_exact)[:, None]
         hints = self._replace(gains=self.gains * factors + 1e-30, pulls=self.pulls * factors)
-        return hints._replace(rises=self.rises * trusted)
+        return hints._replace(rises=self.rises * trusted, lifts=self.lifts * trusted)
 
     def above(self, gained: Floats) -> "Branching":
         """Return the branching of a bound that is so much higher than this one's."""
-        return self._replace(rises=np.fmax(self.rises - gained[:, None], 0))
+        lifts = self.lifts * (gained[:, None] <= 0)
+        return self._replace(rises=np.fmax(self.rises - gained[:, None], 0), lifts=lifts)
 
     def by_variable(self, box: Box) -> tuple[Floats, Floats, Floats]:
         """Return each variable's best cut within the box: its gain, its place, and the rises in its
@@ -52,6 +55,28 @@ class Branching(NamedTuple):
             gains[at], cuts[at] = self.gains[is_better, k], self.stops[is_better, k]
             rises[:, *at] = self.rises[:, is_better, k]
         return gains, cuts, rises
+
+
+class Grounds(NamedTuple):
+    """What the bound on each of some boxes rests on, for a certificate. Each box is clipped from
+    `before` to `after`. The bound is `uncut` on all of it, and `cut` on both sides of one cut."""
+
+    before: Box
+    after: Box
+    uncut: Floats | float = -np.inf
+    cut: Floats | float = -np.inf
+    variables: Ints | int = -1
+    stops: Floats | float = np.nan
+
+    def with_bound(self, least: Floats, each: Sequence[Branching], weights: Floats) -> "Grounds":
+        """Add a bound that is that of the margin with the most weight. Each has a branching."""
+        rows = np.arange(len(least))
+        tried = np.array([(x.lifts, x.variables, x.stops) for x in each])[
+            weights.argmax(0), :, rows
+        ]
+        lifts, variables, stops = tried[rows, :, tried[:, 0].argmax(1)].T
+        cut = least - lifts * np.isnan(stops)
+        return Grounds(self.before, self.after, least - lifts, cut, variables.astype(int), stops)
 
 
 class ForestBound(NamedTuple):

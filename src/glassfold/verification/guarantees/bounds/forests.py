@@ -337,7 +337,12 @@ class DomainForests:
         stops = np.where(is_own, self._stops[at], np.nan)
         starts = np.where(is_own, self._starts.take(at + 1, mode="clip"), np.nan)
         rises = np.where(is_own, np.maximum(trial.halves - least[:, None], 0), 0)
-        return Branching(variables, stops, starts, rises, gains, trial.pulls[:, : self._count])
+        is_best = np.where(trial.axes >= 0, trial.halves.min(0), -np.inf) == least[:, None]
+        lifts = np.where(
+            is_best & (least > trial.least)[:, None], (least - trial.least)[:, None], 0
+        )
+        pulls = trial.pulls[:, : self._count]
+        return Branching(variables, stops, starts, rises, lifts, gains, pulls)
 
     def middles(self, parts: Box) -> Floats:
         """Return the last value of each variable's middle cell in each box, or NaN if the box has
