@@ -69,10 +69,12 @@ def _spans(variable: Variable, unit: float, step: float) -> Json:
 
 @final
 class Columns:
-    """Translates the variables of a space into a certificate's columns."""
+    """Translates the variables of a space into a certificate's columns. Any `rankings` say which
+    labels of a category to list first, since a proof splits that list into runs."""
 
     def __init__(self, space: Space, tasks: Sequence[Task]) -> None:
         self.space, self._keys = space, dict[int, list[str | None]]()
+        self.rankings: Mapping[int, Floats] = {}
         self.places = {name: place for name, (place,) in space.columns.items()}
         layouts = [task.layout for task in tasks if isinstance(task, TableTask)]
         for name, place in self.places.items():
@@ -89,8 +91,10 @@ class Columns:
 
     def _values(self, place: int) -> tuple[list[str | None], Ints]:
         """Return a column's distinct keys, and which of them each of its labels has."""
-        places = {key: k for k, key in enumerate(dict.fromkeys(self._keys[place]))}
-        return [*places], np.array([places[key] for key in self._keys[place]])
+        keys = self._keys[place]
+        ranked = [keys[int(label)] for label in self.rankings.get(place, ())]
+        places = {key: k for k, key in enumerate(dict.fromkeys([*ranked, *keys]))}
+        return [*places], np.array([places[key] for key in keys])
 
     def unit(self, place: int) -> float:
         return float(self.space.fields[place].seconds or 1)

@@ -21,7 +21,7 @@ from glassfold.tasks.variation import Perturbation, amount
 from glassfold.verification import specifications
 from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.abduction import find_sufficient, free_features
+from glassfold.verification.guarantees.abduction import SufficientSet, find_sufficient, free_features
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.trails import take_guides
@@ -117,11 +117,11 @@ def _drafts(
     model: ProofModel,
     space: Space,
     within: float | None,
-    kept: list[int],
-    witnesses: Mapping[int, Floats],
+    found: SufficientSet,
 ) -> tuple[Draft, ...]:
     if (columns := Columns.of(space, model.task)) is None:
         return ()
+    kept, _, witnesses, columns.rankings = found
     names, arrays = list(space.columns), columns.rows()
     claim: Json = {
         "kind": "steady",
@@ -187,7 +187,7 @@ def sufficient_columns(
         {name: cells[0] if len(cells) == 1 else cells for name, cells in values.items()},
         len(names),
         space.ids(number),
-        _drafts=_drafts(model, space, within, kept, found.witnesses),
+        _drafts=_drafts(model, space, within, found),
     )
 
 

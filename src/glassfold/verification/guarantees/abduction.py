@@ -38,6 +38,7 @@ class SufficientSet(NamedTuple):
     needed: list[int]  # the kept features that are proved necessary
     # For each of those, a counterexample that changes no other kept feature.
     witnesses: Mapping[int, Floats] = MappingProxyType({})
+    rankings: Mapping[int, Floats] = MappingProxyType({})  # as `Relabelling` has them
 
 
 def free_features(
@@ -192,4 +193,4 @@ def find_sufficient(
     free += [feature for feature in left if feature not in found.kept]
     each = {i: questions.witness([*free, i]) for i in range(len(features)) if i not in free}
     witnesses = {i: labels.original(point) for i, point in each.items() if point is not None}
-    return SufficientSet([*each], [*witnesses], witnesses)
+    return SufficientSet([*each], [*witnesses], witnesses, labels.rankings)

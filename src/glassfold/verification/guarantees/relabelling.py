@@ -45,6 +45,11 @@ class Relabelling:
         )
         self.frontier = Frontier(domain, relabelled) if self._orders else frontier
 
+    @property
+    def rankings(self) -> dict[int, Floats]:
+        """The values of each category that was renumbered, with like ones next to each other."""
+        return {i: self._values[i][order] for i, order in self._orders.items()}
+
     def _moved(self, points: Floats, orders: dict[int, Ints]) -> Floats:
         points = points.copy()
         for i, order in orders.items():
