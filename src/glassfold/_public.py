@@ -45,6 +45,7 @@ from glassfold.layers.transformer import layer_norm, self_attention, transformer
 from glassfold.model.importing.sources import import_model
 from glassfold.model.model import Model
 from glassfold.model.train import train
+from glassfold.patching.patch import patch
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
@@ -65,7 +66,8 @@ __all__ = [
     "from_forest", "from_onnx", "from_sklearn", "from_torch", "frozen", "graph", "gru", "identity",
     "ignores", "import_model", "in_range", "increasing", "inspect", "keeps_class", "layer",
     "layer_gradient", "layer_norm", "lenet5", "load", "log_probability", "lstm", "map", "map_accum",
-    "max_pool", "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive", "reduce",
+    "max_pool", "maxout", "named", "one_hot", "patch", "pull_erosion", "reading", "recursive",
+    "reduce",
     "refines", "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan",
     "self_attention", "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx",
     "train", "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union",

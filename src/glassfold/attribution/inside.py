@@ -18,9 +18,11 @@ from glassfold.attribution.backward import (
     with_floats,
 )
 from glassfold.attribution.blends import endpoints, select_output
+from glassfold.attribution.blocks import Site
+from glassfold.attribution.places import Place, Places
 from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import check_baseline, method_for, score_batches
-from glassfold.attribution.visits import Visit, Where, resolve, visits
+from glassfold.attribution.visits import Visit, Where, visits
 from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over, unflat
 from glassfold.core.batches.padding import example, resize_array
 from glassfold.core.losses import Loss, LossLike, as_loss, without_integers
@@ -86,32 +88,34 @@ class Inside:
             )
 
     def __getitem__(self, where: Where) -> Triangle:
-        path = resolve(self._net, where)
-        calls = [v for v in visits(self._net) if v.path == path and v.trail + AFTER in self._states]
-        if not calls:
-            raise GlassfoldError(
-                f"{spell(path)} gives no value to inspect. Choose a layer that has an output."
-            )
+        place = Places(self._net)[where]
+        sites = place.sites
 
         def gathered(by_trail: dict[str, Value]) -> Value:
-            each = tuple(example(by_trail[call.trail + AFTER], 0) for call in calls)
+            each = tuple(place.read(site, by_trail[site.key]) for site in sites)
             return each if len(each) > 1 else each[0]
 
         def pulled(state: Value) -> jax.Array:
-            given = zip(calls, state if len(calls) > 1 else [state], strict=True)
+            given = zip(sites, state if len(sites) > 1 else [state], strict=True)
             with computing_in(self._dtype, state):
-                return self._value({at.trail + AFTER: self._nudge(at, s) for at, s in given})
+                return self._value({site.key: self._nudge(place, site, s) for site, s in given})
 
-        parts = gathered(self._states), Loss(pulled), gathered(self._erosion)
-        return Triangle(spell(path), *parts, gathered(self._relevance), lambda: self._steps(calls))
+        def table() -> str:
+            if place.is_whole:
+                return self._steps([site.visit for site in sites])
+            norms = (np.linalg.norm(_numbers(part)) for part in (state, erosion))
+            figures = [*(f"{norm:.3g}" for norm in norms), f"{_numbers(scores).sum() + 0:.4g}"]
+            return aligned([["", *_HEADINGS], [place.name, *figures]])
+
+        state, erosion, scores = map(gathered, (self._states, self._erosion, self._relevance))
+        return Triangle(place.name, state, Loss(pulled), erosion, scores, table)
 
     @functools.cached_property
     def _erosion(self) -> dict[str, Value]:
-        after = {at: value for at, value in self._states.items() if at.endswith(AFTER)}
         with computing_in(self._dtype):
-            nudges = jax.tree.map(np.zeros_like, after)
+            nudges = jax.tree.map(np.zeros_like, self._states)
             gradient = jax.grad(self._value, allow_int=True)(nudges)
-            erosion: dict[str, Value] = jax.device_get(without_integers(gradient, after))
+            erosion: dict[str, Value] = jax.device_get(without_integers(gradient, self._states))
         return erosion
 
     def _value(self, nudges: dict[str, Value]) -> jax.Array:
@@ -121,10 +125,13 @@ class Inside:
             return select_output(self._net.cod, y, self._index)[2][0]
         return self._loss._value(example(y, 0))
 
-    def _nudge(self, visit: Visit, state: Value) -> Value:
-        """Return what must be added to the output of one call of a layer to make it `state`."""
-        type_, current = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
-        given = to_row(type_, state, self._dtype, exact=True)
+    def _nudge(self, place: Place, site: Site, state: Value) -> Value:
+        """Return what must be added at one call of a layer to make the value there `state`."""
+        type_, current = site.visit.around(site.whole), self._states[site.key]
+        if place.is_whole:
+            given = to_row(type_, state, self._dtype, exact=True)
+        else:
+            given = place.written(site, current, state)
         return over(type_, lambda _, old, new: resize_array(new, old.shape) - old, current, given)
 
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
@@ -168,6 +175,10 @@ class Inside:
             if visit.trail + AFTER in self._states
         ]
         return aligned([["after layer", *_HEADINGS], *rows])
+
+
+def _numbers(value: Value) -> Floats:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(value)]).astype(float)
 
 
 def wire_relevance(inside: Inside) -> Callable[[str, Side], list[Any] | None]:
@@ -219,7 +230,8 @@ def inspect(
         A view that prints with a line for each layer. Index it by a position or a name, as in
         `inside[0]`, `inside["cell"]` or `inside[0, "gates"]`, for the `state`, `loss`, `erosion`
         and `relevance` after that part. Inside a scheme, the values have an item for each step or
-        node.
+        node. A transformer also has places such as `"layer_5.head_9"`, and any place may end in
+        a neuron or in positions, as in `"hidden.neuron_3"` or `"layer_5.mlp@-1"`.
 
     Example:
         >>> net = gf.layer([[1.0, 0.0], [2.0, 0.0]]) >> gf.layer([[5.0, -1.0, 0.0]])

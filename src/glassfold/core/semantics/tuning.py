@@ -164,12 +164,13 @@ class RowTimes(Summing):
     """A dense layer with its weights transposed, `x ↦ x · matrix + bias`, for speed."""
 
     kind = "row_times"
+    units: int = static()  # the matrix cannot say, while it is frozen
     matrix: jax.Array
     bias: jax.Array | None
 
     @property
     def cod(self) -> Type:
-        return Array(self.matrix.shape[1])
+        return Array(self.units)
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return add_bias(jnp.matmul(x, self.matrix.astype(x.dtype), precision="highest"), self.bias)
@@ -186,7 +187,7 @@ def transpose_outside(node: Network) -> Network:
         if not isinstance(part, Dense) or part.units <= part.weight.shape[1]:
             return part
         weight, bias = part.effective()
-        return RowTimes(part.dom, weight.T, bias)
+        return RowTimes(part.dom, part.units, weight.T, bias)
 
     return rewrite(node, transposed) if isinstance(node, Scan | Unfold | TreeFold) else node
 
