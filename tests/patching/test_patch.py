@@ -1,4 +1,4 @@
-"""`gf.patch`, against a hook in the reference interpreter and against `gf.inspect`'s own probe."""
+"""`gf.patch`, against a hook in the reference interpreter."""
 
 import jax
 import numpy as np
@@ -10,7 +10,10 @@ from terms import assert_close, case, cases, covering_seeds, few, numbers
 
 import glassfold as gf
 from glassfold.attribution.blocks import blocks
+from glassfold.attribution.places import Places
+from glassfold.attribution.stagewise import recorded
 from glassfold.attribution.visits import visits
+from glassfold.core.primitives.families import Rows
 from glassfold.core.types import atoms
 from glassfold.errors import GlassfoldError
 
@@ -76,17 +79,16 @@ def check_against_hooks(c):
 
 
 def check_against_inspect(c):
-    """Patching a value for each step does what perturbing it with a probe does."""
-    readout = c.maker.shaken(c.maker.to_vector(1, 0).init(c.net.cod, dtype="float64"))
-    c.net = net = c.net >> readout
-    x, inside = c.x, gf.inspect(net, c.x)
-    for visit in some_places(c, 4, without=("Token", "Tree")):
-        seen = inside[visit.path]
-        if not len(numbers(seen.state)):
-            continue
-        assert_close(reference.run(gf.patch(net, {visit.path: seen}), x), reference.run(net, x))
-        other = jax.tree.map(lambda a: a + c.maker.random.uniform(0, 0.1, np.shape(a)), seen.state)
-        assert_close(reference.run(gf.patch(net, {visit.path: other}), x), seen.loss(other), 1e-8)
+    """Values that `gf.inspect` reads in a network with other weights are replayed by a hook."""
+    c.net = net = c.net >> c.maker.shaken(c.maker.to_vector(1, 0).init(c.net.cod, dtype="float64"))
+    donor = jax.tree.map(lambda weight: 0.7 * np.asarray(weight), net)
+    inside = gf.inspect(donor, c.x)
+    for visit in some_places(c, 6, without=("Token", "Tree")):
+        seen, values = inside[visit.path], []
+        if len(numbers(seen.state)):
+            hooked(donor, visit.path, lambda _, y, values=values: values.append(y) or y, c.x)
+            expected = hooked(net, visit.path, lambda *_, values=values: values.pop(0), c.x)
+            assert_close(reference.run(gf.patch(net, {visit.path: seen}), c.x), expected, 1e-8)
 
 
 @given(cases())
@@ -96,7 +98,7 @@ def test_a_number_or_a_function_anywhere_acts_as_a_hook_does(c):
 
 @few
 @given(cases())
-def test_a_value_for_each_step_acts_as_a_probe_does(c):
+def test_a_value_for_each_step_acts_as_a_hook_does(c):
     check_against_inspect(c)
 
 
@@ -195,7 +197,7 @@ def test_a_patched_network_is_saved_exported_explained_proved_and_trained(tmp_pa
     assert_close(session.run(None, given)[0], y, 1e-5)
     assert_close(gf.explain(patched, x).scores.sum(), y - patched(0 * x), 1e-5)
     claim = gf.in_range(y - 0.1, y + 0.1)
-    assert gf.verify(patched, gf.around(x, 1e-3), claim).verdict == "proved"
+    assert gf.verify(patched, gf.around([x], 1e-3), claim).verdicts == ["proved"]
     assert len(jax.tree.leaves(patched)) == len(jax.tree.leaves(net))
 
 
@@ -212,15 +214,25 @@ def test_the_parts_of_a_transformer_are_found_and_stay_so_after_a_patch(encoder)
     patched = gf.patch(encoder, new)
     for net in (encoder, patched):
         assert [(b.head_count, b.neuron_count) for b in blocks(net)] == [(2, 5)] * 2
-    inside = gf.inspect(patched, x)
-    for place, value in new.items():
-        assert np.all(inside[place].state == value), place
-    head = inside["layer_0.head_1"]
-    assert head.state.shape == head.erosion.shape == head.relevance.shape == (3, 2)
-    assert not np.any(head.state[:2] == 2)
-    assert "layer_0.head_1" in repr(head)
-    again = gf.patch(patched, {"layer_1.mlp@0": 8})
-    assert_close(inside["layer_1.mlp@0"].loss(np.full(4, 8.0)), reference.run(again, x))
+    places = {name: Places(patched)[name] for name in new}
+    keys = [place.sites[0].key for place in places.values()]
+    with jax.enable_x64(True):
+        seen = recorded(patched, gf.Padded(x[None]), keys, Rows(1, np.dtype("float64")))
+    for key, (name, place) in zip(keys, places.items(), strict=True):
+        assert np.all(place.read(place.sites[0], jax.device_get(seen[key])) == new[name]), name
+
+
+def test_inspect_reads_neurons_and_positions():
+    net = (gf.map(gf.dense(3, "tanh")) >> gf.reduce("sum") >> gf.dense(1)).init(STEPS)
+    inside = gf.inspect(net, XS / 8)
+    whole, part = inside[0], inside["net[0].neuron_1@-2:"]
+    for field in ("state", "erosion", "relevance"):
+        assert np.array_equal(getattr(part, field), getattr(whole, field)[-2:, 1])
+    assert part.place in repr(part)
+    patched = gf.patch(net, {(0, "neuron_1@-2:"): [4, 5]})
+    assert_close(part.loss(np.array([4.0, 5.0])), patched(XS / 8), 1e-6)
+    with pytest.raises(GlassfoldError, match="too short"):
+        _ = inside["net[0]@9"].state
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ carries that through maps and loops, and sums it where a value is used twice.
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import stages
-from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.tuning import recomputing, tune_network
 from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.semantics.xla_options import for_rows
@@ -67,8 +66,8 @@ class Backward(AttributionMethod):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Attribution:
-        run = _in_stages if stages(net) else _compiled
-        return jax.device_get(run(self, net, x, baseline, index, dtype))
+        given = self, net, x, baseline, index, dtype
+        return jax.device_get(in_stages(*given)[0] if stages(net) else _compiled(*given))
 
     def within(self, path: Path) -> "Backward":
         """Return this method, adapted to run on the subnetwork at `path` alone."""
@@ -103,25 +102,20 @@ class Backward(AttributionMethod):
 
 
 def backward_pass(
-    method: Backward, net: Network, start: Value, index: Numeric, rows: Rows, nudges: Value = None
-) -> tuple[Attribution, Value]:
-    """Run a network forward and backward by a method's rules, and return the input's scores.
+    method: Backward, net: Network, start: Value, index: Numeric, rows: Rows
+) -> Attribution:
+    """Run a network forward and backward by a method's rules, and return the input's scores."""
 
-    The second result holds the gradients at the layers' inputs and outputs that `nudges`
-    (perturbations to add there) has entries for.
-    """
-
-    def output(start: Value, sinks: Sinks, nudges: Value) -> tuple[jax.Array, Value]:
-        probe = Probe() if nudges is None else Probe(True, nudges=nudges)
-        y = walk(net, start, Scope(method.rule(net, sinks), rows, probe=probe))
+    def output(start: Value, sinks: Sinks) -> tuple[jax.Array, Value]:
+        y = walk(net, start, Scope(method.rule(net, sinks), rows))
         return _explained_output(method, net.cod, y, index)
 
     value, pull, (chosen_index, at_baseline) = jax.vjp(
-        output, start, method.sinks(net, rows), nudges, has_aux=True
+        output, start, method.sinks(net, rows), has_aux=True
     )
-    at_input, absorbed, inside = pull(method.seed(value))
+    at_input, absorbed = pull(method.seed(value))
     scores = relevance(method, net.dom, start, at_input)
-    return Attribution(scores, chosen_index, value, at_baseline, absorbed or None), inside
+    return Attribution(scores, chosen_index, value, at_baseline, absorbed or None)
 
 
 def _explained_output(
@@ -144,19 +138,25 @@ def _compiled(
     method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
 ) -> Attribution:
     start = method.start(net.dom, *endpoints(net.dom, baseline, x, dtype))
-    return backward_pass(method, net, start, index, Rows(len(index), dtype))[0]
+    return backward_pass(method, net, start, index, Rows(len(index), dtype))
 
 
-def _in_stages(
-    method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
-) -> Attribution:
-    """Run the backward pass of a large network, with one compiled program for each stage."""
+def in_stages(
+    method: Backward,
+    net: Network,
+    x: Value,
+    baseline: Value,
+    index: Numeric,
+    dtype: Float,
+    places: Collection[str] = (),
+) -> tuple[Attribution, dict[str, tuple[Value, Value]]]:
+    """Run the backward pass stage by stage, and also return the value and cotangent at `places`."""
     start = method.start(net.dom, *endpoints(net.dom, baseline, x, dtype))
-    run = Stagewise(method, stages(net), start, Rows(len(index), dtype))
+    run = Stagewise(method, stages(net) or [((), net)], start, Rows(len(index), dtype), places)
     value, (chosen_index, at_baseline), seed = _seed(method, net.cod, run.output, index)
-    at_input, absorbed, _ = run.pull(seed)
+    at_input, absorbed, inner = run.pull(seed)
     scores = relevance(method, net.dom, start, at_input)
-    return Attribution(scores, chosen_index, value, at_baseline, absorbed or None)
+    return Attribution(scores, chosen_index, value, at_baseline, absorbed or None), inner
 
 
 @program("method", "cod")

@@ -23,8 +23,8 @@ from glassfold.core.types import Array, Seq, Tree, Type, atoms
 from glassfold.core.values import Value
 from glassfold.deferred import jax, jnp
 from glassfold.errors import GlassfoldError, counted, unknown
+from glassfold.layers.causal_transformer import EMBED
 
-EMBED = "embed"
 Index = int | slice
 
 
@@ -122,12 +122,12 @@ class Places:
             start, _, positions = last.rpartition("@")
             rest = (*keys[:-1], *[start] * bool(start)) if isinstance(where, tuple) else start
             return _at_positions(self[rest], positions)
-        text = ".".join(map(str, keys))
+        text = re.sub(r"^(layer_\d+)\.mlp(?=\.neuron_)", r"\1", ".".join(map(str, keys)))
         special = re.fullmatch(r"(?:(.*)\.)?neuron_(\d+)|layer_\d+(\.\w+)?|embed", text)
         if not special:
             return self._part(where)
-        with suppress(GlassfoldError):  # the network's own names come first
-            if all(name in self._names for name in text.split(".")):
+        if all(name in self._names for name in text.split(".") if not name.isdecimal()):
+            with suppress(GlassfoldError):  # the network's own names come first
                 return self._part(where)
         if self._blocks is None:
             self._blocks = blocks(self._net)
@@ -143,7 +143,7 @@ class Places:
         calls = [visit for visit in self._visits if visit.path == path]
         if not calls or not any(atoms(calls[0].node.cod)):
             raise GlassfoldError(
-                f"{spell(path)} gives no value to inspect or patch. Choose a layer that has an output."
+                f"{spell(path)} gives no value. Choose a layer that has an output."
             )
         return Place(spell(path), tuple(Site(visit, AFTER) for visit in calls))
 
@@ -195,8 +195,8 @@ def _at_positions(place: Place, text: str) -> Place:
     spelt = re.fullmatch(r"(-?\d+)|(-?\d+)?:(-?\d+)?", text.replace(" ", ""))
     if not spelt or place.positions is not None:
         raise GlassfoldError(
-            f"After the one @ of a place comes a position or a range, counted as in Python: @3, @-1 "
-            f"or @2:5, not @{text}."
+            "After the one @ of a place comes a position or a range, counted as in Python: @3, "
+            f"@-1 or @2:5, not @{text}."
         )
     if not isinstance(place.type, Seq):
         raise GlassfoldError(

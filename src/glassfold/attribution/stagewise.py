@@ -12,7 +12,9 @@ from glassfold.core.primitives.families import Rows
 from glassfold.core.pytrees import Pytree, static
 from glassfold.core.recursion import cache_per_network
 from glassfold.core.semantics.compiling import Flat, program
+from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import BEFORE, Probe, extend_trail
+from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.semantics.xla_options import Options, for_gradients, for_short_work
 from glassfold.core.term import Network
@@ -100,6 +102,29 @@ class Stagewise:
         path, stage = self._stages[number]
         method, places = self._method.within(path), self._within[number]
         return _forward(method, _flat(stage), self._values[number], self._rows, places)
+
+
+def recorded(net: Network, x: Value, places: Collection[str], rows: Rows) -> dict[str, Value]:
+    """Run a network forward, no further than the last of `places`, and return the values there."""
+    parts, found = stages(net) or [((), net)], dict[str, Value]()
+    trails = [_trail(path) for path, _ in parts]
+    between, within = _sort_places(trails, places)
+    for number, (_, stage) in enumerate(parts):
+        found |= {place: x for place, at in between.items() if at == number}
+        if len(found) == len(set(places)):
+            return found
+        x, seen = _recording(_flat(stage), x, rows, within[number])
+        found |= {trails[number] + place: value for place, value in seen.items()}
+    return found | {place: x for place, at in between.items() if at == len(parts)}
+
+
+@program("rows", "places", tune=lambda **_: for_short_work())
+def _recording(
+    stage: Flat, x: Value, rows: Rows, places: tuple[str, ...]
+) -> tuple[Value, dict[str, Value]]:
+    probe = Probe(bool(places))
+    y = walk(stage.whole(), x, Scope(forward_rule, rows, probe=probe))
+    return y, {place: probe.seen[place] for place in places}
 
 
 def _trail(path: Path) -> str:

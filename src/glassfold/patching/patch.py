@@ -214,10 +214,9 @@ def _numbers(target: _Target, value: Value) -> Edit:
     if any(levels[depth] is Tree for depth in depths):
         _refuse(place, _TREE)
     start, stop = _span(place.positions)
-    is_bounded = stop is not None and (start < 0) == (stop < 0)
-    if 0 in depths and (is_bounded or start < 0) and not (start < 0 <= (stop or -1)):
-        if len(table) != (count := max(0, (stop or 0) - start)):
-            _refuse(place, f"it has {counted(len(table), 'row')}, for {counted(count, 'position')}")
+    is_counted = (start < 0) == (stop is None or stop < 0)  # both ends count from the same side
+    if 0 in depths and is_counted and len(table) != (count := max(0, (stop or 0) - start)):
+        _refuse(place, f"it has {counted(len(table), 'row')}, for {counted(count, 'position')}")
     whole = (*table.shape[:steps], *target.type.shape)  # type: ignore[union-attr]
     values, mask = np.zeros(whole), np.zeros(whole[steps:])
     entries = ... if place.entries is None else (..., place.entries)
@@ -311,7 +310,7 @@ def _tokens(target: _Target, value: Value) -> Edit:
 
 
 def _function(target: _Target, function: Callable[..., Any]) -> Edit:
-    """Return the edit that applies a layer or a function to a value, or else to each of its steps."""
+    """Return the edit that applies a layer or a function to a value, or else to each step."""
     place, positions, entries = target.place, target.place.positions, target.place.entries
     has_items = isinstance(target.type, Seq | Tree)
     if has_items and (positions is not None or entries is not None):

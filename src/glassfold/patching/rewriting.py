@@ -81,7 +81,7 @@ def _one_layer(net: Network) -> Network:
 def with_patch_inputs(net: Network, sites: Sequence[Site]) -> Network:
     """Return a network whose patches are inputs, so that each row of a batch can have its own.
 
-    It takes `(x, (keep₀, value₀, keep₁, …))`, and makes the array at each site `keep · old + value`.
+    It takes `(x, (keep₀, value₀, keep₁, …))`, and makes each site's array `keep · old + value`.
     Those have the type of the site's value inside the maps around it.
     """
     edits, given = [], dict[Hashable, Type]()
@@ -130,7 +130,7 @@ class _Rewrite:
     depth: int = 0
 
     def narrowed(self, trail: str, *onwards: str) -> "_Rewrite":
-        """Keep the edits at `trail`, and those whose address goes on from it in one of these ways."""
+        """Keep the edits at `trail`, and those whose address goes on in one of these ways."""
         starts = tuple(trail + way for way in onwards)
         edits = [e for e in self.edits if e.address == trail or e.address.startswith(starts)]
         needs = {label for edit in edits for label in edit.needs}
@@ -221,7 +221,7 @@ class _Rewrite:
         return self.wired(dom, layers[-1][0].cod, calls, flowing)
 
     def graph(self, node: Graph) -> Network:
-        """Rewrite a graph's boxes. A shared box stays shared by the calls that are patched alike."""
+        """Rewrite a graph's boxes. A shared box stays shared by calls that are patched alike."""
         calls = []
         for call, (box, pattern) in enumerate(node.steps):
             at = self.at(node.names[box], call)
