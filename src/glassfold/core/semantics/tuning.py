@@ -37,6 +37,7 @@ from glassfold.core.types import Array, Seq, Type, expect_array
 from glassfold.core.values import Value
 from glassfold.deferred import jax, jnp
 
+_FEW_ROWS = 32
 _RISING = ("relu", "leaky_relu", "ramp")  # monotone even after rounding, which tanh is not
 
 
@@ -190,6 +191,19 @@ def transpose_outside(node: Network) -> Network:
         return RowTimes(part.dom, part.units, weight.T, bias)
 
     return rewrite(node, transposed) if isinstance(node, Scan | Unfold | TreeFold) else node
+
+
+def dense_on_few_rows(node: Dense, x: jax.Array, rows: Rows) -> jax.Array:
+    """Apply a dense layer, as `(W · xᵀ)ᵀ` if there are few rows.
+
+    XLA copies the second factor of a product into a layout of its own. With few rows, copying the
+    weights would take longer than multiplying by them.
+    """
+    if not 1 < len(x) <= _FEW_ROWS:
+        return node.apply(x, rows)
+    (weight, bias), as_written = node.effective(), jax.lax.optimization_barrier
+    columns = jnp.matmul(weight.astype(x.dtype), as_written(x.T), precision="highest")
+    return add_bias(as_written(columns).T, bias)
 
 
 def head_by_head(node: Network) -> Network:
