@@ -4,10 +4,14 @@ Their tokenizer is byte-level, with a few whole words. `log_probabilities` is an
 """
 
 import json
+import warnings
+from unittest import mock
 
 import numpy as np
 from checkpoints import Drawn
 from safetensors.numpy import load_file
+
+import glassfold as gf
 
 WORDS = ["the", "cat", "sat", "on", "mat", "dog", "and", "to"]
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -100,6 +104,13 @@ def llama(folder, chat=None, **changes):
 
 def qwen2(folder, chat=None, **changes):
     return llama(folder, chat, **{"model_type": "qwen2", "tie_word_embeddings": False} | changes)
+
+
+def imported(folder, **options):
+    """Import a model as if transformers were not installed, since it is slow to start."""
+    hidden = mock.patch("glassfold.formats.pretrained.peers._is_installed", return_value=False)
+    with hidden, warnings.catch_warnings(action="ignore", category=gf.GlassfoldWarning):
+        return gf.import_model(folder, **options)
 
 
 def log_probabilities(folder, tokens, windows=(None,) * LAYERS):

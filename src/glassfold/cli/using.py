@@ -21,6 +21,9 @@ def predict(
     model: AnyModel,
     data: Data,
     out: Annotated[Path | None, option("FILE.csv", "Write here, not to standard output.")] = None,
+    tokens: Annotated[
+        int | None, option("N", "The most that a language model writes; 50 by default.")
+    ] = None,
     best: Annotated[int | None, option("N", "List the N likeliest translations.")] = None,
     alignment: Annotated[
         bool, switch("--alignment", "Give what each translated token attended to.")
@@ -54,6 +57,7 @@ def predict(
 
     options: dict[str, Any] = {"best": best, "alignment": alignment, "coverage": coverage}
     options |= {"reasons": reasons, "wording": wording, "strict": strict, "future": future}
+    options |= {"tokens": tokens}
     raise Exit(run_predict(model, data, out, plot, as_json, **options))
 
 

@@ -130,7 +130,7 @@ class Stage:
     def advance(
         self, x: Value, memory: Memory, read: jax.Array | np.ndarray, dtype: Float
     ) -> tuple[Value, Memory]:
-        """Run the next positions `x`, after so many of each row were `read`. `memory` is used up."""
+        """Run the positions `x`, which follow so many `read` in each row. It uses `memory` up."""
         return _advance(self._flat, x, memory, read, dtype)
 
 
@@ -145,7 +145,9 @@ def enlarged(memory: Memory, capacity: int) -> Memory:
     """Return a memory whose caches have room for `capacity` positions."""
 
     def pad(cache: jax.Array) -> jax.Array:
-        return jnp.pad(cache, [*[(0, 0)] * (cache.ndim - 2), (0, capacity - cache.shape[-2]), (0, 0)])
+        return jnp.pad(
+            cache, [*[(0, 0)] * (cache.ndim - 2), (0, capacity - cache.shape[-2]), (0, 0)]
+        )
 
     return Memory([*map(pad, memory.caches)], memory.states)
 
@@ -170,7 +172,11 @@ def _advance(
                 state, ys = walk(part, (select(read == 0, x[0], next(states)), *x[1:]), scope)
                 new.states.append(state)
                 return state, ys
-        return dense_on_few_rows(node, x, scope.rows) if isinstance(node, Dense) else node.apply(x, scope.rows)
+        return (
+            dense_on_few_rows(node, x, scope.rows)
+            if isinstance(node, Dense)
+            else node.apply(x, scope.rows)
+        )
 
     return walk(net.whole(), x, Scope(rule, Rows(len(read), dtype))), new
 

@@ -176,7 +176,9 @@ def _continue(
             return [_continue_exactly(model.decoder([p], 1, n, penalty), n) for p, n in each]
         for rows, filled in model.batches(prompts, strategy.width, int(limits.max(initial=0))):
             key, most = jax.random.fold_in(jax.random.key(seed), len(decodings)), limits[filled]
-            decoder = model.decoder([prompts[i] for i in filled], strategy.width, most.max(), penalty)
+            decoder = model.decoder(
+                [prompts[i] for i in filled], strategy.width, most.max(), penalty
+            )
             ends = unfold(strategy, _capacity(most), dtype, decoder, most, key, python_loop)
             decodings |= _decodings(rows, ends, strategy)
     return [decodings[row] for row in range(len(limits))]

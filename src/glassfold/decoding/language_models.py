@@ -197,7 +197,10 @@ def _pieces(texts: Sequence[Tokens], most: int | None = None) -> Iterator[Padded
 
 def _kept(state: _State, x: Padded) -> _State:
     """Add tokens to a state that has no cache."""
-    tokens, counts = state.tokens.copy(), np.broadcast_to(1 if x.lengths is None else x.lengths, len(x.values))
+    tokens, counts = (
+        state.tokens.copy(),
+        np.broadcast_to(1 if x.lengths is None else x.lengths, len(x.values)),
+    )
     for row, (start, count) in enumerate(zip(state.lengths, counts, strict=True)):
         tokens[row, start : start + count] = x.values[row, :count]
     return state._replace(tokens=tokens, lengths=(state.lengths + counts).astype(np.int32))
@@ -214,7 +217,9 @@ def _take(state: _State, rows: jax.Array | Ints) -> _State:
     rows = np.asarray(rows)
     memories = [take_rows(memory, rows) for memory in state.memories]
     tokens = None if state.tokens is None else state.tokens[rows]
-    return _State(memories, tokens, take_rows(state.seen, rows), state.lengths[rows], state.capacity)
+    return _State(
+        memories, tokens, take_rows(state.seen, rows), state.lengths[rows], state.capacity
+    )
 
 
 @functools.partial(jax.jit, static_argnames="penalty")

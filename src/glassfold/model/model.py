@@ -38,6 +38,7 @@ from glassfold.review.policy.files import claim_files
 from glassfold.review.redaction import redact_notes
 from glassfold.tasks.capabilities import (
     Annotations,
+    ContinuesTexts,
     Forecasts,
     GivesReasons,
     HasShapes,
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from glassfold.review.validation.profile import Profile
     from glassfold.serve.replaying import Replay
     from glassfold.serve.service import Service
+    from glassfold.tasks.language.prompts import Prompts
 
 _BASELINE = "baseline."
 
@@ -120,6 +122,14 @@ class Model:
         """
         return self._policy.listed()
 
+    @property
+    def prompts(self) -> Prompts:
+        """A language model's tokenizer, with its chat template.
+
+        `encode(text).tokens` is a prompt for `net` or `gf.decode`, and `decode(tokens)` is text.
+        """
+        return ContinuesTexts.require(self._task, "The attribute prompts").prompts
+
     def _describe_claims(self) -> str:
         table = self._policy.describe()
         return table and f"Every claim is proved.\n{table}"
@@ -135,6 +145,7 @@ class Model:
         strict: bool = False,
         coverage: float | None = None,
         future: Data | None = None,
+        tokens: int | None = None,
     ) -> Predictions:
         """Predict for each row of a file or a DataFrame. Columns are matched by name.
 
@@ -156,6 +167,8 @@ class Model:
                 truth. By default it is 0.9.
             future: For a forecast, the known columns at each step of the horizon, unless the last
                 rows of `data` give them beside a blank target.
+            tokens: For a language model, the most tokens to write after each prompt. By default it
+                is 50. The prediction is the greedy continuation, without the prompt.
 
         Returns:
             The labels or numbers in order, which read as a list and as a NumPy array. Their
@@ -173,16 +186,21 @@ class Model:
         asked = Annotations(reasons, coverage, wording, bool(strict))
         with self._reading(), adding_up():
             parts = self._predict_annotated(data, asked) if asked.given() else None
+            if tokens is not None:
+                ContinuesTexts.require(task, "The option tokens")
             if best is not None or alignment:
                 translator = RanksTranslations.require(task, "The option best or alignment")
                 return translator.predict_n_best(net, data, best, alignment)
             if future is not None:
                 return Forecasts.require(task, "The option future").forecast(net, data, future)
+            if isinstance(task, ContinuesTexts):
+                return task.continue_texts(net, data, tokens)
             return concatenate_predictions(parts, data) if parts else task.predict(net, data)
 
     def _predict_in_parts(self, data: Data, **options: Any) -> Iterator[Predictions]:
         """Yield the predictions of `predict` in parts, so that a large file is never held whole."""
-        if options.get("best") is not None or options.get("alignment") or options.get("future"):
+        is_counted = any(options.get(name) is not None for name in ("best", "tokens"))
+        if is_counted or options.get("alignment") or options.get("future"):
             yield self.predict(data, **options)
             return
         asked = Annotations(**{key: options[key] for key in Annotations._fields if key in options})

@@ -137,6 +137,10 @@ def _text(task: Any) -> Form:
     return _of_values(task, str, "a text", as_records, "a text")._replace(small_bytes=2**12)
 
 
+def _language(task: Any) -> Form:
+    return _text(task)._replace(small_bytes=2**9)
+
+
 def _tree(task: Any) -> Form:
     form = _of_values(task, str, "a tree in brackets", _trees, "(_ (_ a) (_ tree))")
     return form._replace(small_bytes=2**12)
@@ -224,6 +228,7 @@ _FORMS = {
     "forecast": _forecast,
     "text": _text,
     "image": _image,
+    "language": _language,
     "tree": _tree,
     "translation": _translation,
     "bare": _bare,

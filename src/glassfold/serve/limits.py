@@ -10,6 +10,7 @@ ROWS, CELLS = 100_000, 2_000_000
 NAME_CHARACTERS = 500_000  # of all its columns, which a model remembers for the next request
 PIXELS = 50_000_000  # of all the pictures in a request
 BEST, COUNT = 32, 10  # translations of a sentence, and counterfactuals of a row
+TOKENS = 4096  # that a language model writes for one row
 HEADER_SECONDS, PAUSE_SECONDS, BODY_SECONDS = 10.0, 5.0, 60.0
 # How many requests of each kind may wait for a worker.
 WAITING = {"small": 2048, "large": 512, "question": 8}

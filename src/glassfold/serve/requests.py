@@ -7,7 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from glassfold.errors import GlassfoldError, unknown
 from glassfold.serve import limits
 from glassfold.serve.forms import Cell, Form, expecting, list_of
-from glassfold.tasks.capabilities import Forecasts, GivesReasons, HasDomain, RanksTranslations
+from glassfold.tasks.capabilities import (
+    ContinuesTexts,
+    Forecasts,
+    GivesReasons,
+    HasDomain,
+    RanksTranslations,
+)
 from glassfold.tasks.protocol import Task
 
 STRICTLY = ConfigDict(extra="forbid", strict=True)
@@ -37,6 +43,7 @@ _PREDICT = {
     "strict": Key(bool, "Whether to leave each flagged row undecided.", GivesReasons),
     "coverage": Key(float, "Of a quantity's intervals; 0.9 by default.", GivesReasons),
     "future": Key(list_of(dict[str, Cell]), "The known columns over the horizon.", Forecasts),
+    "tokens": Key(_whole(limits.TOKENS), "The most tokens to write for a row.", ContinuesTexts),
     "best": Key(_whole(limits.BEST), "How many translations to list.", RanksTranslations),
     "alignment": Key(bool, "Whether to give what each token attended to.", RanksTranslations),
 }

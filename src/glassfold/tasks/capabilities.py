@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from glassfold.data.readers.toml import Entries
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import ShapeFunction
+    from glassfold.tasks.language.prompts import Prompts
     from glassfold.tasks.spaces.space import Space
 
 
@@ -152,6 +153,17 @@ class RanksTranslations(Capability):
         self, net: Network, data: Data, best: int | None, align: bool
     ) -> Predictions:
         """Return predictions with the `best` likeliest translations, and alignments if asked."""
+
+
+class ContinuesTexts(Capability):
+    """A task that writes the continuation of each prompt, a token at a time."""
+
+    offered_by = "a language model"
+    prompts: Prompts
+
+    @abc.abstractmethod
+    def continue_texts(self, net: Network, data: Data, tokens: int | None) -> Predictions:
+        """Return each row's greedy continuation, of up to so many tokens."""
 
 
 class Forecasts(Capability):

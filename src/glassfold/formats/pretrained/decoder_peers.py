@@ -24,7 +24,7 @@ def check_language_model(
     encode: Callable[[str], list[int]] | None,
     chat: tuple[str | None] | None,
 ) -> Agreement:
-    """Compare a language model's prompts and logits with transformers', and refuse it if they differ.
+    """Compare a language model's prompts and logits with transformers', and refuse any that differ.
 
     It is also refused if it has `unknown` settings and transformers cannot be run. `encode` gives a
     prompt's tokens. For a chat, `chat` holds the system message.

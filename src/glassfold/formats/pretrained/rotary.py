@@ -1,4 +1,4 @@
-"""Reads the frequencies of a language model's rotary positions, as its configuration scales them."""
+"""Reads the frequencies of a language model's rotary positions, with any scaling of them."""
 
 import json
 import math

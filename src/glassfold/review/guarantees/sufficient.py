@@ -1,6 +1,5 @@
 """`explain --sufficient`: the columns, or the pixels, whose values alone fix a prediction."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -21,7 +20,11 @@ from glassfold.tasks.variation import Perturbation, amount
 from glassfold.verification import specifications
 from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.abduction import SufficientSet, find_sufficient, free_features
+from glassfold.verification.guarantees.abduction import (
+    SufficientSet,
+    find_sufficient,
+    free_features,
+)
 from glassfold.verification.guarantees.bounds.encoded import EncodedNet
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.trails import take_guides
@@ -114,10 +117,7 @@ def include_row(space: Space) -> Space:
 
 
 def _drafts(
-    model: ProofModel,
-    space: Space,
-    within: float | None,
-    found: SufficientSet,
+    model: ProofModel, space: Space, within: float | None, found: SufficientSet
 ) -> tuple[Draft, ...]:
     if (columns := Columns.of(space, model.task)) is None:
         return ()
