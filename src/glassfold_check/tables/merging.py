@@ -46,7 +46,10 @@ def merged(forest: Leaves, domain: Domain, merges: Ints) -> Leaves:
     trees, size = len(forest.firsts), forest.size
     if not ranked or not (is_near := _spent(ranked) <= limit).any():
         return forest
-    near, ranked = forest.at(np.flatnonzero(is_near)), [(sets[:, is_near], costs) for sets, costs in ranked]
+    near, ranked = (
+        forest.at(np.flatnonzero(is_near)),
+        [(sets[:, is_near], costs) for sets, costs in ranked],
+    )
     for number in range(_MOST_ROUNDS):
         firsts, seconds = pairs = merges[merges[:, 0] == number, 1:].T.astype(int)
         is_valid = len(np.unique(pairs)) == pairs.size and np.isin(pairs, near.trees).all()

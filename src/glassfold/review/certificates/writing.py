@@ -119,8 +119,8 @@ def _try(
 ) -> _Proof:
     is_proved, trees = np.ones(len(statement.roots.lower), bool), []
     for k, case in enumerate(cases_of(statement)):
-        if most_nodes == np.inf:  # the verifier's clauses are mostly in the order of the cases
-            found = find_guided(case, [*guides[k:], *guides[:k]], clock)
+        if most_nodes == np.inf:
+            found = find_guided(case, k, guides, clock)
         else:
             found = find_tree(case, clock, most_nodes)
         trees.append((case, found))
@@ -130,8 +130,22 @@ def _try(
     return _Proof(statement, trees, is_proved)
 
 
+def _by_steps(guide: Guide, statement: Statement) -> Guide:
+    """Convert a guide's cuts of an ordered column, in whose place the checker counts steps."""
+    (i,), by_values = statement.region.places(statement.free), statement.way.get("values")
+    if by_values:
+        cuts = statement.region.domain.variables[i].values().searchsorted(guide.values) - 1.0
+    else:  # the step k goes from 2k to 2k + 1
+        vertices = statement.models(True).first_layers.vertices[i]
+        steps, shares = np.divmod(np.interp(guide.values, vertices, range(len(vertices))), 1)
+        cuts = 2 * steps + np.where(shares > 1e-9, shares + 2 * (shares > 1 - 1e-9) / 4, -0.5)
+    return guide._replace(values=np.where(guide.variables == i, cuts, guide.values))
+
+
 def _guides(draft: Draft, statement: Statement) -> Sequence[Guide]:
     """The two runs of `ignores` can be swapped, and the checker may take them so."""
+    if statement.kind == "order":
+        return [_by_steps(guide, statement) for guide in draft.guides]
     if statement.kind != "ignores":
         return draft.guides
     copied, count = statement.region.places(statement.free), len(statement.region.domain)
@@ -144,6 +158,8 @@ def _guides(draft: Draft, statement: Statement) -> Sequence[Guide]:
 def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -> Draft | None:
     """Return a draft with its proof, for those of its rows for which one is found."""
     for way, most_nodes in _ways(statement):
+        if draft.guides and statement.kind == "order" and most_nodes < np.inf:
+            continue  # the verifier had to split it
         labels = {"labels": _labels(statement)} if way.pop("labels", False) else {}
         statement.way = {key: value for key, value in way.items() if value}
         statement.given = draft.given | {"way": statement.way}

@@ -58,11 +58,11 @@ class Found(NamedTuple):
 
 @final
 class _Search:
-    def __init__(self, case: Case, clock: Clock, most_nodes: float) -> None:
+    def __init__(self, case: Case, clock: Clock, most_nodes: float, is_hard: bool) -> None:
         self.case, self.clock, self.most_nodes = case, clock, min(most_nodes, _MOST_NODES)
         count, self.hint_count = len(case.roots.lower), 0
         # The fields of each node, and what the search remembers of it.
-        self.kinds, self.tightens, self.ids, self.children = ([0] * count for _ in range(4))
+        self.kinds, self.ids, self.children = ([0] * count for _ in range(3))
         self.cuts, self.roots, self.depths = [0.0] * count, [*range(count)], [0] * count
         self.margins = [0] * count
         self.hints, self.plans = dict[int, tuple[Ints, Floats]](), dict[int, Plan]()
@@ -74,6 +74,7 @@ class _Search:
         self.limits = np.broadcast_to(ends[sides, :, self.which].T, (count, len(sides)))
         # For a change, intervals are nearly as good after the first layer, and far quicker.
         self.layers = 1 if any(isinstance(node, Change) for node in case.graph.nodes) else 100
+        self.tightens = [self.layers * is_hard] * count
         self.planner = Planner(case.graph, case.ids[self.which], self.signs)
 
     def _bear(self, nodes: Ints, kind: int, tightens: Ints | int) -> Ints:
@@ -325,9 +326,10 @@ class _Search:
         return Found(Tree(*map(np.array, fields, types)), np.array(self.roots), ~self.is_failed)
 
 
-def find_tree(case: Case, clock: Clock, most_nodes: float = np.inf) -> Found:
-    """Search for a proof of one case, with at most so many nodes for each root."""
-    search = _Search(case, clock, most_nodes)
+def find_tree(case: Case, clock: Clock, most_nodes: float = np.inf, is_hard: bool = False) -> Found:
+    """Search for a proof of one case, with at most so many nodes for each root. If it `is_hard`,
+    plain intervals are not tried first."""
+    search = _Search(case, clock, most_nodes, is_hard)
     with np.errstate(all="ignore"):
         search.run()
     return search.found()

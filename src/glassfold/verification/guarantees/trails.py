@@ -1,4 +1,4 @@
-"""Keeps the cuts that proofs about forests make, so that a certificate need not find them again."""
+"""Keeps the cuts that a proof makes, so that a certificate need not find them again."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ class Guide(NamedTuple):
     variables: Ints
     values: Floats
     merges: tuple[Ints, ...] = ()  # by round, the pairs of trees that the bounds took together
+    clause: int = 0  # its place among those that the claim has
 
 
 @final
@@ -46,6 +47,8 @@ class Trail:
         is_gone = after.lower > after.upper
         is_gone &= is_gone.cumsum(1) == 1
         is_needed = is_gone | ~is_gone.any(1, keepdims=True)
+        # A ReLU network's clips are many and thin, so a certificate makes its own, at the leaves.
+        is_needed &= self.problem.frontier.is_stepwise
         for is_clipped, ends, rest in [
             (after.lower > before.lower, np.nextafter(after.lower, -np.inf), _UPPER),
             (after.upper < before.upper, after.upper, _LOWER),
@@ -56,7 +59,7 @@ class Trail:
         sides, order = np.zeros(len(children["id"])), np.argsort(ids)
         if len(at := np.flatnonzero(np.isin(children["parent"], ids))):
             split = order[ids.searchsorted(children["parent"][at], sorter=order)]
-            sides[at] = children["lower"][at, variables[split]] > points[split]
+            sides[at] = children["upper"][at, variables[split]] > points[split]
         roots = parents["parent"] < 0
         for parts, taken, its_sides in (parents, roots, 0), (children, slice(None), sides):
             columns = [parts[name][taken] for name in ("id", "parent", "clause", "bound")]
@@ -76,6 +79,8 @@ class Trail:
         table[:4, parts[0].astype(int)], table[4:, grounds[0].astype(int)] = parts[1:], grounds[1:3]
         parents, sides = np.maximum([parents, sides], -1).astype(int)
         last_cuts = np.vstack([grounds[[0, 3, 4]], np.full(grounds.shape[1], _BOTH)])
+        is_claimed = (problem.needed > -np.inf) | (problem.needed == -np.inf).all()
+        places = np.where(is_claimed, is_claimed.cumsum() - 1, -1).tolist()
         for clause, needed in enumerate(problem.needed.tolist()):
             aim = np.nextafter(needed, np.inf) if needed > -np.inf else problem.proved[0, clause]
             is_open = (clauses == clause) & (np.maximum(bounds, uncut) < aim)
@@ -86,7 +91,8 @@ class Trail:
             if len(ids):
                 nodes = _nodes(ids, rests, parents, sides)
                 values = _last_values(problem.domain, variables, own[2])
-                yield Guide(nodes, variables, values, tuple(problem.frontier.forests.merges))
+                merges = tuple(problem.frontier.forests.merges)
+                yield Guide(nodes, variables, values, merges, places[clause])
 
 
 def _nodes(ids: Ints, rests: Ints, parents: Ints, sides: Ints) -> Ints:
@@ -127,9 +133,12 @@ def _latest_proof(trails: list[Trail]) -> list[Trail]:
 
 
 def new_trail(problem: DomainProblem) -> Trail | None:
-    """Begin a trail, if they are being kept and the problem is about forests alone, in one box."""
-    kept, is_plain = _KEPT.get(), problem.ordered is None and problem.shape[0] == 1
-    if kept is None or not (is_plain and problem.frontier.is_stepwise):
+    """Begin a trail, if they are being kept and the problem is in one box. It must be about forests
+    alone, or about ReLU networks alone."""
+    kept, frontier = _KEPT.get(), problem.frontier
+    is_of_forests = frontier.is_stepwise and problem.ordered is None
+    is_of_relus = not frontier.forests and (problem.is_quick or problem.ordered is not None)
+    if kept is None or problem.shape[0] > 1 or not (is_of_forests or is_of_relus):
         return None
     kept[:] = [*_latest_proof(kept), trail := Trail(problem)]
     return trail
