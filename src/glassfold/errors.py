@@ -110,6 +110,11 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def shortened(text: str, most: int) -> str:
+    """Return a text of up to `most` characters, with an ellipsis where it was cut."""
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def format_ids(ids: Mapping[str, object]) -> str:
     """Format a row's identifiers to follow its number.
 

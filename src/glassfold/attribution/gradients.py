@@ -64,13 +64,13 @@ class IntegratedGradients(AttributionMethod):
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Attribution:
         most = rows_at_once(net, x, _ROWS_AT_ONCE)
-        points, weights = _quadrature(self.steps, max(1, most // len(index)))
+        points, weights = quadrature(self.steps, max(1, most // len(index)))
         line = points.astype(dtype), weights.astype(dtype)
         return jax.device_get(_integrate(net, x, baseline, index, line, dtype))
 
 
 @functools.cache
-def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
+def quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
     """Return quadrature points and weights on [0, 1], in equal blocks padded with zero weights."""
     from scipy.special import roots_legendre
 

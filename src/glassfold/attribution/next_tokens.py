@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from glassfold.attribution.backward import Backward, floats_of, relevance, with_floats
-from glassfold.attribution.blends import amount, endpoints
+from glassfold.attribution.blends import Blend, amount
 from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
-from glassfold.attribution.stagewise import Stages, Stagewise
+from glassfold.attribution.stagewise import Sinks, Stages, Stagewise
 from glassfold.core.batches.padding import power_of_two
 from glassfold.core.combinators import Chain, Frozen, Map, Named, chain
 from glassfold.core.paths import Path
@@ -27,7 +27,7 @@ from glassfold.core.semantics.running import forward, forward_rule
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_gradients, for_short_work
 from glassfold.core.term import Network
-from glassfold.core.types import Seq, Type
+from glassfold.core.types import Seq
 from glassfold.core.values import Padded, Value
 from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Floats, Ints
@@ -78,6 +78,7 @@ class Runs:
     baseline_output: Floats  # NaN for a method that takes no baseline
     scores: Floats  # rows × tokens
     inner: dict[str, Tap]
+    absorbed: Floats  # by biases, under LRP
 
 
 def score_tokens(
@@ -88,22 +89,25 @@ def score_tokens(
     *,
     places: Collection[str] = (),
     method: Backward | None = None,
+    shares: Floats | None = None,
 ) -> Runs:
     """Share out the difference in `target` between two batches of rows × tokens, by DeepLIFT.
 
     Rows are padded on the right with any token, which no earlier position reads. `places` are
-    inner values to record, as in `Stagewise`, anywhere before the last layer.
+    inner values to record, as in `Stagewise`, anywhere before the last layer. With `shares`, each
+    row's input lies that share of the way from the baseline's embeddings to those of `x`.
     """
     method, dtype, (body, head) = method or DeepLift(), precision_of(net), _split(net)
     with computing_in(dtype):
-        tokens = (Padded(np.asarray(each, np.int32)) for each in (baseline, x))
-        start = jax.device_get(_start(method, net.dom, *tokens, dtype))
+        start = method.start(net.dom, *_ends(x, baseline, shares, dtype))
         run = Stagewise(method, body, start, Rows(len(x), dtype), places)
-        output, baseline_output, seed = _from_head(method, head, run.output, target, dtype)
-        at_input, _, inner = jax.device_get(run.pull(seed))
+        (output, baseline_output, absorbed), seed = _from_head(
+            method, head, run.output, target, dtype
+        )
+        at_input, sinks, inner = jax.device_get(run.pull(seed))
     scores = relevance(method, net.dom, start, at_input).values
     taps = {place: _tap(*both) for place, both in inner.items()}
-    return Runs(output, baseline_output, np.asarray(scores), taps)
+    return Runs(output, baseline_output, np.asarray(scores), taps, sum(sinks.values(), absorbed))
 
 
 def target_values(net: Network, x: Ints, target: TokenTarget) -> Floats:
@@ -174,16 +178,18 @@ def _split(net: Network) -> tuple[Stages, Network]:
     return [*body, (path, last)], Chain((), net.cod.item)
 
 
-@program("method", "dom", "dtype", tune=lambda **_: for_short_work())
-def _start(method: Backward, dom: Type, baseline: Value, x: Value, dtype: Float) -> Value:
-    return method.start(dom, *endpoints(dom, baseline, x, dtype))
+def _ends(x: Ints, baseline: Ints, shares: Floats | None, dtype: Float) -> Iterator[Padded]:
+    """Yield the baseline and the input, as blends of their tokens."""
+    tokens: Any = [np.asarray(each, np.int32) for each in (x, baseline)]
+    for share in (0, 1 if shares is None else shares[:, None]):
+        yield Padded(Blend(*tokens, np.full(tokens[0].shape, share, dtype)))
 
 
 def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
     """Yield the rows, positions, tokens and weights of the target's terms, some at a time."""
     positions, tokens, weights = (np.asarray(each) for each in target[:3])
     rows, terms = np.nonzero(weights)
-    size = min(_SCORED_AT_ONCE, power_of_two(len(rows)))
+    size = min(_SCORED_AT_ONCE, power_of_two(max(1, len(rows))))
     for first in range(0, len(rows), size):
         some = np.arange(first, first + size)
         at = rows.take(some, mode="clip"), terms.take(some, mode="clip")
@@ -192,10 +198,10 @@ def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
 
 def _from_head(
     method: Backward, head: Network, states: Padded, target: TokenTarget, dtype: Float
-) -> tuple[Floats, Floats, Padded]:
-    """Return the target in the input's run and in the baseline's, and its cotangent at `states`."""
+) -> tuple[Floats, Padded]:
+    """Return the sums over terms of `_head_both_ways`, and the target's cotangent at `states`."""
     values = jax.device_get(states.values)
-    seed, totals = jax.tree.map(np.zeros_like, values), np.zeros((2, len(target.tokens)))
+    seed, totals = jax.tree.map(np.zeros_like, values), np.zeros((3, len(target.tokens)))
     for rows, positions, tokens, weights in _terms(target):
         chosen = jax.tree.map(lambda a, at=(rows, positions): a[at], values)
         found = _head_both_ways(method, head, chosen, tokens, target.needs_softmax, dtype)
@@ -204,7 +210,7 @@ def _from_head(
             np.add.at(total, rows, weights * output)
         for whole, part in zip(jax.tree.leaves(seed), jax.tree.leaves(back), strict=True):
             np.add.at(whole, (rows, positions), weights[:, None] * part)
-    return totals[0], totals[1], Padded(seed)
+    return totals, Padded(seed)
 
 
 def _for_tokens(head: Network, tokens: jax.Array, softmax: bool) -> tuple[Network, jax.Array]:
@@ -233,16 +239,18 @@ def _head_forward(head: Network, states: jax.Array, tokens: jax.Array, softmax: 
 @program("method", "softmax", "dtype", tune=lambda **_: for_short_work())
 def _head_both_ways(
     method: Backward, head: Network, states: Value, tokens: jax.Array, softmax: bool, dtype: Float
-) -> tuple[jax.Array, jax.Array, Value]:
-    """Return each token's number in the input's run and the baseline's, and its multipliers."""
+) -> tuple[jax.Array, jax.Array, jax.Array, Value]:
+    """Return each token's number in the input's run and in the baseline's, what the head absorbs
+    of it, and its cotangent at `states`."""
     (net, index), rows = _for_tokens(head, tokens, softmax), Rows(len(tokens), dtype)
 
-    def run(states: Value) -> tuple[jax.Array, jax.Array]:
-        ys = walk(net, states, Scope(method.rule(net, method.sinks(net, rows)), rows))
+    def run(states: Value, sinks: Sinks) -> tuple[jax.Array, jax.Array]:
+        ys = walk(net, states, Scope(method.rule(net, sinks), rows))
         b, x = method.sides(net.cod, ys)
         sides = x, jnp.full_like(x, np.nan) if b is None else b
         output, at_baseline = (jnp.take_along_axis(y, index[:, None], 1)[:, 0] for y in sides)
         return output, at_baseline
 
-    output, pull, at_baseline = jax.vjp(run, states, has_aux=True)
-    return output, at_baseline, pull(method.seed(output))[0]
+    output, pull, at_baseline = jax.vjp(run, states, method.sinks(net, rows), has_aux=True)
+    back, sinks = pull(method.seed(output))
+    return output, at_baseline, sum(sinks.values(), jnp.zeros_like(output)), back

@@ -30,8 +30,27 @@ DEFAULT_SAMPLES = 128
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
 
 
+class CooperativeGame(abc.ABC):
+    """Some players, and the output that each coalition of them gives. `output` is that of all."""
+
+    output: float
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def payoffs(self, coalitions: Bools) -> Floats:
+        """Return the output for each coalition, which is a row with a flag for each player."""
+
+    def in_order(self, order: np.ndarray) -> Floats:
+        """Return the outputs as the features switch from baseline to input, in this order."""
+        rank, counts = np.argsort(order), np.arange(len(self) + 1)
+        blocks = np.split(counts, range(_MOST_AT_ONCE, len(counts), _MOST_AT_ONCE))
+        return np.concatenate([self.payoffs(rank[None] < block[:, None]) for block in blocks])
+
+
 @final
-class Game:
+class Game(CooperativeGame):
     """The cooperative game whose Shapley values explain one example against one baseline.
 
     The players are the features in which the example differs from the baseline.
@@ -76,12 +95,6 @@ class Game:
         index, outputs = jax.device_get(result)
         return index[0, :count], outputs[0, :count]
 
-    def in_order(self, order: np.ndarray) -> Floats:
-        """Return the outputs as the features switch from baseline to input, in this order."""
-        rank, counts = np.argsort(order), np.arange(len(self) + 1)
-        blocks = np.split(counts, range(_MOST_AT_ONCE, len(counts), _MOST_AT_ONCE))
-        return np.concatenate([self.payoffs(rank[None] < block[:, None]) for block in blocks])
-
     def spread_over_entries(self, values: Floats, power: int = 1) -> Floats:
         """Divide each feature's score equally among the input entries that make up the feature.
 
@@ -106,11 +119,11 @@ def outputs_with(
     return index.reshape(rows, copies), outputs.reshape(rows, copies)
 
 
-class _GameMethod(AttributionMethod):
+class GameMethod(AttributionMethod):
     """An attribution method that runs the network with subsets of the features at the baseline."""
 
     @abc.abstractmethod
-    def values(self, game: Game) -> tuple[Floats, Floats | None]:
+    def values(self, game: CooperativeGame) -> tuple[Floats, Floats | None]:
         """Return each feature's score, and its variance if it is sampled."""
 
     def __call__(
@@ -132,12 +145,12 @@ class _GameMethod(AttributionMethod):
 
 @final
 @dataclass(frozen=True)
-class Occlusion(_GameMethod):
+class Occlusion(GameMethod):
     """Scores a feature by how much the output falls when only that feature is set to baseline."""
 
     promises_sum = False
 
-    def values(self, game: Game) -> tuple[Floats, None]:
+    def values(self, game: CooperativeGame) -> tuple[Floats, None]:
         players = np.arange(len(game))
         blocks = np.split(players, range(_MOST_AT_ONCE, len(game), _MOST_AT_ONCE))
         without = [game.payoffs(players[None] != block[:, None]) for block in blocks]
@@ -146,7 +159,7 @@ class Occlusion(_GameMethod):
 
 @final
 @dataclass(frozen=True)
-class Shapley(_GameMethod):
+class Shapley(GameMethod):
     """Scores a feature by its marginal contribution, averaged over all orders of the features."""
 
     samples: int
@@ -154,7 +167,7 @@ class Shapley(_GameMethod):
     random: np.random.Generator
     is_lenient: bool = False  # whether to use a forest's own values even where they are not exact
 
-    def values(self, game: Game) -> tuple[Floats, Floats | None]:
+    def values(self, game: CooperativeGame) -> tuple[Floats, Floats | None]:
         if len(game) <= (1 if self.is_forced else MOST_EXACT):
             return _exact_shapley_values(game), None
         # An order and its reverse make one draw, which is exact for interactions of pairs.
@@ -168,11 +181,11 @@ class Shapley(_GameMethod):
         return draws.mean(0), draws.var(0, ddof=1) / len(draws)
 
 
-def _marginal_contributions(game: Game, order: np.ndarray) -> Floats:
+def _marginal_contributions(game: CooperativeGame, order: np.ndarray) -> Floats:
     return np.diff(game.in_order(order))[np.argsort(order)]
 
 
-def _exact_shapley_values(game: Game) -> Floats:
+def _exact_shapley_values(game: CooperativeGame) -> Floats:
     count = len(game)
     codes, bits = np.arange(2**count), 1 << np.arange(count)
     coalitions = (codes[:, None] & bits[None]) > 0

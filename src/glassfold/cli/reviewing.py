@@ -63,10 +63,21 @@ def explain(
         ),
     ] = "deeplift",
     output: Annotated[
-        str | None, option("CLASS", "The class or index; by default the predicted one.")
+        str | None,
+        option("CLASS|TEXT", "The class, index or continuation; by default the predicted one."),
+    ] = None,
+    against: Annotated[
+        str | None, option("TEXT", "For a language model: why --output, and not this.")
+    ] = None,
+    logits: Annotated[
+        bool, switch("--logits", "For a language model: logits, not log-probabilities.")
+    ] = False,
+    tokens: Annotated[
+        int | None, option("N", "For a language model: the most tokens of its own answer.")
     ] = None,
     baseline: Annotated[
-        Path | None, option("DATA", "Rows to compare with, in place of the default.")
+        str | None,
+        option("DATA|TEXT", "Rows to compare with, or for a language model a second prompt."),
     ] = None,
     similar_to: Annotated[
         str | None, option("TEXT|PICTURE", "For an embedding: explain its similarity to this.")
@@ -117,6 +128,7 @@ def explain(
     """Score what each column, word or pixel contributes; or prove what decided one row, or what
     would change it."""
     options: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
+    options |= {"against": against, "logits": logits, "tokens": tokens}
     method_options: Any = {
         "method": method,
         "rule": rule,

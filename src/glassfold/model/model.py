@@ -340,6 +340,9 @@ class Model:
         row: int | None = None,
         method: str = "deeplift",
         output: str | int | None = None,
+        against: str | None = None,
+        logits: bool = False,
+        tokens: int | None = None,
         baseline: Data | None = None,
         similar_to: object = None,
         sample: int | None = None,
@@ -373,10 +376,15 @@ class Model:
                 absolute score.
             method: The method, by its name in `gf.explain`. Under the default, a model's trees get
                 their exact Shapley values.
-            output: A class to explain in place of the predicted one.
+            output: A class to explain in place of the predicted one. For a language model, a text
+                that follows the prompt, such as " Paris", in place of the model's own answer.
+            against: For a language model, another text. What is explained is then the
+                log-probability of `output` less that of this.
+            logits: For a language model, whether to explain logits, and not log-probabilities.
+            tokens: For a language model, the most tokens of its own answer. By default it is 50.
             baseline: Data whose rows to compare with: up to 100 of them, or all for trees. By
                 default each task has its own, such as stand-ins for the training rows of a table.
-                A model that reads words takes no other.
+                A language model also takes one prompt. No other model of words takes any.
             similar_to: For a model that gives an embedding, a text or a picture. What is explained
                 is then the cosine similarity of each row to it.
             sample: How many random rows to limit the ranking to. By default it is over them all.
@@ -427,10 +435,17 @@ class Model:
         common: dict[str, Any] = {"row": row, "step": step, "seed": seed}
         for_scores: dict[str, Any] = {"output": output, "baseline": baseline, "sample": sample}
         for_scores |= {"similar_to": similar_to, "check": check or None}
+        for_prompts: dict[str, Any] = {
+            "against": against,
+            "logits": logits or None,
+            "tokens": tokens,
+        }
         for_proof: dict[str, Any] = {"within": within, "radius": radius, "to": to, "where": where}
         for_proof |= {"fixed": fixed, "only_up": only_up, "only_down": only_down}
         for_proof |= {"margin": margin, "max_changes": max_changes, "count": count}
         for_proof |= {"timeout": timeout, "certificate": certificate}
+        for name in (name for name, value in for_prompts.items() if value is not None):
+            ContinuesTexts.require(self._task, f"The option {name}")
         with self._reading():
             if sufficient or counterfactual or _is_any_given(for_proof):
                 from glassfold.review.proved_reasons import explain_with_proof
@@ -439,6 +454,11 @@ class Model:
                 has_score_options = method != "deeplift" or _is_any_given(for_scores | options)
                 for_proof |= {"has_score_options": has_score_options, "issuer": self._issuer}
                 return explain_with_proof(self._parts, data, **common, **for_proof)
+            if isinstance(self._task, ContinuesTexts):
+                from glassfold.review.prompt_scores import explain_prompts
+
+                for_prompts |= common | for_scores | {"progress": progress}
+                return explain_prompts(self._parts, data, method, options, **for_prompts)
             from glassfold.review.explaining import score_features
 
             return score_features(

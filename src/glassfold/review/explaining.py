@@ -38,10 +38,7 @@ def score_features(
     sample: int | None,
     check: bool | None,
 ) -> Reasons:
-    if row is not None and sample is not None:
-        raise GlassfoldError(
-            "Give --row to explain one row, or --sample to rank features over many, but not both."
-        )
+    check_row_or_sample(row, sample)
     check_baseline(method, method_for(method, **method_options), baseline)
     model = model.at_first_step(step, data, row)
     is_usual = method == "deeplift" and all(
@@ -76,6 +73,13 @@ def score_features(
         positions = np.array([subject.position_of(row)])
         reasons = explainer.one(int(positions[0]))
     return replace(reasons, checks=explainer.checked(positions)) if check else reasons
+
+
+def check_row_or_sample(row: int | None, sample: int | None) -> None:
+    if row is not None and sample is not None:
+        raise GlassfoldError(
+            "Give --row to explain one row, or --sample to rank features over many, but not both."
+        )
 
 
 def _with_background(explainer: Explainer, reference: Subject, name: str) -> Subject:

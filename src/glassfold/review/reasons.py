@@ -11,7 +11,7 @@ from markupsafe import Markup
 from glassfold.attribution.checks import Checks
 from glassfold.drawing.markup import figure
 from glassfold.drawing.notebook import captioned
-from glassfold.errors import aligned, counted, format_ids
+from glassfold.errors import aligned, counted, format_ids, shortened
 
 MOST_LINES = 20
 
@@ -90,7 +90,7 @@ class Reasons:
         if key == "feature" and entry.get("is_claim"):
             value = f"Claim: {value}"
         if isinstance(value, str):
-            return value if len(value) <= 48 else value[:47] + "…"
+            return shortened(value, 48)
         largest = max((abs(entry["score"]) for entry in self.scores), default=0)
         sign = "+" if key == "score" and self.row is not None else ""
         if not 1e-4 < largest < 1e12:

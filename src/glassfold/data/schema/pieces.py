@@ -58,11 +58,11 @@ class PretrainedTokenizer:
         """Return all the tokens of a text, and if asked the special ones that go around it."""
         return self._tokens([text], with_marks)[0]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Return the text of these tokens, without the special ones."""
+    def decode(self, tokens: Sequence[int], with_marks: bool = False) -> str:
+        """Return the text of these tokens, and only if asked that of the special ones."""
         tokenizer = self._tokenizer
         with _reporting_bad_tokenizer():
-            return str(tokenizer.decode([*map(int, tokens)], skip_special_tokens=True))
+            return str(tokenizer.decode([*map(int, tokens)], skip_special_tokens=not with_marks))
 
     @functools.cached_property
     def _special_tokens(self) -> tuple[list[int], list[int]]:
