@@ -89,7 +89,8 @@ class Route(NamedTuple):
 
 
 def as_slice(indices: Ints) -> Ints | slice:
-    is_run = len(indices) and bool(np.all(indices[1:] - indices[:-1] == 1))
+    is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
+    is_run = is_run and (len(indices) < 3 or (indices[1:] > indices[:-1]).all())
     return slice(indices[0], indices[-1] + 1) if is_run else indices
 
 
@@ -98,7 +99,7 @@ class Graph:
         self.domain, self.zero = domain, len(domain)
         self.nodes: list[Node] = [Input((), rounding, len(domain))]
         self.starts = [0, len(domain) + 1]  # the first id of each node, and then the next id
-        self.depths = [0]  # the most nonlinear nodes on any path to each, with itself
+        self._depths = [0]
         self.once: Any = functools.cache(lambda make, i: make(self, i))  # for a fact about a node
         self.sources = functools.cache(self._sources)
         self.routes = functools.cache(lambda i: [*map(self.route, self.nodes[i].operands)])
@@ -110,10 +111,16 @@ class Graph:
         if len(self) + len(node) > MOST_VALUES:
             raise Unsupported("the network is too large")
         self.nodes.append(node)
-        before = (self.depths[to.node] for routes in self.routes(len(self.depths)) for to in routes)
-        self.depths.append(max(before, default=0) + (type(node).planes is not Node.planes))
         self.starts.append(len(self) + len(node))
         return np.arange(*self.starts[-2:])
+
+    @property
+    def depths(self) -> list[int]:
+        """The most nonlinear nodes on any path to each node, with itself."""
+        for i in range(len(self._depths), len(self.nodes)):
+            before = max((self._depths[node] for node in self.read_by(i)), default=0)
+            self._depths.append(before + (type(self.nodes[i]).planes is not Node.planes))
+        return self._depths
 
     def span(self, i: int) -> slice:
         return slice(*self.starts[i : i + 2])
@@ -123,6 +130,15 @@ class Graph:
 
     def _sources(self, i: int) -> list[Ints | slice]:
         return [*map(as_slice, self.nodes[i].operands)]
+
+    def read_by(self, i: int) -> set[int]:
+        """Return the nodes that a node's operands come from."""
+        return {node for ids in self.nodes[i].operands for node in self.nodes_of(ids)}
+
+    def nodes_of(self, ids: Ints) -> set[int]:
+        if len(ids) <= 16:
+            return {self.node_of(value) for value in ids.tolist()}
+        return set((np.searchsorted(self.starts, ids, "right") - 1).tolist())
 
     def route(self, ids: Ints) -> list[Route]:
         """Say where some ids come from. The constant 0 is left out."""

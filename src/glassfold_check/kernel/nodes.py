@@ -53,8 +53,10 @@ class Affine(Node):
     @cached_property
     def _only_doubles(self) -> bool:
         """Whether it is no matrix, and every weight is a power of two, so no product rounds."""
-        is_held = ((self.sizes == 0) | (self.sizes > 1e-30)) & (self.roundings <= ENTRYWISE)
-        return bool(np.all(np.isin(np.frexp(self.sizes)[0], (0, 0.5)) & is_held))
+        if self.roundings > ENTRYWISE:
+            return False
+        is_power = (np.frexp(self.sizes)[0] == 0.5) & (self.sizes > 1e-30)
+        return bool((is_power | (self.sizes == 0)).all())
 
     @cached_property
     def _constant_error(self) -> Floats:

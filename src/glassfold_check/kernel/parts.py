@@ -162,7 +162,9 @@ class Parts:
         self.errors[:, graph.span(0)] = self.sizes[:, graph.span(0)] = 0
         for i, node in enumerate(graph.nodes[1:], 1):
             for ids, is_loose in (
-                node.loose(self.operands(i)) if 0 < graph.depths[i] <= tightens else ()
+                node.loose(self.operands(i))
+                if tightens > 0 and 0 < graph.depths[i] <= tightens
+                else ()
             ):
                 self.tighten(ids, is_loose)
             span, old = graph.span(i), self.box[:, graph.span(i)]

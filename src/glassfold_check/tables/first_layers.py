@@ -77,14 +77,14 @@ class FirstLayers:
         return slots.of(values)[:, 0], self.errors[ids] + OWN_ERROR * abs(values).max(0)
 
     def _needed(self, outputs: Ints) -> list[int]:
-        net, needed = self.net, {route.node for route in self.net.route(outputs)}
+        net, needed = self.net, self.net.nodes_of(outputs)
         for i in reversed(range(len(net.nodes))):
             if i in needed and isinstance(net.nodes[i], Forest):
                 read = (owner or 0 for owner, _ in net.once(features_of, i).values())
                 needed.update(net.node_of(value) for value in read if value >= len(net.domain))
             elif i in needed:
-                needed.update(route.node for routes in net.routes(i) for route in routes)
-        return sorted(needed)
+                needed.update(net.read_by(i))
+        return sorted(needed - {0})
 
     def _is_plain(self, i: int) -> bool:
         """Tell whether a node is to be tabulated, and if so add its vertices."""

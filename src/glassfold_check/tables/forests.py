@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Sets: TypeAlias = np.ndarray  # of cells, as bits: words × leaves
 Feature: TypeAlias = tuple[int | None, Callable[[Floats], Floats]]  # a function of one variable
-_MOST_PAIRS, _AT_ONCE, _MASK_BYTES = 2**24, 2**15, 2**26
+_MOST_PAIRS, _AT_ONCE, _MASK_BYTES, _DEEPEST_FEATURE = 2**24, 2**15, 2**26, 8
 
 
 def packed(is_in: Bools) -> Sets:
@@ -236,7 +236,7 @@ class Ranking:
         return np.minimum.reduceat(least, self.firsts, 1), np.maximum.reduceat(most, self.firsts, 1)
 
 
-def _feature(net: Net, value: int, dtype: type) -> Feature | None:
+def _feature(net: Net, value: int, dtype: type, depth: int = 0) -> Feature | None:
     """Return a feature as a function of one variable, if it is made by steps that every run rounds
     alike, and that never fall: copies, lookups, constants and sums of two numbers."""
     node, entry = net.nodes[i := net.node_of(value)], value - net.starts[i]
@@ -244,12 +244,11 @@ def _feature(net: Net, value: int, dtype: type) -> Feature | None:
         return None, np.zeros_like
     if isinstance(node, Encoded):
         return node.variable, lambda x: node.function(x)[:, entry].astype(dtype)
-    if isinstance(node, Affine):
+    if isinstance(node, Affine) and depth < _DEEPEST_FEATURE:
         weights = node.transposed(node.weight, 1.0 * (np.arange(len(node)) == entry))
         read = np.flatnonzero((weights != 0) & (node.operands[0] != net.zero))
-        terms = [
-            *filter(None, (_feature(net, x, dtype) for x in node.operands[0][read][:2].tolist()))
-        ]
+        operands = node.operands[0][read][:2].tolist()
+        terms = [*filter(None, (_feature(net, x, dtype, depth + 1) for x in operands))]
         if len(terms) < len(read):
             return None
         variables, bias = {i for i, _ in terms if i is not None}, dtype(node.bias[entry])

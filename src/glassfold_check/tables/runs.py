@@ -63,6 +63,9 @@ class Run:
             np.full(len(net), -1) if earlier is None else np.where(self.varies, -1, earlier.ids)
         )
         self.ids[net.zero] = graph.zero
+        computed = (net.nodes[i] for i in first_layers.body if i not in forests)
+        read = np.concatenate([[net.zero], *(ids for node in computed for ids in node.operands)])
+        self(read[first_layers.is_tabulated[read]])  # at once, so that a variable has one node
         for i in first_layers.body:
             node, known = net.nodes[i], self.ids[net.span(i)]
             if known.min() < 0:
@@ -74,8 +77,9 @@ class Run:
                 known[:] = np.where(known < 0, graph.add(made), known)
 
     def __call__(self, ids: Ints) -> Ints:
-        new = np.unique(ids[self.ids[ids] < 0])
-        self.ids[new] = _polylines(self.graph, self.first_layers, new, self.polyline)
+        if len(new := ids[self.ids[ids] < 0]):
+            new = np.unique(new)
+            self.ids[new] = _polylines(self.graph, self.first_layers, new, self.polyline)
         return self.ids[ids]
 
     def polyline(self, variable: int, ids: Ints) -> Polyline:
@@ -131,8 +135,8 @@ class Changes:
                 known[:] = np.where(known < 0, self._change(i), known)
 
     def __call__(self, ids: Ints) -> Ints:
-        new = np.unique(ids[self.ids[ids] < 0])
-        self.ids[new] = self.of_polylines(new) if len(new) else new
+        if len(new := ids[self.ids[ids] < 0]):
+            self.ids[np.unique(new)] = self.of_polylines(np.unique(new))
         return self.ids[ids]
 
     def subtracted(self, ids: Ints) -> Ints:

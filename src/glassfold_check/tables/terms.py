@@ -97,15 +97,17 @@ def _picked(wires: list[Any], pattern: Any) -> Any:
 def precision_of(model: ModelFile) -> Any:
     """A network computes in float64 if a layer says so, or has such weights and is not frozen."""
 
-    def is_double(value: Any, is_frozen: bool) -> bool:
-        if not isinstance(value, dict):
-            return isinstance(value, list) and any(is_double(x, is_frozen) for x in value)
-        if value["is"] == "weights":
-            return not is_frozen and model.tensors[value["tensor"]].dtype == np.float64
-        is_frozen |= value["is"] == "frozen"
-        return bool(value.get("double")) or is_double([*value.values()], is_frozen)
-
-    return np.float64 if is_double(model.term, False) else np.float32
+    waiting = [(model.term, False)]
+    for value, is_frozen in waiting:
+        if isinstance(value, dict):
+            is_weights = value["is"] == "weights" and not is_frozen
+            if value.get("double") or (
+                is_weights and model.tensors[value["tensor"]].dtype == float
+            ):
+                return np.float64
+            value, is_frozen = value.values(), is_frozen or value["is"] == "frozen"
+        waiting += [(part, is_frozen) for part in value if isinstance(part, (dict, list))]
+    return np.float32
 
 
 def input_of(term: Any) -> Any:

@@ -33,17 +33,22 @@ class Planner:
 
     def __init__(self, graph: Graph, ids: Ints, signs: Floats) -> None:
         self.graph, self.ids, self.signs = graph, ids, signs
-        self.heights, self.is_sum, self.is_max = [0], [False], [False]
-        for i, node in enumerate(graph.nodes[1:], 1):
-            sources = (route.node for routes in graph.routes(i) for route in routes)
-            self.heights.append(1 + max((self.heights[s] for s in sources), default=0))
-            self.is_sum.append(
-                isinstance(node, Affine)
-                and node.terms.max() <= _MOST_TERMS
-                and len(node) <= _WIDEST
-            )
-            self.is_max.append(isinstance(node, Max) and not node.curve.bend)
+        self.is_max = [isinstance(node, Max) and not node.curve.bend for node in graph.nodes]
         self._terms = functools.cache(self._terms_of)
+
+    @functools.cached_property
+    def heights(self) -> list[int]:
+        heights = [0]
+        for i in range(1, len(self.graph.nodes)):
+            heights.append(1 + max((heights[node] for node in self.graph.read_by(i)), default=0))
+        return heights
+
+    @functools.cached_property
+    def is_sum(self) -> list[bool]:
+        return [
+            isinstance(node, Affine) and len(node) <= _WIDEST and node.terms.max() <= _MOST_TERMS
+            for node in self.graph.nodes
+        ]
 
     def __bool__(self) -> bool:
         return any(self.is_max) and len(self.ids) > 0

@@ -1,6 +1,7 @@
 """Grows the tree of a certificate, depth first. Every bound is the checker's own, so a tree that is
 finished here is accepted there. What is searched for is only the hints and the splits."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -22,6 +23,7 @@ from glassfold_check.kernel.trees import (
     EACH,
     LEAF,
     SPLIT,
+    UNBOUNDED,
     Case,
     Tree,
     each_point,
@@ -123,6 +125,21 @@ class _Search:
             self.ids[node], self.cuts[node] = value, cut
         return halves(parts, ids, cuts, self._bear(parts.tags, SPLIT, tightens))
 
+    def _split_by_plans(self, parts: Parts, plans: Collection[Plan]) -> list[Parts]:
+        """Make all the splits of some plans. Only their leaves are bounded."""
+        leaves, ids = list[Parts](), np.array([plan.split for plan in plans], int)
+        for side, half in enumerate(self._split(parts, ids, 0.0 * ids, 0) if plans else ()):
+            own = [plan.halves[side] for plan in plans]
+            is_leaf = np.array([plan.split is None for plan in own])
+            for node, plan in zip(half.tags.tolist(), own, strict=True):
+                if plan.split is None:
+                    self.plans[node] = plan
+                else:
+                    self.tightens[node] = UNBOUNDED
+            others = [plan for plan in own if plan.split is not None]
+            leaves += [half[is_leaf], *self._split_by_plans(half[~is_leaf], others)]
+        return leaves
+
     def _follow_plans(self, parts: Parts, is_open: Bools) -> list[Parts]:
         """Take the next step of each proof by cases. The parts that have one are no longer open."""
         count, splitting, hints = len(parts.graph), list[tuple[int, Plan]](), Hints(len(parts))
@@ -150,12 +167,9 @@ class _Search:
             is_closed = has_hints & (hinted_bound(parts, hints).least[:, 0] > 0)
             self._keep(parts.tags, hints, is_closed)
             is_open &= ~is_closed
-        rows, ids = np.array([(row, plan.split) for row, plan in splitting], int).reshape(-1, 2).T
-        children = self._split(parts[rows], ids, np.zeros(len(ids)), 0)
-        for side, half in enumerate(children):
-            self.plans.update(
-                zip(half.tags.tolist(), (plan.halves[side] for _, plan in splitting), strict=True)
-            )
+        children = self._split_by_plans(
+            parts[[row for row, _ in splitting]], dict(splitting).values()
+        )
         if is_open.any():  # a plan may be found in each of their cells
             ids, cuts = cuts_of_small_trees(parts)
             is_cut = is_open & (ids >= 0)
