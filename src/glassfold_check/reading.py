@@ -74,6 +74,12 @@ class ModelFile(NamedTuple):
     term: Any  # the network
     task: Any  # its columns and its target
     tensors: Arrays
+    content: bytes
+
+    @property
+    def sha256(self) -> str:
+        """What `sha256sum` prints for the file. The `checksum` is of the same, in any layout."""
+        return hashlib.sha256(self.content).hexdigest()
 
 
 def read_model(raw: bytes) -> ModelFile:
@@ -89,4 +95,4 @@ def read_model(raw: bytes) -> ModelFile:
     require(digest.hexdigest() == stored, "the model file is damaged: its checksum does not match")
     if not document["model"] or document["model"]["task"]["is"] != "table":
         raise Unsupported("the model is not one of a table")
-    return ModelFile(stored, document["networks"]["net"], document["model"]["task"], tensors)
+    return ModelFile(stored, document["networks"]["net"], document["model"]["task"], tensors, raw)

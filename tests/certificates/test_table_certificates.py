@@ -2,6 +2,7 @@
 checker's graph holds what `predict` gives, and no hint can make its bounds wrong."""
 
 import functools
+import hashlib
 import json
 
 import numpy as np
@@ -242,13 +243,15 @@ def test_a_sufficient_reason_has_a_witness_for_each_needed_column():
     assert "witness 1" in reason(content("mlp"), opened.content)
 
 
-def test_agreement_is_checked_against_the_copy_or_against_a_given_file():
+def test_agreement_is_checked_against_the_copy_or_against_a_given_file(tmp_path):
     with notes():
         result = model("repaired").verify(agrees_with=model("additive"), within=0.9)
     data, text = certified("repaired", result)
     assert result.verdict == "proved" and "is within 0.9 of that of the model with" in text
-    checksum = read_model(content("additive")).checksum
-    assert checksum in glassfold_check.check(content("repaired"), data, content("additive"))
+    (path := tmp_path / "agrees.cert").write_bytes(data)
+    text = model("repaired").check(path, other=model("additive")).statement
+    assert all(hashlib.sha256(content(x)).hexdigest() in text for x in ("repaired", "additive"))
+    assert "own copy" not in text and not model("repaired").check(path, other=FOLDER / "mlp.gf")
 
 
 def forged(name, statement, **arrays):

@@ -222,6 +222,9 @@ def check(
     certificate: Annotated[
         Path, Argument(metavar="CERTIFICATE", help="A file from --certificate or --certificates.")
     ],
+    other: Annotated[
+        Path | None, Option(metavar="FILE", help="The model that a claim says MODEL agrees with.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a certificate with the independent checker, and print what it proves.
@@ -232,7 +235,7 @@ def check(
         check_certificate,
     )  # `--help` needs no checker
 
-    print_result(result := check_certificate(model, certificate), as_json)
+    print_result(result := check_certificate(model, certificate, other), as_json)
     raise Exit(int(not result.valid))
 
 

@@ -609,11 +609,15 @@ class Model:
             given = VerifyOptions(**options)
             return verify_and_certify(self._parts, data, given, load_reference, self._issuer)
 
-    def check(self, certificate: PathLike) -> CertificateCheck:
+    def check(
+        self, certificate: PathLike, *, other: Model | PathLike | None = None
+    ) -> CertificateCheck:
         """Check a certificate against this model, with the independent checker `glassfold_check`.
 
         Args:
             certificate: A file that `verify`, `explain` or `report` wrote.
+            other: The model that a claim says this one agrees with, or its file. Without it, the
+                certificate's own copy of that model is used.
 
         Returns:
             A result that is true if the certificate is `valid`. Its `statement` is then what was
@@ -630,7 +634,8 @@ class Model:
         """
         from glassfold.review.certificates.checking import check_certificate
 
-        return check_certificate(self._file_content(), certificate)
+        second = other._file_content() if isinstance(other, Model) else other
+        return check_certificate(self._file_content(), certificate, second)
 
     def repair(
         self,

@@ -13,7 +13,7 @@ from glassfold_check.tables.wording import in_words
 
 _OWN_COPY = (
     "The second model is the certificate's own copy, which shows nothing about any file of yours.\n"
-    "To check the claim against your file, run: python -m glassfold_check --other FILE ..."
+    "To check the claim against your file, give it as --other FILE."
 )
 
 
@@ -56,5 +56,5 @@ def check_table(model: ModelFile, header: Any, arrays: Arrays, other: ModelFile 
             if len(files) > 1 and other is None:
                 texts[-1] += f"\n{_OWN_COPY}"
     return "\n\n".join(
-        [f"The certificate is valid for the model with the checksum\n{model.checksum}.", *texts]
+        [f"The certificate is valid for the model file with the SHA-256\n{model.sha256}.", *texts]
     )

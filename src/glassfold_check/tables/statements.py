@@ -41,7 +41,10 @@ class Statement:
         self.region = Region(given["region"], [file.task for file in files])
         if self.kind == "nearest":
             self._add_budgets()
-        self.models: Callable[[bool], Models] = cache(partial(Models, files, self.region))
+        self.is_exact = self.claim.get("rounding") is False
+        require(not self.is_exact or "rows" in arrays, "only rows can do without rounding")
+        models = cache(partial(Models, files, self.region))
+        self.models: Callable[[bool], Models] = lambda is_exact: models(is_exact or self.is_exact)
 
     def points(self, name: str, *shape: int) -> Floats:
         """Return the inputs in a tensor of the shape … × columns, as … × variables."""

@@ -16,12 +16,12 @@ from glassfold_check.tables.statements import Statement
 class Judge:
     """Tells what is sure of a model's predictions at some inputs, with or without its rounding."""
 
-    def __init__(self, statement: Statement, is_exact: bool) -> None:
-        self.statement, self.models = statement, statement.models(is_exact)
+    def __init__(self, statement: Statement, is_exact: bool, is_tight: bool = True) -> None:
+        self.statement, self.models, self.is_tight = statement, statement.models(is_exact), is_tight
         self.claim, self.target = statement.claim, statement.target
 
     def _enclose(self, ids: Ints, points: Floats) -> Box:
-        return enclose(self.models.run(ids), ids, points)
+        return enclose(self.models.run(ids), ids, points, self.is_tight)
 
     def decisions(self, points: Floats, model: int = 0) -> Bools:
         """Tell, as points × classes, which classes may be the decision."""
@@ -66,9 +66,9 @@ class Judge:
         gaps = np.maximum(new.lower - old.upper, old.lower - new.upper)
         return np.asarray((gaps > most * (1 + OWN_ERROR)).any(1))
 
-    def are_good(self, witnesses: Floats) -> Bools:
-        """Tell which witnesses surely break the claim, or reach a counterfactual's goal."""
-        claim, first, last = self.claim, witnesses[:, 0], witnesses[:, -1]
+    def are_good(self, witnesses: Floats, at: Ints) -> Bools:
+        """Tell which of those `at` surely break the claim, or reach a counterfactual's goal."""
+        claim, first, last = self.claim, witnesses[at, 0], witnesses[at, -1]
         match self.statement.kind:
             case "always":
                 return ~self.decisions(first)[:, self.target.label(claim["class"])]
@@ -81,7 +81,9 @@ class Judge:
             case "ignores" | "agrees":
                 return self.differ(first, last, self.statement.kind == "agrees")
             case "steady":
-                return self.differ(np.broadcast_to(self.statement.rows, first.shape), first)  # type: ignore[arg-type]
+                return self.differ(
+                    np.broadcast_to(self.statement.rows, witnesses[:, 0].shape)[at], first
+                )  # type: ignore[arg-type]
             case "nearest" if "class" in (goal := claim["goal"]):
                 may_be = self.decisions(first)
                 may_be_it = may_be[:, self.target.label(goal["class"])]
@@ -134,7 +136,10 @@ def good_witnesses(statement: Statement) -> tuple[Bools, bool]:
     """Tell which of a statement's witnesses are good. Also tell whether any was judged in real
     arithmetic, because it is so close to the edge that the order of a sum could decide."""
     witnesses, is_order = witnesses_of(statement), statement.kind == "order"
-    is_good = Judge(statement, is_order).are_good(witnesses)
-    if is_good.all() or is_order:
-        return is_good, False
-    return is_good | Judge(statement, True).are_good(witnesses), True
+    is_good = np.zeros(len(witnesses), bool)
+    for is_exact, is_tight in (is_order, False), (is_order, True), (True, True):
+        left = np.flatnonzero(~is_good)
+        is_good[left] = Judge(statement, is_exact, is_tight).are_good(witnesses, left)
+        if is_good.all():
+            break
+    return is_good, is_exact and not is_order

@@ -13,7 +13,7 @@ from glassfold_check.tables.claims import FALL
 from glassfold_check.tables.columns import DAY, keys_of
 from glassfold_check.tables.statements import CHARGE, SURCHARGE, Statement
 
-_MOST_SHOWN, _UNKNOWN = 8, "a value that the model does not know"
+_MOST_SHOWN, _MOST_ROWS, _UNKNOWN = 8, 5, "a value that the model does not know"
 _WRAPPER = textwrap.TextWrapper(100, "", "  ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -106,11 +106,11 @@ class Wording:
         if rows is None or self.statement.kind == "nearest":
             return "the inputs", self._ranges(self.names)
         numbers = self.statement.arrays["numbers"]
-        which, lines = f"row {numbers[0]}", [f"the row is {self._row(rows[0])}"]
-        if len(rows) > 1:
-            shown = ", ".join(map(str, numbers[:_MOST_SHOWN])) + ", ..." * (len(rows) > _MOST_SHOWN)
-            which = f"each of {len(rows):,} rows"
-            lines = [f"the rows are those in the certificate, numbered {shown}"]
+        which = f"each of {len(rows):,} rows" if len(rows) > 1 else f"row {numbers[0]}"
+        shown = zip(numbers, rows[:_MOST_ROWS], strict=False)
+        lines = [f"row {number} is {self._row(row)}" for number, row in shown]
+        if len(rows) > _MOST_ROWS:
+            lines.append("the other rows are in the statement's tensor 'rows'")
         if free := [name for name in self.names if name in self.statement.free]:
             lines += [f"{_listed(map(repr, free))} may vary", *self._ranges(free)]
         lines += [self._vary(name, moves) for name, moves in vary.items()]
@@ -149,7 +149,7 @@ class Wording:
         claim, free, within = self.claim, self.statement.free, self.claim.get("within")
         changing = f"changing only {_listed(map(repr, free))}"
         each = "each class's probability" if self.target.labels else self._measure(None)
-        other = f"the model with the checksum {self.statement.files[-1].checksum}"
+        other = f"the model with the SHA-256 {self.statement.files[-1].sha256}"
         match self.statement.kind:
             case "always":
                 return f"the decision is {claim['class']!r}"
@@ -214,6 +214,8 @@ class Wording:
         if kind == "order":
             most = f", to within {FALL * self.target.scale:.2g}" * is_proved
             return [f"This is in real arithmetic{most}."]
+        if self.statement.is_exact:
+            return ["This is in real arithmetic. The network's rounding may make it false."]
         usual = "This allows for the network's rounding."
         if is_proved and kind in ("ignores", "agrees") and "labels" not in self.statement.arrays:
             usual += " A part that two runs share is taken to give the same numbers in both."

@@ -29,8 +29,11 @@ class CertificateCheck:
         return outcome(self.statement, self.reason)
 
 
-def check_certificate(model: PathLike | bytes, certificate: PathLike | bytes) -> CertificateCheck:
-    given = (each if isinstance(each, bytes) else existing(each) for each in (model, certificate))
+def check_certificate(
+    model: PathLike | bytes, certificate: PathLike | bytes, other: PathLike | bytes | None = None
+) -> CertificateCheck:
+    files = [model, certificate] if other is None else [model, certificate, other]
+    given = (each if isinstance(each, bytes) else existing(each) for each in files)
     try:
         return CertificateCheck(True, glassfold_check.check(*given))
     except glassfold_check.Rejected as error:

@@ -11,7 +11,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.data.coded import widened
 from glassfold.data.schema.columns import CategoryColumn
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.table.task import TableTask
@@ -20,6 +20,7 @@ from glassfold.verification.guarantees.trails import Guide
 from glassfold.verification.result import PROVED, REFUTED
 
 Json = dict[str, Any]
+_BY_ROW = "rows", "numbers", "witnesses", "labels"
 
 
 @final
@@ -33,9 +34,19 @@ class Draft:
     other: tuple[Task, Network] | None = None
     weaker: tuple[Json, ...] = ()
     guides: tuple[Guide, ...] = ()  # the verifier's own cuts, if they were kept
+    labels: Ints | None = None  # the decision at each row, if it is known
 
     def named(self, name: str) -> "Draft":
         return replace(self, given=self.given | {"name": name})
+
+    def claiming(self, change: Json) -> "Draft":
+        return replace(self, given=self.given | {"claim": self.given["claim"] | change})
+
+    def of_rows(self, is_kept: Bools) -> "Draft":
+        """Return the draft for only some of its rows."""
+        some = {name: self.arrays[name][is_kept] for name in _BY_ROW if name in self.arrays}
+        labels = None if self.labels is None else self.labels[is_kept]
+        return replace(self, arrays=self.arrays | some, labels=labels)
 
     def with_range(self, low: float, high: float) -> "Draft":
         """Return a draft of a range with these ends, as `predict` would print them."""
@@ -44,8 +55,7 @@ class Draft:
         spare = 0.05 * (high - low) if math.isfinite(high - low) else 0
         each = ((low, high), (low - spare, high + spare), (-math.inf, math.inf))
         claim, *weaker = ({"low": finite(first), "high": finite(last)} for first, last in each)
-        given = self.given | {"claim": self.given["claim"] | claim}
-        return replace(self, given=given, weaker=tuple(weaker))
+        return replace(self.claiming(claim), weaker=tuple(weaker))
 
 
 def finite(x: float) -> float | None:
@@ -159,6 +169,7 @@ class Columns:
         positions: Ints,
         verdicts: np.ndarray,
         counterexamples: Mapping[int, Floats],
+        labels: Ints | None = None,
     ) -> Iterator[Draft]:
         """Yield a draft for those of the rows at `positions` that are proved, and one for those
         that are refuted. The whole domain counts as one row."""
@@ -170,4 +181,4 @@ class Columns:
                     arrays["witnesses"] = self.cells(
                         np.array([counterexamples[i] for i in at.tolist()])
                     )
-                yield Draft(given, arrays)
+                yield Draft(given, arrays, labels=None if labels is None else labels[at])

@@ -4,13 +4,16 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from glassfold.files import PathLike, check_writable
 from glassfold.review.certificates import status
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Task
 from glassfold.verification.guarantees.trails import keeping_trails
+
+if TYPE_CHECKING:
+    from glassfold_check.reading import ModelFile
 
 R = TypeVar("R")
 
@@ -29,15 +32,13 @@ class Issuer(NamedTuple):
     model_file: Callable[[], bytes]
     source: Path | None  # where that file is, if anywhere
 
-    def checked_file(self) -> bytes:
-        """Return the model's file, and refuse a model that the checker does not cover."""
+    def checked_file(self) -> "ModelFile":
+        """Read the model's file, and refuse a model that the checker does not cover."""
         if why := why_not(self.task):
             raise status.refusal(why)
         from glassfold.review.certificates import writing
 
-        if why := writing.why_not(content := self.model_file()):
-            raise status.refusal(why)
-        return content
+        return writing.read_covered(self.model_file())
 
     def answer(self, work: Callable[[], R], path: PathLike | None, inputs: Iterable[object]) -> R:
         """Do some work whose result is a verdict, and write its certificate to any `path`. That is
@@ -51,13 +52,13 @@ class Issuer(NamedTuple):
         check_writable(
             path, [x for x in (*inputs, self.source) if isinstance(x, str | os.PathLike)]
         )
-        content = self.checked_file()
+        file = self.checked_file()
         with keeping_trails():
             result = work()
-        return replace(result, certificate=write_for(result, content, path))
+        return replace(result, certificate=write_for(result, file, path))
 
 
-def write_for(result: Any, model_file: bytes, path: PathLike) -> status.Status:
+def write_for(result: Any, model_file: "ModelFile", path: PathLike) -> status.Status:
     from glassfold.review.certificates import writing
 
     data, left_out = writing.certify(model_file, result)

@@ -12,6 +12,7 @@ from glassfold.errors import counted
 from glassfold.formats.container import MAIN, document_bytes
 from glassfold.formats.term_json import encode
 from glassfold.review.certificates.drafts import Draft, Json
+from glassfold.review.certificates.status import refusal
 from glassfold.tasks.records import to_json
 from glassfold.verification.certificates.guided import find_guided
 from glassfold.verification.certificates.search import Found, find_tree
@@ -30,7 +31,6 @@ from glassfold_check.tables.witnesses import good_witnesses
 SECONDS = 120.0
 _TILTS = [*TILTS.tolist(), 1 / 3, 3.0, 1 / 9, 9.0]  # the last are those of a repair's clamps
 _FEW_VALUES, _FEW_CASES = 512, 2000
-_BY_ROW = "rows", "numbers", "witnesses", "labels"
 
 
 class Certified(NamedTuple):
@@ -38,8 +38,8 @@ class Certified(NamedTuple):
     left_out: list[str]
 
 
-def why_not(model: bytes) -> str | None:
-    """Say why no answer about the model in this file can have a certificate, if that is so."""
+def read_covered(model: bytes) -> ModelFile:
+    """Read a model's file as the checker does. Refuse it if no answer can have a certificate."""
     try:
         file = read_model(model)
         anything = {"spans": [[0.0, 0.0]], "step": 1.0, "missing": False}
@@ -50,8 +50,8 @@ def why_not(model: bytes) -> str | None:
         with np.errstate(all="ignore"):
             Models([file], Region(region, [file.task]), False)
     except Rejected as error:
-        return str(error)
-    return None
+        raise refusal(str(error)) from None
+    return file
 
 
 def _ways(statement: Statement) -> Iterator[tuple[Json, float]]:
@@ -82,8 +82,10 @@ def _ways(statement: Statement) -> Iterator[tuple[Json, float]]:
         yield {"labels": kind == "steady" and statement.claim["within"] is None}, np.inf
 
 
-def _labels(statement: Statement) -> np.ndarray:
+def _labels(draft: Draft, statement: Statement) -> np.ndarray:
     """Return the decision at each row."""
+    if draft.labels is not None:
+        return draft.labels.astype(np.int16)
     models, count = statement.models(False), len(statement.target.labels)
     leads = models.leads([(label, 0) for label in range(1, count)])
     assert statement.rows is not None
@@ -101,9 +103,8 @@ class _Proof(NamedTuple):
     def written(self, is_kept: np.ndarray) -> Draft:
         """Return the statement for only some of its rows, with its trees."""
         statement, trees = self.statement, []
-        arrays = dict(statement.arrays)
-        if not is_kept.all():
-            arrays |= {name: arrays[name][is_kept] for name in _BY_ROW if name in arrays}
+        whole = Draft(statement.given, dict(statement.arrays))
+        arrays = (whole if is_kept.all() else whole.of_rows(is_kept)).arrays
         for case, found in self.trees:
             kept = is_kept if case.rows is None else is_kept[case.rows]
             if kept.any():
@@ -160,7 +161,7 @@ def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -
     for way, most_nodes in _ways(statement):
         if draft.guides and statement.kind == "order" and most_nodes < np.inf:
             continue  # the verifier had to split it
-        labels = {"labels": _labels(statement)} if way.pop("labels", False) else {}
+        labels = {"labels": _labels(draft, statement)} if way.pop("labels", False) else {}
         statement.way = {key: value for key, value in way.items() if value}
         statement.given = draft.given | {"way": statement.way}
         statement.arrays = draft.arrays | labels
@@ -171,8 +172,7 @@ def _prove(draft: Draft, statement: Statement, clock: Clock, keeps_open: bool) -
             kept = proof.written(proof.is_proved)
             if not labels or len(set(kept.arrays["labels"])) == len(set(labels["labels"])):
                 return kept
-            rows = {name: kept.arrays[name] for name in ("rows", "numbers")}  # its graph differs
-            fewer = replace(draft, arrays=draft.arrays | rows)
+            fewer = draft.of_rows(proof.is_proved)  # whose graph differs
             return _prove(
                 fewer, Statement(fewer.given, fewer.arrays, statement.files), clock, keeps_open
             )
@@ -187,17 +187,15 @@ def _with_good_witnesses(draft: Draft, statement: Statement, left_out: list[str]
     if is_good.all():
         return draft
     left_out.append(f"{counted(int(np.sum(~is_good)), 'counterexample')} that rounding decides")
-    names = ["witnesses"] if draft.given["verdict"] == PROVED else _BY_ROW
-    arrays = draft.arrays | {
-        name: draft.arrays[name][is_good] for name in names if name in draft.arrays
-    }
+    if draft.given["verdict"] != PROVED:
+        return draft.of_rows(is_good) if is_good.any() else None
+    arrays = draft.arrays | {"witnesses": draft.arrays["witnesses"][is_good]}
     claim = dict(draft.given["claim"])
     if needed := claim.pop("needed", None):
         claim |= {"needed": np.array(needed, object)[is_good].tolist()} if is_good.any() else {}
     if not is_good.any():
         del arrays["witnesses"]
-    is_left = is_good.any() or draft.given["verdict"] == PROVED
-    return replace(draft, given=draft.given | {"claim": claim}, arrays=arrays) if is_left else None
+    return replace(draft, given=draft.given | {"claim": claim}, arrays=arrays)
 
 
 def _other_file(draft: Draft) -> bytes:
@@ -209,45 +207,62 @@ def _other_file(draft: Draft) -> bytes:
     return document_bytes({MAIN: encode(net, MAIN, tensors)}, {"task": kept}, tensors)
 
 
+def _without_rounding(draft: Draft, statement: Statement, clock: Clock) -> Draft | None:
+    """Prove a claim about rows in real arithmetic, if each row has a finite set of inputs. The
+    verifier runs the model on those that rounding decides, which no bound on it can confirm."""
+    variables, roots = statement.region.domain.variables, statement.roots
+    counts = (x.count(roots.lower[:, i], roots.upper[:, i]) for i, x in enumerate(variables))
+    if clock.is_up or statement.kind in ("nearest", "order") or not np.isfinite([*counts]).all():
+        return None
+    exact = draft.claiming({"rounding": False})
+    return _prove(exact, Statement(exact.given, exact.arrays, statement.files), clock, False)
+
+
 def _finished(
     draft: Draft, file: ModelFile, clock: Clock, keeps_open: bool, left_out: list[str]
-) -> Draft | None:
+) -> list[Draft]:
+    """Return the statements, with their proofs, that certify as much of a draft as can be."""
     files = [file]
-    what = f"the proof of {draft.given['name']!r}" if "name" in draft.given else "the proof"
     if draft.other is not None:
         files.append(read_model(other := _other_file(draft)))
         draft = replace(draft, arrays=draft.arrays | {"other": np.frombuffer(other, np.uint8)})
     statement = Statement(draft.given, draft.arrays, files)  # which reads the model only once
     checked = draft if keeps_open else _with_good_witnesses(draft, statement, left_out)
     if checked is None or checked.given["verdict"] != PROVED:
-        return checked
+        return [checked] if checked else []
     for done, change in enumerate([{}, *draft.weaker]):
-        tried = replace(checked, given=checked.given | {"claim": checked.given["claim"] | change})
+        tried, turn = checked.claiming(change), 1 if done == len(draft.weaker) else 0.4
         statement = Statement(tried.given, tried.arrays, files) if change else statement
-        if proved := _prove(
-            tried, statement, clock.share(1 if done == len(draft.weaker) else 0.4), keeps_open
-        ):
-            if lost := len(draft.arrays.get("rows", ())) - len(proved.arrays.get("rows", ())):
-                left_out.append(
-                    f"{what} for {counted(lost, 'row')}, for want of time or of room for rounding"
-                )
-            left_out += ["the full extent of the bound, of which a weaker one is certified"] * bool(
-                done
-            )
-            return proved
+        if proved := _prove(tried, statement, clock.share(turn), keeps_open):
+            if done:
+                left_out.append("the full extent of the bound, of which a weaker one is certified")
+            break
+    found, numbers = [proved] if proved else [], draft.arrays.get("numbers", np.zeros(0))
+    is_lost = ~np.isin(numbers, proved.arrays.get("numbers", ()) if proved else ())
+    lost = int(is_lost.sum())
+    if lost and (
+        exact := _without_rounding(
+            checked.of_rows(is_lost) if proved else checked, statement, clock
+        )
+    ):
+        found.append(exact)
+        lost -= len(exact.arrays["numbers"])
+    what = f"the proof of {draft.given['name']!r}" if "name" in draft.given else "the proof"
     why = "time ran out" if clock.is_up else "it may hold only by how the network happens to round"
-    left_out.append(f"{what}, since {why}")
-    return None
+    if lost or not found:
+        left_out.append(what + f" for {counted(lost, 'row')}" * bool(found) + f", since {why}")
+    return found
 
 
 def certify(
-    model: bytes, result: Any, seconds: float | None = None, keep_open: bool = False
+    model: bytes | ModelFile, result: Any, seconds: float | None = None, keep_open: bool = False
 ) -> Certified:
-    """Make the certificate of a result, given the bytes of its model's file.
+    """Make the certificate of a result, given its model's file.
 
     With `keep_open`, a tree is written even if some leaves do not close, for the checker to reject.
     """
-    file, clock, left_out = read_model(model), Clock(seconds or SECONDS), list[str]()
+    file = read_model(model) if isinstance(model, bytes) else model
+    clock, left_out = Clock(seconds or SECONDS), list[str]()
     parts = getattr(result, "guarantees", [result])
     drafts = [draft for part in parts for draft in part._drafts]
     statements, tensors = list[Json](), dict[str, np.ndarray]()
@@ -258,13 +273,13 @@ def certify(
         try:
             with on_all_cores(), np.errstate(all="ignore"):
                 turn = clock.share(min(1, 2 / (len(drafts) - done)))
-                finished = _finished(draft, file, turn, keep_open, left_out)
+                found = _finished(draft, file, turn, keep_open, left_out)
         except Rejected as error:
-            finished = None
+            found = []
             left_out.append(
                 ", ".join([f"a statement, since {error}", *getattr(error, "__notes__", ())])
             )
-        if finished is not None:
+        for finished in found:
             tensors |= {
                 f"{len(statements)}.{name}": np.ascontiguousarray(x)
                 for name, x in finished.arrays.items()

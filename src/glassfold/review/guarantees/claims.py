@@ -377,8 +377,8 @@ class _ClaimProver:
         prove = partial(jobs.prove_holds, specification=spec)
         scores = model.to_log_odds(ends) if model.target.outputs > 2 else ends
         by_cases = partial(lattice.stays_in_range, label=label or 0, low=scores[0], high=scores[1])
-        answer = self._by_cases(region, clock, by_cases) if np.isfinite(ends).any() else None
-        answer = answer or self._answer(region, clock, prove)
+        of_cases = self._by_cases(region, clock, by_cases) if np.isfinite(ends).any() else None
+        answer = of_cases or self._answer(region, clock, prove)
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
         stated: Json = {"kind": "range", "output": output_of(model.task, label)}
         stated |= {"low": finite(low), "high": finite(high)}
@@ -386,12 +386,13 @@ class _ClaimProver:
         if result.counterexample is not None:
             (value,) = result._answers[-1][1]
             result = replace(result, breach=max(low - value, value - high))
+        possible = (0, 1) if model.classes else (-np.inf, np.inf)
+        if of_cases and region.size == 1:  # it proves the claim's own ends, and searches for none
+            return replace(result, proved_range=np.clip([low, high], *possible).tolist())
         if answer.found is None or answer.proved is None:
             return result
         seen, proved = (model.to_units(a[0] * [1, -1]) for a in (answer.found, answer.proved))
-        proved = np.nextafter(proved, [-np.inf, np.inf]).clip(
-            *(0, 1) if model.classes else (None, np.inf)
-        )
+        proved = np.nextafter(proved, [-np.inf, np.inf]).clip(*possible)
         if np.isinf([low, high]).all():  # then the range that was proved is all that is claimed
             result = replace(result, _drafts=tuple(d.with_range(*proved) for d in result._drafts))
         return replace(result, found_range=seen.tolist(), proved_range=proved.tolist())

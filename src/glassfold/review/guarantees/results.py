@@ -11,7 +11,7 @@ from glassfold.review.certificates.drafts import Columns, Draft, Json
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.regions import ClaimRegion
-from glassfold.verification.guarantees.trails import take_guides
+from glassfold.verification.guarantees.trails import is_keeping_trails, take_guides
 from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
@@ -26,11 +26,15 @@ def _drafts(
     if columns := Columns.of(region.space, *(model.task for model in models)):
         other = (models[1].task, models[1].net) if models[1:] else None
         guides = columns.guides(take_guides())
+        space, labels = region.space, None
+        is_of_decisions = stated["kind"] == "ignores" and stated["within"] is None
+        if is_keeping_trails() and is_of_decisions and len(space.numbers):
+            labels = models[0].encoded_net(space.encoders[0], True).run(space.rows).argmax(1)
         for positions, group in region.groups:
             given = group.domain.variables, positions, answer.verdicts, answer.counterexamples
             yield from (
                 replace(draft, other=other, guides=guides)
-                for draft in columns.drafts(stated, *given)
+                for draft in columns.drafts(stated, *given, labels)
             )
 
 

@@ -127,21 +127,17 @@ def _drafts(
         "kind": "steady",
         "columns": [name for i, name in enumerate(names) if i not in kept],
     }
-    label = (
-        model.encoded_net(space.encoders[0], True).run(space.rows).argmax()
-        if within is not None
-        else 0
-    )
+    labels = model.encoded_net(space.encoders[0], True).run(space.rows).argmax(1)
     claim |= {
         "within": None if within is None else float(within),
         "share": 0.0,
-        "output": output_of(model.task, int(label)),
+        "output": output_of(model.task, 0 if within is None else int(labels[0])),
     }
     if witnesses:
         claim["needed"] = [names[i] for i in witnesses]
         arrays["witnesses"] = columns.cells(np.array([*witnesses.values()]))[:, None]
     given = {"verdict": PROVED, "claim": claim, "region": columns.region(space.domain.variables)}
-    return (Draft(given, arrays, guides=columns.guides(take_guides())),)
+    return (Draft(given, arrays, guides=columns.guides(take_guides()), labels=labels),)
 
 
 def sufficient_columns(

@@ -55,7 +55,7 @@ class CertificateFolder:
         written = write_for(result, self.model_file, self.path / name)
         if written["file"] is None:
             return Issued(None, written["left_out"])
-        checked = check_certificate(self.model_file, self.path / name)
+        checked = check_certificate(self.model_file.content, self.path / name)
         return Issued(name, written["left_out"], checked.reason)
 
 

@@ -126,6 +126,10 @@ def keeping_trails() -> Iterator[None]:
         _KEPT.reset(token)
 
 
+def is_keeping_trails() -> bool:
+    return _KEPT.get() is not None
+
+
 def _latest_proof(trails: list[Trail]) -> list[Trail]:
     """Return the last search that ended in a proof. One that only bounds a range comes second."""
     proved = [each for each in trails if each.problem.is_proved.all()]
