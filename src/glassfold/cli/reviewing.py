@@ -223,7 +223,7 @@ def check(
         Path, Argument(metavar="CERTIFICATE", help="A file from --certificate or --certificates.")
     ],
     other: Annotated[
-        Path | None, Option(metavar="FILE", help="The model that a claim says MODEL agrees with.")
+        Path | None, option("FILE", "The model that a claim says MODEL agrees with.")
     ] = None,
     as_json: Json = False,
 ) -> None:
