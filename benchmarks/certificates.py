@@ -1,7 +1,7 @@
 """Certificates of what the other benchmarks prove: how many are accepted, their cost and size.
 
     python benchmarks/certificates.py DATA_FOLDER MODEL_FOLDER [--parts NAME ...] [--match REGEX]
-        [--rows N] [--sample N] [--minutes M]
+        [--rows N] [--sample N] [--minutes M] [--coverage]
 
 The parts are guarantees, forests, claims and acasxu. Each asks its questions in a random order,
 so to stop early gives a fair sample: after `--sample` questions, or its share of `--minutes`.
@@ -9,7 +9,8 @@ so to stop early gives a fair sample: after `--sample` questions, or its share o
 MODEL_FOLDER if they are not there. The part `forests` needs XGBoost, and `claims` LightGBM.
 
 Times are of the Python calls, each on a model that has just been loaded. A call of under a second
-is made twice, and the shorter counts, so that no import does.
+is made twice, and the shorter counts, so that no import does. With `--coverage` nothing is timed:
+each question is asked once, with a certificate, and only those that fall short are printed.
 """
 
 import argparse
@@ -159,41 +160,61 @@ def rejection(model, certificate):
     return None
 
 
+def loaded(file):
+    return gf.Model.load(file) if file.suffix == ".gf" else file
+
+
+def outcome(question, answer, reason):
+    """Return a row of the table, and in words what falls short."""
+    left_out = answer.certificate["left_out"]
+    faults = [f"NOT ACCEPTED: {reason}"] * bool(reason) + [f"LEFT OUT: {x}" for x in left_out]
+    return {"name": question.name, "accepted": not reason, "whole": not faults}, faults
+
+
+def cover(question, certificate):
+    answer = question.ask(loaded(file := question.file()), certificate=certificate)
+    if not proves_something(answer):
+        return None
+    run, faults = outcome(question, answer, reason := rejection(file, certificate))
+    if faults:
+        print(question.name, *faults, sep="; ", flush=True)
+    return run | {"size": 0 if reason else certificate.stat().st_size}
+
+
 def measure(question, certificate):
-    file = question.file()
-    load = partial(gf.Model.load, file) if file.suffix == ".gf" else question.file
+    load = partial(loaded, question.file())
     answer, proving = timed(question.ask, load)
+    if proves_something(answer):
+        answer, writing = timed(partial(question.ask, certificate=certificate), load)
     if not proves_something(answer):
         print(f"{question.name}: nothing is proved, in {proving:.2f} s", flush=True)
         return None
-    answer, writing = timed(partial(question.ask, certificate=certificate), load)
     reason, checking = timed(partial(rejection, certificate=certificate), question.file)
-    size, left_out = 0 if reason else certificate.stat().st_size, answer.certificate["left_out"]
+    run, faults = outcome(question, answer, reason)
+    size = 0 if reason else certificate.stat().st_size
     print(
         f"{question.name}: {proving:.2f} s, {writing:.2f} s with a certificate, "
         f"{checking:.2f} s to check, {size:,} bytes",
-        *[f"NOT ACCEPTED: {reason}"] * bool(reason),
-        *(f"LEFT OUT: {each}" for each in left_out),
+        *faults,
         sep="; ",
         flush=True,
     )
-    times = {"proving": proving, "writing": writing, "checking": checking}
-    is_whole = not reason and not left_out
-    return {"name": question.name, "accepted": not reason, "whole": is_whole, "size": size} | times
+    return run | {"size": size, "proving": proving, "writing": writing, "checking": checking}
 
 
 def summary(name, runs):
+    """Return a row of the table, by heading."""
     good = runs[runs.accepted]
-    added, ratios = good.writing / good.proving - 1, good.checking / good.proving
-    cells = [
-        name,
-        f"{len(runs)}, {len(good)}, {runs.whole.sum()}",
-        f"{good.writing.sum() / max(good.proving.sum(), 1e-9) - 1:.0%}, {added.median():.0%}",
-        f"{(good.writing - good.proving).median():.2f}",
-        f"{ratios.median():.2f}, {ratios.max():.2f}",
-        f"{good['size'].median() / 1e3:,.0f}, {good['size'].max() / 1e3:,.0f}",
-    ]
-    return f"| {' | '.join(cells)} |"
+    cells = {"Questions": name}
+    cells["Proved, accepted, whole"] = f"{len(runs)}, {len(good)}, {runs.whole.sum()}"
+    if "proving" in runs:
+        added, ratios = good.writing / good.proving - 1, good.checking / good.proving
+        in_all = good.writing.sum() / max(good.proving.sum(), 1e-9) - 1
+        cells["Time added: in all, median"] = f"{in_all:.0%}, {added.median():.0%}"
+        cells["Median added, s"] = f"{(good.writing - good.proving).median():.2f}"
+        cells["Checking over proving: median, most"] = f"{ratios.median():.2f}, {ratios.max():.2f}"
+    sizes = good["size"] / 1e3
+    return cells | {"Size: median, most, kB": f"{sizes.median():,.0f}, {sizes.max():,.0f}"}
 
 
 PARTS = {part.__name__: part for part in (guarantees, forests, claims, acasxu)}
@@ -208,7 +229,9 @@ def main():
     parser.add_argument("--rows", type=int, default=50)
     parser.add_argument("--sample", type=int)
     parser.add_argument("--minutes", type=float, default=np.inf)
+    parser.add_argument("--coverage", action="store_true")
     given, runs = parser.parse_args(), []
+    ask = cover if given.coverage else measure
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
     end = time.perf_counter() + 60 * given.minutes
@@ -219,23 +242,17 @@ def main():
             if time.perf_counter() > stop:
                 break
             with tempfile.TemporaryDirectory() as folder:
-                if run := measure(questions[i], Path(folder, "proof.cert")):
+                if run := ask(questions[i], Path(folder, "proof.cert")):
                     runs.append(run | {"part": part})
     if not runs:
         parser.error("no question was proved")
     runs = pd.DataFrame(runs)
     orders = runs[runs.name.str.endswith("trained order")]
-    print(
-        "\n| Questions | Proved, accepted, whole | Time added: in all, median | Median added, s "
-        "| Checking over proving: median, most | Size: median, most, kB |\n" + "| --- " * 6 + "|"
-    )
-    for name, some in [
-        *runs.groupby("part", sort=False),
-        ("trained orders", orders),
-        ("all", runs),
-    ]:
-        if len(some):
-            print(summary(name, some))
+    groups = [*runs.groupby("part", sort=False), ("trained orders", orders), ("all", runs)]
+    rows = [summary(name, some) for name, some in groups if len(some)]
+    print()
+    for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
