@@ -34,7 +34,9 @@ from glassfold.core.primitives.families import Activation, Affine, Move, Primiti
 from glassfold.core.primitives.forest import Forest
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
+from glassfold.core.primitives.weighted import Dense
 from glassfold.core.pytrees import Pytree
+from glassfold.core.semantics.tuning import dense_on_few_rows
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
@@ -43,6 +45,8 @@ from glassfold.deferred import jax, jnp
 from glassfold.flat_graph import multipliers
 from glassfold.flat_graph.forests import shapley
 from glassfold.ndarrays import Ints
+
+_MANY_WEIGHTS = 2**16  # in a dense layer, from which reading them is much of its time
 
 
 @final
@@ -78,6 +82,8 @@ class DeepLift(Backward):
             b, x = self.sides(node.dom, pairs)
             if self.has_missing and not isinstance(node, Forest | Move):
                 x = over(node.dom, _refusing_missing, b, x)
+            if isinstance(node, Dense) and node.weight.size >= _MANY_WEIGHTS:
+                return self.start(node.cod, *_dense_on_both(node, scope.rows, b, x))
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
             if not isinstance(node, Affine):  # an affine map is its own multiplier
                 known = jax.lax.stop_gradient((b, x, fb, fx))
@@ -98,6 +104,20 @@ def _refusing_missing(atom: Type, b: jax.Array, x: jax.Array) -> jax.Array:
         return x
     multiplier = jnp.where(jnp.isnan(b) | jnp.isnan(x), jnp.nan, 1).astype(x.dtype)
     return with_pullback(x, x, pullback(jnp.multiply, multiplier))
+
+
+def _dense_on_both(
+    node: Dense, rows: Rows, b: jax.Array, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Apply a dense layer to both runs in one product, which reads its weights once."""
+    both = jax.lax.stop_gradient(jnp.concatenate([b, x]))
+    fb, fx = jnp.split(dense_on_few_rows(node, both, rows), 2)
+    weight = node.effective()[0].astype(x.dtype)
+    return fb, with_pullback(fx, x, pullback(_times_weight, weight))
+
+
+def _times_weight(weight: jax.Array, back: jax.Array) -> jax.Array:
+    return jnp.matmul(back, weight, precision="highest")
 
 
 def _rescale(

@@ -25,6 +25,7 @@ Sinks = dict[tuple[str, str], jax.Array]  # the relevance that is absorbed, by p
 Stages = Sequence[tuple[Path, Network]]
 
 MOST_KEPT = 2**29  # bytes that may wait for the backward pass
+_FEW_NUMBERS = 2**18  # in a stage's input, up to which compiling takes longer than running
 
 
 class Rules(Protocol):
@@ -147,8 +148,10 @@ def _sort_places(
     return between, [*map(tuple, within)]
 
 
-def _options(**_: object) -> Options:
-    return for_gradients() + for_short_work()
+def _for_size(value: Value) -> Options:
+    """Return the compiler's options for a stage that reads this value."""
+    is_small = sum(array.size for array in jax.tree.leaves(value)) <= _FEW_NUMBERS
+    return for_short_work() if is_small else ()
 
 
 _flat = cache_per_network(Flat.of)
@@ -163,7 +166,7 @@ class _Saved(Pytree):
     structure: Any = static()
 
 
-@program("method", "rows", "places", tune=_options)
+@program("method", "rows", "places", tune=lambda x, **_: _for_size(x))
 def _forward(
     method: Rules, stage: Flat, x: Value, rows: Rows, places: tuple[str, ...]
 ) -> tuple[Value, dict[str, Value], "_Saved"]:
@@ -185,7 +188,7 @@ def _forward(
     return y, seen, _Saved(others, positions, structure)
 
 
-@program(tune=_options)
+@program(tune=lambda cotangent, **_: for_gradients() + _for_size(cotangent))
 def _backward(
     stage: Flat, saved: _Saved, cotangent: Value
 ) -> tuple[Value, Sinks, dict[str, Value]]:
