@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] the film good bad is n t ' . un ##hurr ##ied ##s"
 
@@ -59,6 +59,17 @@ def bert(folder, labels=None, **changes):
     weights.saved(folder, config=config | changes, tokenizer_config={"do_lower_case": True})
     (folder / "vocab.txt").write_text("\n".join(WORDS.split()) + "\n")
     return folder
+
+
+def with_head(folder, job, labels=None):
+    """Give an encoder a head for TokenClassification with these labels, or QuestionAnswering."""
+    config, weights = json.loads((folder / "config.json").read_text()), Drawn()
+    family = config["model_type"]
+    for name, array in load_file(folder / "model.safetensors").items():
+        weights |= {} if name.startswith("pooler") else {f"{family}.{name}": array}
+    weights.dense("classifier" if labels else "qa_outputs", len(labels or "01"), 8)
+    config["architectures"] = [f"{family.title()}For{job}"]
+    return weights.saved(folder, config=config | {"id2label": dict(enumerate(labels or "01"))})
 
 
 def resnet(folder, labels=("left", "right")):

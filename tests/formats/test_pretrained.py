@@ -293,7 +293,7 @@ def test_the_check_notices_a_limit_that_was_not_read(transformers, tmp_path, mon
     folder = checkpoints.bert(tmp_path, ["NO", "YES"])
     checkpoints.change(folder, "tokenizer_config.json", model_max_length=15)
     assert told(imported(folder).notes, "Against transformers, on made-up texts")
-    monkeypatch.setattr("glassfold.tasks.pretrained.text.read_token_limit", lambda _: None)
+    monkeypatch.setattr("glassfold.tasks.pretrained.tokenized.read_token_limit", lambda _: None)
     with pytest.raises(gf.GlassfoldError, match="tokenizer differs"):
         imported(folder)
 

@@ -27,13 +27,18 @@ def import_(
         Path | None, option("DATA", "Labelled data, for the columns and the baselines.", "--data")
     ] = None,
     text: Annotated[
-        str | None, option("COLUMN", "What a model of text reads; by default the column text.")
+        list[str] | None,
+        option("COLUMN", "What a model of text reads; by default text. Give two for a pair."),
     ] = None,
     system: Annotated[
         str | None, option("TEXT", "For a chat model: the system message of every prompt.")
     ] = None,
     plain: Annotated[
         bool, switch("--plain", "For a chat model: continue texts as they are, with no template.")
+    ] = False,
+    head: Annotated[bool, option("", "With --no-head, a model of text gives an embedding.")] = True,
+    allow_no_answer: Annotated[
+        bool, switch("--allow-no-answer", "A model that answers questions may give no answer.")
     ] = False,
     as_json: Json = False,
     **options: Any,
@@ -44,7 +49,7 @@ def import_(
     from glassfold.model.importing.sources import import_source  # it loads JAX
 
     given = Options(data, text=text, **options)  # type: ignore[arg-type]
-    model, agreement = import_source(source, given, system, plain)
+    model, agreement = import_source(source, given, system, plain, head, allow_no_answer)
     model.save(out)
     print_status(f"Saved the model to {out}.")
     scores = None if data is None or model._is_bare else model.evaluation

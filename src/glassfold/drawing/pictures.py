@@ -3,7 +3,7 @@
 import abc
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -33,6 +33,10 @@ class Picture(abc.ABC):
 
     @abc.abstractmethod
     def features(self) -> list[Feature]: ...
+
+    def places(self) -> Sequence[dict[str, Any]]:
+        """Return, for each feature or for none, keys of the JSON that say where it stands."""
+        return ()
 
     def gathered(self, by_group: Scores) -> Scores:
         """Turn the scores of groups of input entries into a score for each displayed feature."""
@@ -208,6 +212,42 @@ class Words(Picture):
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
         return macro("words", list(zip(self.words, scores, strengths(scores), strict=True)))
+
+
+class Passage(NamedTuple):
+    """The words of one column's text. Those that are `marked` are what is explained."""
+
+    column: str
+    text: str
+    spans: list[list[int]]  # where each word starts and stops in the text
+    marked: Collection[int] = ()
+
+
+@final
+@dataclass(frozen=True)
+class Passages(Picture):
+    """One text or two, each shown under its column's name with its words coloured by score."""
+
+    passages: Sequence[Passage]
+
+    def features(self) -> list[Feature]:
+        return [Feature(each.text[a:b]) for each in self.passages for a, b in each.spans]
+
+    def places(self) -> Sequence[dict[str, Any]]:
+        return [
+            ({"column": each.column} if len(self.passages) > 1 else {}) | {"start": a, "end": b}
+            for each in self.passages
+            for a, b in each.spans
+        ]
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        scored = zip(self.features(), scores, strengths(scores), strict=True)
+        words = ((feature.name, *rest) for feature, *rest in scored)
+        rows = [
+            (each.column, [(*next(words), i in each.marked) for i in range(len(each.spans))])
+            for each in self.passages
+        ]
+        return macro("alignment", rows)
 
 
 @final

@@ -21,10 +21,12 @@ _STEPS_SHOWN = 6
 _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 
 # The metrics for which more is better.
-RATES = ("accuracy", "auc", "gini", "ks", "bleu", "average_precision", "precision", "recall", "r2")
+RATES = {"accuracy", "auc", "gini", "ks", "bleu", "average_precision", "precision", "recall", "r2"}
+RATES |= {"f1", "exact_match", "spearman", "pearson"}
 _TITLES = {"brier": "Brier score", "gini": "Gini", "r2": "R²", "smape": "sMAPE"} | {
-    m: m.upper() for m in ("auc", "ks", "bleu", "rmse", "mae", "mase")
+    m: m.upper() for m in ("auc", "ks", "bleu", "rmse", "mae", "mase", "f1")
 }
+_TITLES |= {"spearman": "Spearman", "pearson": "Pearson"}
 # A rule that ignores its input is well calibrated, and can have full recall. The others here repeat
 # what another metric says.
 _NOT_IN_VERDICT = {"calibration_error", "precision", "recall"}

@@ -128,11 +128,12 @@ class Explainer:
                 {"token": token, **part.sums, "scores": _entries(picture, part)}
                 for token, part in zip(picture.parts, parts, strict=True)
             ]
+        meaning = self.subject.meaning
         return Reasons(
             self._name(),
             self.subject.rows_before + position + 1,
             1,
-            self._meaning(row.output_index),
+            meaning(position) if meaning else self._meaning(row.output_index),
             baseline=self._baseline(),
             how=self._how(),
             scores=_marked(_entries(picture, row), columns),
@@ -457,6 +458,8 @@ def _entries(picture: Picture, row: _Row) -> list[dict[str, Any]]:
         {"feature": name, "score": float(score), **({} if value is None else {"value": value})}
         for (name, value), score in zip(picture.features(), scores, strict=True)
     ]
+    for entry, place in zip(entries, picture.places(), strict=False):
+        entry |= place
     if row.errors is not None and row.errors.any():
         for entry, error in zip(entries, picture.gathered(row.errors), strict=True):
             entry["standard_error"] = float(error)

@@ -54,6 +54,8 @@ def score_features(
         (subject,) = model.task.subjects(model.net, data, row)
     else:
         subject = model.subject(data)
+    if subject.choose and output is not None:
+        subject, output = subject.choose(str(output)), None
     progress = progress if row is None else False
     if similar_to is not None:
         subject = _with_comparison(subject, lambda: model.subject([similar_to]), similar_to)

@@ -73,12 +73,12 @@ class Reasons:
         rule = self._details.get("decided_by")
         ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))
         ranked.sort(key=lambda entry: not (entry.get("is_claim") and entry["feature"] == rule))
-        columns = ("feature", "value", "score", "standard_error")
+        columns = ("feature", "value", "column", "score", "standard_error")
         keys = [key for key in columns if any(key in e for e in ranked)]
         titles = {"score": "mean |score|"} if self.row is None else {"standard_error": "±"}
         rows = [[titles.get(key, key) for key in keys]]
         rows += [[self._cell(entry, key) for key in keys] for entry in ranked[:MOST_LINES]]
-        table = aligned(rows, left=1 + ("value" in keys)) if ranked else "There are no features."
+        table = aligned(rows, left=keys.index("score")) if ranked else "There are no features."
         if rest := ranked[MOST_LINES:]:
             total = self._cell({"score": sum(entry["score"] for entry in rest)}, "score")
             table += f"\n… and {len(rest):,} more" + f", together {total}" * (self.row is not None)

@@ -131,6 +131,11 @@ def _trees(values: list[Any]) -> Data:
 
 
 def _text(task: Any) -> Form:
+    if len(described := task.describe_inputs()) > 1:
+        inputs = [Input(name, False, description) for name, description in described]
+        example = [{each.name: "a text" for each in inputs}]
+        return _of_columns(inputs, example)._replace(small_bytes=2**12)
+
     def as_records(texts: list[Any]) -> Data:
         return [{task.column: text} for text in texts]
 

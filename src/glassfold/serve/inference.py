@@ -97,7 +97,8 @@ def _tensor(name: str, rows: list[Any]) -> dict[str, Any]:
     """Return a list as a tensor. Where a row has no tensor's form, it is given as JSON text."""
     shape, flat = [len(rows)], rows
     widths = {len(row) for row in rows if isinstance(row, list)}
-    if len(widths) == 1 and name in ("predictions", "probabilities"):
+    are_vectors = not any(row == [] or (type(row) is list and type(row[0]) is dict) for row in rows)
+    if are_vectors and len(widths) == 1 and name in ("predictions", "probabilities"):
         shape += widths
         flat = [value for row in rows for value in row or [None] * shape[1]]
     kinds = set(map(type, flat)) - {type(None)}

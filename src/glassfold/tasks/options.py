@@ -57,7 +57,9 @@ class Options:
     series: Names | None = option(COLUMNS, "Names the series, in a file of several.", "forecast")
     known: Names | None = option(COLUMNS, "A column whose future is given.", "forecast")
     season: int | None = option("N", "The season, in steps; by default it is detected.", "forecast")
-    text: str | None = option("COLUMN", "The column of free text, for a text model.", "text")
+    text: Names | None = option(
+        COLUMNS, "The column of free text. A pretrained network may read a pair.", "text"
+    )
     source_tokens: str | None = option(
         "char|word", "What a source is cut into; word by default.", "translation"
     )
@@ -121,6 +123,10 @@ class Options:
     )
 
     def __post_init__(self) -> None:
+        if len(texts := names_in(self.text)) > 2:
+            raise GlassfoldError(f"A model reads one column of text or two, not {len(texts)}.")
+        if not isinstance(self.text, str):  # so that one name is alike from a flag and from Python
+            object.__setattr__(self, "text", texts[0] if len(texts) == 1 else tuple(texts) or None)
         for each in fields(self):
             value = getattr(self, each.name)
             is_several = isinstance(value, Collection) and getattr(value, "ndim", 1) > 0

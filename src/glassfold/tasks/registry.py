@@ -4,7 +4,7 @@ from pathlib import Path
 
 from glassfold.errors import GlassfoldError, choose
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
-from glassfold.tasks.options import Options
+from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.protocol import Trainable
 from glassfold.tasks.records import record
 
@@ -18,10 +18,16 @@ def task_for(options: Options) -> type[Trainable]:
     name = implied if options.task is None else options.task
     task = record(choose("task", name, dict(zip(_TASKS, _TASKS, strict=True))))
     options.check(task.name)
+    is_pair = len(names_in(options.text)) == 2
     if not is_checkpoint(options.net):
         if options.fine_tune:
             raise GlassfoldError(
                 "Only a pretrained network is fine-tuned. Name one: --net hf:NAME."
+            )
+        if is_pair:
+            raise GlassfoldError(
+                "Only a pretrained network reads two columns of text. Name one, with --net "
+                "hf:NAME, or give --text once."
             )
         return task
     if task.name not in ("text", "image") or (task.name == "text" and options.text is None):
@@ -29,4 +35,4 @@ def task_for(options: Options) -> type[Trainable]:
             "A pretrained network learns from text or from pictures. Name the column of text with "
             "--text, or give a folder of pictures."
         )
-    return record(f"pretrained_{task.name}")
+    return record("pretrained_pair" if is_pair else f"pretrained_{task.name}")

@@ -20,7 +20,7 @@ from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import HasGroups
 from glassfold.tasks.column_features import unread_feature
 from glassfold.tasks.features import FeatureValues
-from glassfold.tasks.options import Options
+from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Examples, Trainable
 
@@ -86,7 +86,9 @@ def split_table(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     table = read_table(data)
     name = target_column(table, options)
     if options.text is not None:
-        _note_unread_columns(table, name, table.column(options.text).name)
+        _note_unread_columns(
+            table, name, [table.column(each).name for each in names_in(options.text)]
+        )
     as_classes = targets.is_classification(table.column(name), options.kind)
     labels = targets.classes_like_missing(table.column(name)) if as_classes else []
     table = table.rows(targets.labelled_rows(table.column(name), as_classes, labels))
@@ -102,10 +104,12 @@ def split_table(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     return target, train, validation, test
 
 
-def _note_unread_columns(table: Table, target: str, text: str) -> None:
-    if target != text and (others := [name for name in table.names if name not in (target, text)]):
+def _note_unread_columns(table: Table, target: str, texts: list[str]) -> None:
+    others = [name for name in table.names if name not in (target, *texts)]
+    if others and target not in texts:
+        read = f"column{'s' * (len(texts) > 1)} {' and '.join(map(repr, texts))}"
         note(
-            f"A text model reads only the column {text!r}, so it leaves out "
+            f"A text model reads only the {read}, so it leaves out "
             f"{counted(len(others), 'column')}: {listed(others, most=100)}."
         )
 

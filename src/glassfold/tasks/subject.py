@@ -107,6 +107,8 @@ class Subject:
     originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
     rows_before: int = 0  # in the file, if these are only a part of it
     most_proved: int | None = None  # a cap on the rows that a report proves, if each is slow
+    meaning: Callable[[int], str] | None = None  # by position, if each row has its own output
+    choose: "Callable[[str], Subject] | None" = None  # the subject for an output named in words
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE

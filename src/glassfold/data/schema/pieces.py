@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import re
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
@@ -10,13 +10,18 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.data.schema.words import UNSPACED, VOWEL_SIGNS
+from glassfold.data.schema.templates import Template
+from glassfold.data.schema.word_spans import (
+    BERT_WORD,
+    ROBERTA_WORD,
+    WHOLE_WORD,
+    WordSpans,
+    find_words,
+)
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.ndarrays import Ints
 
-NO_WORD = -1  # the word index of a special token, such as [CLS]
-_LETTERS = rf"(?:(?![{UNSPACED}])[\w{VOWEL_SIGNS}])+"
-_WHOLE_WORD = re.compile(rf"{_LETTERS}(?:(?:['’]|(?<=\d)[.,](?=\d)){_LETTERS})*|\S")
+_SAMPLE = "a 1 ."
 _CHARACTERS_OF_A_TOKEN = 200  # seldom more, so the rest of a huge text need not be tokenized
 _AT_ONCE = 1024
 
@@ -47,12 +52,15 @@ class PretrainedTokenizer:
             tokenizer: Any = Tokenizer.from_str(self.described)
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
+    def _encodings(self, inputs: Sequence[Any], with_marks: bool) -> Any:
+        tokenizer = self._tokenizer
+        with _reporting_bad_tokenizer():
+            return tokenizer.encode_batch(inputs, add_special_tokens=with_marks)
+
     def _tokens(self, texts: Sequence[str], with_marks: bool = False) -> list[list[int]]:
         """Tokenize texts without truncating them. Invalid Unicode is replaced by "?"."""
-        tokenizer, valid = self._tokenizer, [t.encode(errors="replace").decode() for t in texts]
-        with _reporting_bad_tokenizer():
-            encodings = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
-        return [each.ids for each in encodings]
+        valid = [text.encode(errors="replace").decode() for text in texts]
+        return [each.ids for each in self._encodings(valid, with_marks)]
 
     def tokens(self, text: str, with_marks: bool = False) -> list[int]:
         """Return all the tokens of a text, and if asked the special ones that go around it."""
@@ -65,69 +73,71 @@ class PretrainedTokenizer:
             return str(tokenizer.decode([*map(int, tokens)], skip_special_tokens=not with_marks))
 
     @functools.cached_property
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """The tokens that the tokenizer adds before a text, and those that it adds after it."""
-        marks, around_text = self._tokens(["", "a 1 ."], with_marks=True)
-        before = next((i for i, mark in enumerate(marks) if mark != around_text[i]), len(marks))
-        return marks[:before], marks[before:]
+    def template(self) -> Template:
+        return self._template("", _SAMPLE)
+
+    @functools.cached_property
+    def pair_template(self) -> Template:
+        return self._template(("", ""), (_SAMPLE, ""), ("", _SAMPLE))
+
+    def _template(self, empty: Any, *samples: Any) -> Template:
+        """Find where each text goes, from an empty input and a sample with that text alone."""
+        bare, *filled = self._encodings([empty, *samples], with_marks=True)
+        marks, template = bare.ids, Template(bare.ids, bare.type_ids, [])
+        for earlier, each in enumerate(filled):
+            at = next((i for i, mark in enumerate(marks) if mark != each.ids[i]), len(marks))
+            template.tokens.insert(at + earlier, 0)
+            template.types.insert(at + earlier, [*each.type_ids, 0][at])
+            template.slots.append(at + earlier)
+        return template
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         """How many tokens of text fit in the model's input, besides special ones like [CLS]."""
-        return max(0, self.longest - sum(map(len, self._special_tokens)))
+        return max(0, self.longest - self.template.marks)
 
-    def _leading_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+    def leading_tokens(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Tokenize each text, but stop early in a huge one, once past the model's length limit."""
         most = _CHARACTERS_OF_A_TOKEN * self.longest
-        starts = self._tokens([text[:most] for text in texts])
-        return [
-            self._tokens([text])[0] if len(text) > most and len(start) < 2 * self.longest else start
-            for text, start in zip(texts, starts, strict=True)
-        ]
+        for at in range(0, len(texts), _AT_ONCE):
+            some = texts[at : at + _AT_ONCE]
+            for text, start in zip(some, self._tokens([text[:most] for text in some]), strict=True):
+                is_enough = len(text) <= most or len(start) >= 2 * self.longest
+                yield start if is_enough else self._tokens([text])[0]
 
     def encode(self, texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[bool]]:
         """Return each text's tokens, and whether each text was truncated."""
-        (before, after), room = self._special_tokens, self._room
         encoded, are_long = [], []
-        for start in range(0, len(texts), _AT_ONCE):
-            for tokens in self._leading_tokens(texts[start : start + _AT_ONCE]):
-                encoded.append(np.array([*before, *tokens[:room], *after], np.int32))
-                are_long.append(len(tokens) > room)
+        for tokens in self.leading_tokens(texts):
+            encoded.append(self.template.fill(tokens[: self.room]))
+            are_long.append(len(tokens) > self.room)
         return encoded, are_long
 
     def words(self, text: str) -> tuple[list[str], Ints]:
-        """Return the text's words as written, and the index of each token's word.
+        """Return the text's words as written, and the index of each token's word."""
+        found = self.whole_words(text, self.room)
+        return found.words, self.template.owners(found)
 
-        Words that share a token, as the dots of "..." may, are merged. The boundaries are found by
-        tokenizing each prefix of the text, and checking that it agrees with the whole text's
-        tokens.
+    def whole_words(self, text: str, most: int) -> WordSpans:
+        """Find the words of a text's first `most` tokens, as a reader would count them."""
+        return find_words(text, self._tokens([text])[0], self._tokens, WHOLE_WORD, most)
+
+    def own_words(self, text: str) -> WordSpans:
+        """Find all of a text's words as the tokenizer counts them, with "Ann's" split after "Ann".
+
+        Tags and answers are made of these.
         """
-        (tokens,) = self._leading_tokens([text])
-        count = min(len(tokens), self._room)
-        spans: list[list[int]] = []  # where each feature starts and stops in the text
-        owners: list[int] = []
-        start = None
-        for word in _WHOLE_WORD.finditer(text):
-            is_attached = bool(spans) and spans[-1][1] == word.start()
-            if len(owners) >= count and not is_attached:
-                break
-            start = word.start() if start is None else start
-            (so_far,) = self._tokens([text[: word.end()]])
-            if so_far != tokens[: len(so_far)]:
-                continue
-            if len(so_far) > len(owners):
-                if len(owners) >= count:
-                    break
-                owners += [len(spans)] * (len(so_far) - len(owners))
-                spans.append([start, word.end()])
-            elif spans and spans[-1][1] == start:  # it is the rest of the last token
-                spans[-1][1] = word.end()
-            start = None
-        if start is not None and len(owners) < count:
-            spans.append([start, len(text.rstrip())])
-        owners += [len(spans) - 1 if spans else NO_WORD] * (count - len(owners))
-        before, after = ([NO_WORD] * len(marks) for marks in self._special_tokens)
-        return [text[a:b] for a, b in spans], np.array([*before, *owners[:count], *after], int)
+        (tokens,) = self._tokens([text])
+        if self._has_merges:
+            return find_words(text, tokens, self._tokens, ROBERTA_WORD)
+        return find_words(text, tokens, self._tokens, BERT_WORD, continues=self._continues_word)
+
+    @functools.cached_property
+    def _has_merges(self) -> bool:
+        return "merges" in json.loads(self.described)["model"]
+
+    def _continues_word(self, token: int) -> bool:
+        return bool(self._tokenizer.id_to_token(token).startswith("##"))
 
 
 def whole_words(text: str) -> list[tuple[int, int]]:

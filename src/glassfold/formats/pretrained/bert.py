@@ -2,13 +2,24 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from glassfold.core.composition import in_series, named
 from glassfold.core.primitives.routing import Positions
-from glassfold.core.term import Architecture, Term
+from glassfold.core.term import Architecture, Network, Term
 from glassfold.core.types import Seq
 from glassfold.core.wiring import Wire, graph
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.parts import Pretrained, encoder_block, first_step, get_activation
+from glassfold.formats.pretrained.inputs import gives_token_types
+from glassfold.formats.pretrained.parts import (
+    ANSWERS,
+    CLASSES,
+    TAGS,
+    Pretrained,
+    encoder_block,
+    first_step,
+    get_activation,
+)
 from glassfold.formats.pretrained.sentences import pooling
 from glassfold.formats.pretrained.weights import Weights, lookup
 from glassfold.layers.activations import relu, tanh
@@ -44,7 +55,6 @@ FAMILIES = {
         "activation",
     ),
 }
-_OTHER_HEADS = {"TokenClassification": "tags each token", "QuestionAnswering": "answers questions"}
 _FOR_PRETRAINING = r"(\w+\.)?pooler|cls\.|lm_head|vocab_"
 
 
@@ -56,7 +66,7 @@ def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
     activation = get_activation(checkpoint, config.get(names.activation, "gelu"))
     # RoBERTa counts positions from just past the number of its padding token.
     first = config.get("pad_token_id", 1) + 1 if names.encoder == "roberta" else 0
-    embed, dom = _embeddings(encoder_weights / "embeddings", first, epsilon)
+    embed, embed_typed = _embeddings(encoder_weights / "embeddings", first, epsilon)
     blocks = [
         encoder_block(
             [layer.dense(name) for name in names.dense.split()],
@@ -64,39 +74,55 @@ def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
             config[names.heads],
             activation,
             norm_first=False,
-        )
+        ).init(embed.cod)
         for layer in (encoder_weights / names.layers / i for i in range(config[names.depth]))
     ]
-    encoder = named("encoder", in_series(embed, *blocks)).init(dom)
+    encoder = named("encoder", in_series(embed, *blocks)).init(embed.dom)
     made_for = "".join(config.get("architectures") or [])
-    head = _head(names, weights) if "SequenceClassification" in made_for else None
-    skipped = next((does for kind, does in _OTHER_HEADS.items() if kind in made_for), "")
-    weights.check_all_read(besides=_FOR_PRETRAINING + "|classifier|qa_outputs" * bool(skipped))
-    return Pretrained(checkpoint, encoder, pooling(checkpoint), head, skipped)
+    job = next((job for job in (CLASSES, TAGS, ANSWERS) if job in made_for), None)
+    head = _head(job, names, weights) if job else None
+    weights.check_all_read(besides=_FOR_PRETRAINING)
+    typed = None
+    if embed_typed is not None and gives_token_types(checkpoint):
+        typed = named("encoder", in_series(embed_typed, *blocks)).init(embed_typed.dom)
+    pool = pooling(checkpoint)
+    return Pretrained(checkpoint, encoder, pool, head, job or CLASSES, typed_encoder=typed)
 
 
-def _embeddings(weights: Weights, first: int, epsilon: float) -> tuple[Architecture, Seq]:
-    """Return BERT's layer that embeds tokens and positions, and its input type.
+def _embeddings(weights: Weights, first: int, epsilon: float) -> tuple[Network, Network | None]:
+    """Return BERT's layer that embeds a text's tokens and positions, and one for a pair of texts.
 
-    Every token has token type 0, so that type's vector is added to each position's vector.
+    In one text every token has type 0, so that type's vector is added to each position's. The
+    second layer also takes each token's type, and is None if the model has only one.
     """
-    table, places = (
-        weights.array("word_embeddings.weight"),
-        weights.array("position_embeddings.weight"),
-    )
+    word = lookup(weights.array("word_embeddings.weight"))
+    places = weights.array("position_embeddings.weight")[first:]
+    types = np.zeros_like(places[:1])
     if "token_type_embeddings" in weights:
-        places = places + weights.array("token_type_embeddings.weight")[:1]
-    count = Architecture("positions", lambda dom, _: Positions(dom, len(places) - first))
-    words, positions = map_(word := lookup(table)), count >> map_(lookup(places[first:]))
-    join = map_(graph(lambda word, place: word + place) >> weights.layer_norm("LayerNorm", epsilon))
+        types = weights.array("token_type_embeddings.weight")
+    count = Architecture("positions", lambda dom, _: Positions(dom, len(places)))
+    words, positions = map_(word), count >> map_(lookup(places + types[:1]))
+    norm = weights.layer_norm("LayerNorm", epsilon)
+    join = map_(graph(lambda word, place: word + place) >> norm)
 
     def embeddings(tokens: Wire) -> Wire:
         return join(zip_(words(tokens), positions(tokens)))
 
-    return graph(embeddings), Seq(word.dom)
+    if len(types) == 1:
+        return graph(embeddings).init(Seq(word.dom)), None
+    token_types = map_(offset := lookup(types - types[:1]))
+    join_typed = map_(graph(lambda word, place, type_: word + place + type_) >> norm)
+
+    def typed_embeddings(tokens: Wire, types: Wire) -> Wire:
+        return join_typed(zip_(words(tokens), positions(tokens), token_types(types)))
+
+    doms = Seq(word.dom), Seq(offset.dom)
+    return graph(embeddings).init(doms[0]), graph(typed_embeddings).init(doms)
 
 
-def _head(names: PartNames, weights: Weights) -> Term:
+def _head(job: str, names: PartNames, weights: Weights) -> Term:
+    if job != CLASSES:
+        return named("head", map_(weights.dense("classifier" if job == TAGS else "qa_outputs")))
     inner, activation, last = {
         "bert": ("bert.pooler.dense", tanh, "classifier"),
         "roberta": ("classifier.dense", tanh, "classifier.out_proj"),

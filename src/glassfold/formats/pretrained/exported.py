@@ -18,7 +18,8 @@ from glassfold.files import read_unzipped
 from glassfold.formats.onnx import checked_from_onnx
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.pretrained.checkpoint import HUB, Checkpoint
-from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.inputs import gives_token_types
+from glassfold.formats.pretrained.parts import CLASSES, Pretrained
 from glassfold.formats.pretrained.sentences import check_model_settings, pooling
 from glassfold.formats.pretrained.settings import unknown_settings
 from glassfold.layers.schemes import map_
@@ -32,7 +33,7 @@ _SCORES = re.compile("logit|score", re.IGNORECASE)
 def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
     """Import a text model's ONNX file as a network on one text's tokens.
 
-    The attention mask is fixed at 1 and the token types at 0, since a single text has no padding.
+    The attention mask is fixed at 1, since it has no padding. Only a pair has token types above 0.
     """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.importing.protobuf import read_model  # it needs the extra
@@ -58,8 +59,16 @@ def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
         given = (tokens if n == "input_ids" else zeros(dom.item)(tokens) for n, dom in doms.items())
         return list(atoms(net(*given)))[chosen]
 
-    def run_file(tokens: np.ndarray) -> np.ndarray:
-        return _in_onnxruntime(file, tokens)[chosen][0]
+    def on_pair(tokens: Wire, types: Wire) -> Wire:
+        return list(atoms(net(*(tokens if n == "input_ids" else types for n in doms))))[chosen]
+
+    def run_file(x: Any) -> np.ndarray:
+        return _in_onnxruntime(file, *atoms(x))[chosen][0]
+
+    typed = None
+    if "token_type_ids" in doms and gives_token_types(checkpoint):
+        both = doms["input_ids"], doms["token_type_ids"]
+        typed = named("encoder", graph(lambda tokens, types: on_pair(tokens, types))).init(both)
 
     encoder = named("encoder", graph(lambda tokens: on_tokens(tokens))).init(doms["input_ids"])
     width = checkpoint.config.get("hidden_size") or checkpoint.config.get("dim")
@@ -74,7 +83,7 @@ def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
         )
     else:
         pool, head = pooling(checkpoint), None
-    return Pretrained(checkpoint, encoder, pool, head, "", unknown, run_file)
+    return Pretrained(checkpoint, encoder, pool, head, CLASSES, unknown, run_file, typed)
 
 
 def _gives_scores(checkpoint: Checkpoint, output: str, size: int, width: int | None) -> bool:
@@ -113,12 +122,15 @@ def _fetch_weights_beside(checkpoint: Checkpoint, path: Path) -> None:
         checkpoint.fetch([*patterns, (folder / f"{path.name}?data").as_posix()])
 
 
-def _in_onnxruntime(file: Any, tokens: np.ndarray) -> list[np.ndarray]:
+def _in_onnxruntime(
+    file: Any, tokens: np.ndarray, types: np.ndarray | None = None
+) -> list[np.ndarray]:
     from onnx.helper import tensor_dtype_to_np_dtype
 
     from glassfold.formats.onnx.runtime import declared_inputs
 
-    fixed = {"attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+    types = np.zeros_like(tokens) if types is None else types
+    fixed = {"attention_mask": np.ones_like(tokens), "token_type_ids": types}
     inputs = [
         fixed.get(given.name, tokens)[None].astype(
             tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)

@@ -34,6 +34,16 @@ def read_token_limit(checkpoint: Checkpoint) -> int | None:
     return int(stated) if stated and stated < _NO_LIMIT else None
 
 
+def gives_token_types(checkpoint: Checkpoint) -> bool:
+    """Tell whether transformers tells the model which text of a pair each token is from."""
+    config = checkpoint.settings("tokenizer_config.json")
+    if names := config.get("model_input_names"):
+        return "token_type_ids" in names
+    stated = str(config.get("tokenizer_class"))
+    is_usual = tokenizer_class(checkpoint) in ("Bert", "PreTrained")
+    return is_usual and not stated.startswith(("DistilBert", "TokenizersBackend"))
+
+
 def _tokenizer_settings(checkpoint: Checkpoint) -> Settings:
     config = checkpoint.settings("tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # which took the place of this file
@@ -140,7 +150,9 @@ def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Set
         return {"version": "1.0", **parts, "decoder": parts["pre_tokenizer"].copy()}
     marks = {name: _content(config[f"{name}_token"]) for name in ("cls", "sep")}
     ends = {name: [mark, vocabulary[mark]] for name, mark in marks.items()}
-    return {"version": "1.0", **parts, "post_processor": {"type": "BertProcessing", **ends}}
+    processor: Settings = {"type": f"{kind}Processing", **ends}
+    processor |= {"trim_offsets": True, "add_prefix_space": False} if kind == "Roberta" else {}
+    return {"version": "1.0", **parts, "post_processor": processor}
 
 
 def _lines(raw: bytes) -> list[str]:

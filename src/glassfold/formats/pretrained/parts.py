@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 from glassfold.core.composition import identity
@@ -16,21 +16,28 @@ from glassfold.layers.activations import activation, tanh
 from glassfold.layers.shapes import reduce
 from glassfold.layers.transformer import attend, block, multi_head
 
+# What a head on a text's encoder can be for, as the classes of transformers name it.
+CLASSES, TAGS, ANSWERS = "SequenceClassification", "TokenClassification", "QuestionAnswering"
 first_step = Architecture("first", lambda dom, _: ItemAt(dom, 0))
 
 
 @final
 @dataclass(frozen=True)
 class Pretrained:
-    """An imported checkpoint: its encoder, its pooling, and any classification head."""
+    """An imported checkpoint: its encoder, its pooling, and any head."""
 
     checkpoint: Checkpoint
     encoder: Network  # from tokens, or from normalised pixels, to its last states
     pool: Term  # from those to one vector, for a new head
     head: "Term | None"  # from those to the logits, if the checkpoint has such a head
-    skipped: str = ""  # what its head does, if that kind of head is not imported
+    job: str = CLASSES  # what that head is for
     unknown_settings: Sequence[str] = ()  # only a comparison can show these to be harmless
     run_file: Callable[[Any], Any] | None = None  # runs its ONNX file in onnxruntime
+    typed_encoder: Network | None = None  # the same from (tokens, token types), if it reads those
+
+    def for_pairs(self) -> "Pretrained":
+        """Return the model as it reads two texts that are joined into one input."""
+        return self if self.typed_encoder is None else replace(self, encoder=self.typed_encoder)
 
 
 def read_labels(config: dict[str, Any], count: int) -> list[str]:

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from glassfold.core.term import Network
-from glassfold.core.types import Array, expect_seq
+from glassfold.core.types import Array, atoms, map_atoms
 from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained.checkpoint import Checkpoint
@@ -38,8 +38,8 @@ class _SourceFailed(Exception):
 class Tokenized(NamedTuple):
     """The texts on which an import is checked, and the tokens that glassfold made of each."""
 
-    texts: Sequence[str]
-    tokens: Sequence[np.ndarray]
+    texts: Sequence[Any]  # each is a text, or a pair of them
+    tokens: Sequence[Any]  # each is an array, or a pair of the tokens and their types
     capacity: int  # the most tokens that the network has positions for
 
 
@@ -49,6 +49,12 @@ def made_up_texts(longest: int) -> list[str]:
     The first is plain, and the second has more than `longest` tokens.
     """
     return [_SENTENCE, f"{_SENTENCE} " * (longest // 8 + 1), *_ODD_TEXTS]
+
+
+def made_up_pairs(longest: int) -> list[tuple[str, str]]:
+    """Return as many pairs of texts. In the second, the two together must be cut."""
+    plain, long, *odd = made_up_texts(longest)
+    return [(odd[1], plain), (long[: len(long) // 8], long), *zip(odd, odd[::-1], strict=True)]
 
 
 def check_texts(model: Pretrained, given: Tokenized | None) -> Agreement:
@@ -67,22 +73,26 @@ def check_texts(model: Pretrained, given: Tokenized | None) -> Agreement:
 def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement:
     net = _compared_part(model)
     if given is None:
-        count: int = expect_seq(net.dom).item.count  # type: ignore[union-attr, assignment]
-        xs, inputs = [np.random.default_rng(0).integers(count // 2, count, 6)], "made-up tokens"
+        xs, inputs = [map_atoms(_made_up_tokens, net.dom)], "made-up tokens"
     else:
         of_data = given.tokens[len(made_up_texts(0)) :]
-        xs = [x[:_MOST_TOKENS_RUN] for x in [*given.tokens[:2], *of_data[:_RUN]] if len(x)]
+        some = (x for x in [*given.tokens[:2], *of_data[:_RUN]] if all(map(len, atoms(x))))
+        xs = [map_atoms(lambda tokens: tokens[:_MOST_TOKENS_RUN], x) for x in some]
         inputs = _describe_inputs(len(of_data), "text")
     source, needed = ("onnxruntime",) * 2 if model.run_file else ("transformers", "torch")
     if not _is_installed(source, needed):
         return Agreement(source, None)
     try:
         with _running_source():
-            run = model.run_file or _load_in_transformers(model, "ForSequenceClassification")
+            run = model.run_file or _load_in_transformers(model, f"For{model.job}")
             expected = [run(x) for x in xs]
     except _SourceFailed as failure:
         return Agreement(source, None, hindrance=str(failure))
     return Agreement.of(source, [net(x) for x in xs], expected, inputs)
+
+
+def _made_up_tokens(dom: Any) -> np.ndarray:
+    return np.random.default_rng(0).integers(dom.item.count // 2, dom.item.count, 6)
 
 
 def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
@@ -93,7 +103,7 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
     if not _is_installed("transformers"):
         return False
     stated = encoder_settings(checkpoint).get("max_seq_length")
-    texts = [text.encode(errors="replace").decode() for text in given.texts]
+    texts = [map_atoms(lambda t: t.encode(errors="replace").decode(), x) for x in given.texts]
     try:
         with _running_source(), _quiet_transformers() as transformers:
             kind = "PreTrainedTokenizerFast" if is_bare_tokenizer(checkpoint) else "AutoTokenizer"
@@ -101,14 +111,17 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
             if lowers_texts(checkpoint):
                 _lower_first(tokenizer.backend_tokenizer)
             limit = min(given.capacity, stated or tokenizer.model_max_length)
-            expected = tokenizer(texts, truncation=True, max_length=limit).input_ids
+            # Its version 5 no longer gives the types of a plain tokenizer.json unless it is asked.
+            typed = {"return_token_type_ids": isinstance(given.tokens[0], tuple) or None}
+            encoded = tokenizer(texts, truncation=True, max_length=limit, **typed)
     except _SourceFailed:
         return False
-    for text, ours, theirs in zip(given.texts, given.tokens, expected, strict=True):
-        if ours.tolist() != theirs:
+    for row, (text, ours) in enumerate(zip(given.texts, given.tokens, strict=True)):
+        theirs = [encoded[key][row] for key in ("input_ids", "token_type_ids") if key in encoded]
+        if [part.tolist() for part in atoms(ours)] != theirs[: len([*atoms(ours)])]:
             raise GlassfoldError(
                 f"The imported tokenizer differs from that of transformers on the text "
-                f"{text[:60]!r}, so {checkpoint.name} was refused."
+                f"{map_atoms(lambda part: part[:60], text)!r}, so {checkpoint.name} was refused."
             )
     return True
 
@@ -210,13 +223,13 @@ def _quiet_transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def _on_one_example(module: Callable[[Any], Any]) -> Callable[[np.ndarray], Floats]:
+def _on_one_example(module: Callable[..., Any]) -> Callable[[Any], Floats]:
     import torch
 
-    def run(x: np.ndarray) -> Floats:
+    def run(x: Any) -> Floats:
+        parts = (part.astype(np.int64) if part.dtype.kind == "i" else part for part in atoms(x))
         with torch.no_grad():
-            batch = torch.tensor(x.astype(np.int64) if x.dtype.kind == "i" else x)[None]
-            return module(batch)[0].numpy()
+            return module(*(torch.tensor(part)[None] for part in parts))[0].numpy()
 
     return run
 
@@ -226,7 +239,14 @@ def _load_in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray]
         kind = getattr(transformers, "AutoModel" + head * (model.head is not None))
         peer = kind.from_pretrained(model.checkpoint.folder, use_safetensors=True, **_SAFELY)
     peer = peer.float().eval()
-    return _on_one_example(lambda batch: peer(batch)[0])
+
+    def outputs(batch: Any, types: Any = None) -> Any:
+        import torch
+
+        found = peer(batch) if types is None else peer(batch, token_type_ids=types)
+        return torch.stack(found[:2], -1) if "start_logits" in found else found[0]
+
+    return _on_one_example(outputs)
 
 
 def _load_with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:

@@ -7,14 +7,14 @@ from glassfold.core.term import Term
 from glassfold.core.wiring import graph
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.parts import first_step, unit_length
-from glassfold.formats.pretrained.settings import NO_ACTIVATION, KnownSettings, Settings
+from glassfold.formats.pretrained.settings import ACTIVATIONS, KnownSettings, Settings
 from glassfold.layers.shapes import reduce
 
 _MODEL = KnownSettings(
     "__version__ prompts default_prompt_name similarity_fn_name keep_in_fp32_modules",
     {
         "model_type": ["SentenceTransformer", "CrossEncoder"],
-        "activation_fn": [NO_ACTIVATION],
+        "activation_fn": ACTIVATIONS,
         "truncate_dim": [],
     },
 )
@@ -68,6 +68,28 @@ def check_model_settings(checkpoint: Checkpoint) -> None:
             "text. Take that setting out of a copy of the folder, and add the prompt to your "
             "texts yourself"
         )
+
+
+def stated_activation(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    """Return the setting that names a cross-encoder's activation, and its value, if one does."""
+    places = [
+        ("activation_fn", checkpoint.settings("config_sentence_transformers.json")),
+        ("activation_fn", checkpoint.config.get("sentence_transformers") or {}),
+        ("sbert_ce_default_activation_function", checkpoint.config),
+    ]
+    return next(((name, where[name]) for name, where in places if where.get(name)), None)
+
+
+def similarity_function(checkpoint: Checkpoint) -> str:
+    """Return how two of the model's embeddings are compared: "cosine", or else "dot"."""
+    file = "config_sentence_transformers.json"
+    name = str(checkpoint.settings(file).get("similarity_fn_name") or "cosine")
+    if name not in ("cosine", "dot", "dot_product"):
+        raise checkpoint.unreadable(
+            f"the similarity_fn_name in its {file} is {name}, but must be cosine or dot. Import it "
+            "with one --text, and compare its embeddings yourself"
+        )
+    return name.removesuffix("_product")
 
 
 def pooling(checkpoint: Checkpoint) -> Term:

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 
 Settings: TypeAlias = dict[str, Any]
-NO_ACTIVATION = "torch.nn.modules.linear.Identity"
+# What a cross-encoder of sentence-transformers may apply to its output.
+SIGMOID = ["torch.nn.modules.activation.Sigmoid", "torch.nn.Sigmoid"]
+ACTIVATIONS = [*SIGMOID, "torch.nn.modules.linear.Identity", "torch.nn.Identity"]
 
 
 class KnownSettings(NamedTuple):
@@ -62,7 +64,7 @@ _ANY_MODEL = KnownSettings(
     {
         "function_to_apply": [],
         "task_specific_params": [{}],
-        "sbert_ce_default_activation_function": [NO_ACTIVATION],
+        "sbert_ce_default_activation_function": ACTIVATIONS,
     },
 )
 TRANSFORMERS = _ANY_MODEL.plus(
@@ -115,7 +117,7 @@ TOKENIZER = KnownSettings(
     # These are for padding, decoding, offsets and pairs, or say where it came from.
     "padding_side pad_to_multiple_of pad_token_type_id max_length stride truncation_strategy "
     r"clean_up_tokenization_spaces errors trim_offsets name_or_path \w+_file is_local backend "
-    "local_files_only processor_class",
+    "local_files_only processor_class model_input_names",
     {
         "truncation_side": ["right"],
         "split_special_tokens": [False],

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from glassfold.core.forking import refuse_if_forked
-from glassfold.core.term import Network
 from glassfold.data.notes import note
 from glassfold.data.schema.splits import split
 from glassfold.data.schema.targets import Classes, Quantity
@@ -24,12 +23,12 @@ from glassfold.formats.pretrained.families import (
 )
 from glassfold.model.importing.language import Prompting, load_language_model
 from glassfold.model.importing.loaded import LoadedSource
-from glassfold.tasks import baselines
-from glassfold.tasks.options import Options
+from glassfold.model.importing.text_tasks import HeadOptions, text_task
+from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.pretrained.image import PretrainedImageTask
-from glassfold.tasks.pretrained.text import PretrainedTextTask
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.pretrained.tokenized import TokenizedTask
+from glassfold.tasks.protocol import Examples, Setup
 
 _FOR_TABLES = "kind", "ignore", "id", "protected", "categorical", "positive", "threshold"
 
@@ -51,7 +50,7 @@ def is_pretrained(source: Any) -> bool:
     return is_checkpoint(source) or _folder_of(source) is not None
 
 
-def read(source: Any, options: Options, prompting: Prompting) -> LoadedSource:
+def read(source: Any, options: Options, prompting: Prompting, wanted: HeadOptions) -> LoadedSource:
     refuse_if_forked()
     for name in _FOR_TABLES:
         if getattr(options, name) is not None:
@@ -64,11 +63,13 @@ def read(source: Any, options: Options, prompting: Prompting) -> LoadedSource:
     with reporting_bad_files(checkpoint):
         onnx = Path(source) if folder else _fallback_onnx_file(checkpoint)
         if onnx is None and reads_text(checkpoint) and writes_text(checkpoint):
+            wanted.refuse_any()
             return load_language_model(checkpoint, options, prompting)
         prompting.refuse()
         if onnx is not None or reads_text(checkpoint):
-            loaded = _load_text_model(checkpoint, onnx, options)
+            loaded = _load_text_model(checkpoint, onnx, options, wanted)
         else:
+            wanted.refuse_any()
             loaded = _load_image_model(checkpoint, options)
     return loaded if options.data is None else _with_baselines(loaded, options)
 
@@ -84,12 +85,13 @@ def _fallback_onnx_file(checkpoint: Checkpoint) -> Path | None:
     return checkpoint.onnx_file() if is_text and not is_read else None
 
 
-def _load_text_model(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> LoadedSource:
+def _load_text_model(
+    checkpoint: Checkpoint, onnx: Path | None, options: Options, wanted: HeadOptions
+) -> LoadedSource:
     model = (
         import_text_model(checkpoint) if onnx is None else import_onnx_text_model(checkpoint, onnx)
     )
-    net, target = heads.with_original_head(model, options.target)
-    task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
+    task, net, model = text_task(model, names_in(options.text), options.target, wanted)
     if not task.pieces.described:
         note(
             f"{checkpoint.name} has no tokenizer, so the model cannot read text. Only its network, "
@@ -117,7 +119,7 @@ def _load_image_model(checkpoint: Checkpoint, options: Options) -> LoadedSource:
 
 def _with_baselines(loaded: LoadedSource, options: Options) -> LoadedSource:
     task: Any = loaded.task
-    if isinstance(task, PretrainedTextTask) and options.target is None:
+    if isinstance(task, TokenizedTask) and options.target is None:
         raise GlassfoldError(
             "Data was given without a target. Name the column that has the labels, with --target "
             "COLUMN."
@@ -129,14 +131,9 @@ def _with_baselines(loaded: LoadedSource, options: Options) -> LoadedSource:
     rows = split(len(examples.ys), groups, options.seed, test=True, validation=True)
     train, validation, test = map(examples.at, map(np.asarray, rows))
     train, validation = train.known_to(target), validation.known_to(target)
-    rivals = _fit_baselines(task, loaded.net, train, validation)
+    if isinstance(task, TokenizedTask):
+        rivals = task.rivals(loaded.net.dom, train, validation)
+    else:
+        rivals = task.rivals(train, validation)
     setup = Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals)
     return loaded._replace(task=task, setup=setup)
-
-
-def _fit_baselines(
-    task: Task, net: Network, train: Examples, validation: Examples
-) -> dict[str, Network]:
-    if isinstance(task, PretrainedImageTask):
-        return task.rivals(train, validation)
-    return baselines.word_baselines(task.target, net.dom, train, validation)

@@ -18,6 +18,7 @@ from glassfold.model.bare import bare_model
 from glassfold.model.importing import pretrained, tabular
 from glassfold.model.importing.language import Prompting
 from glassfold.model.importing.loaded import LoadedSource
+from glassfold.model.importing.text_tasks import HeadOptions
 from glassfold.model.model import Model
 from glassfold.review.evaluation import Evaluation, all_answers
 from glassfold.review.origin import Origin, name_of
@@ -36,7 +37,9 @@ def import_model(
     data: Data | None = None,
     target: str | None = None,
     *,
-    text: str | None = None,
+    text: Names | None = None,
+    head: bool = True,
+    allow_no_answer: bool = False,
     system: str | None = None,
     plain: bool = False,
     kind: str | None = None,
@@ -62,7 +65,12 @@ def import_model(
             has names for them, and takes its domain from them. Baselines learn from four fifths
             of the rows, and they and the network are scored on the rest.
         target: The column of `data` that the model predicts.
-        text: The column that a model of text reads, by default "text".
+        text: The column that a model of text reads, by default "text". Two columns make a
+            classifier score the pair, and an encoder give their similarity. A model that answers
+            questions reads a question and then its context, by default "question" and "context".
+        head: If False, a model of text is read without its head, and gives an embedding.
+        allow_no_answer: For a model that answers questions, whether it may say that the context
+            has no answer, as one that was trained on SQuAD 2 can.
         system: For a language model with a chat template, the system message of every prompt.
         plain: For such a model, whether to leave out the template, and continue each text as it is.
         kind: For a table, "classification" or "regression". By default the target decides.
@@ -89,11 +97,11 @@ def import_model(
     roles = {"ignore": ignore, "id": id, "protected": protected, "categorical": categorical}
     options: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
     given = Options(data, target, seed=seed, **options | roles)  # type: ignore[arg-type]
-    return import_source(source, given, system, plain).model
+    return import_source(source, given, system, plain, head, allow_no_answer).model
 
 
 def import_source(
-    source: Any, options: Options, system: str | None = None, plain: bool = False
+    source: Any, options: Options, system: str | None = None, plain: bool = False, head: bool = True, allow_no_answer: bool = False
 ) -> ImportResult:
     """Import a model as `import_model` does, and also return how closely it matches the original.
 
@@ -107,15 +115,17 @@ def import_source(
         raise GlassfoldError(
             f"{source} has no config.json, so it is not a model that transformers or timm saved."
         )
+    wanted = HeadOptions(head, allow_no_answer)
     with keeping_notes() as notes:
         is_table = data is not None and not (isinstance(data, str | Path) and Path(data).is_dir())
         given = read_table(data) if is_table and options.target is not None else data
         layout = (list(given.names), given.has_header) if isinstance(given, Table) else ([], True)
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
             if pretrained.is_pretrained(source):
-                loaded = pretrained.read(source, replace(options, data=given), prompting)
+                loaded = pretrained.read(source, replace(options, data=given), prompting, wanted)
             else:
                 prompting.refuse()
+                wanted.refuse_any()
                 loaded = tabular.read(source, replace(options, data=given))
             if loaded.task is None:
                 return ImportResult(bare_model(loaded.net), loaded.agreement)

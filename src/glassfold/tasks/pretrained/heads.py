@@ -11,7 +11,6 @@ from glassfold.core.composition import frozen, named
 from glassfold.core.term import Network
 from glassfold.core.types import expect_array
 from glassfold.core.values import Numeric, Value
-from glassfold.data.notes import note
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.formats.pretrained.parts import Pretrained, read_labels
@@ -45,11 +44,6 @@ class Vector:
 
 def with_original_head(model: Pretrained, name: str | None) -> tuple[Network, Target | Vector]:
     """Return the network with the head that it was published with, and its target."""
-    if model.skipped:
-        note(
-            f"The head of {model.checkpoint.name} {model.skipped}, so only its encoder was read. "
-            "The model gives an embedding (a vector) for each input, and no prediction."
-        )
     net = (model.encoder >> (model.pool if model.head is None else model.head)).init()
     return net, target_of(model.checkpoint.config, net, model.head is not None, name)
 

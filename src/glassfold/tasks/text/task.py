@@ -58,7 +58,7 @@ class TextTask(RowByRow, SwapsWords):
                 "The text task needs the name of the text column. Give it with --text."
             )
         target, *tables = split_table(data, options)
-        cells = tables[0].column(options.text)
+        cells = tables[0].column(str(options.text))
         if cells.name == target.name:
             raise GlassfoldError(
                 f"--target and --text must be different columns, but both are {cells.name!r}."
