@@ -22,11 +22,10 @@ _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 
 # The metrics for which more is better.
 RATES = {"accuracy", "auc", "gini", "ks", "bleu", "average_precision", "precision", "recall", "r2"}
-RATES |= {"f1", "exact_match", "spearman", "pearson"}
+RATES |= {"f1", "exact_match", "rank_correlation", "correlation"}
 _TITLES = {"brier": "Brier score", "gini": "Gini", "r2": "R²", "smape": "sMAPE"} | {
     m: m.upper() for m in ("auc", "ks", "bleu", "rmse", "mae", "mase", "f1")
 }
-_TITLES |= {"spearman": "Spearman", "pearson": "Pearson"}
 # A rule that ignores its input is well calibrated, and can have full recall. The others here repeat
 # what another metric says.
 _NOT_IN_VERDICT = {"calibration_error", "precision", "recall"}

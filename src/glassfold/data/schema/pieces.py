@@ -18,6 +18,7 @@ from glassfold.data.schema.word_spans import (
     WordSpans,
     find_words,
 )
+from glassfold.data.schema.word_spans import NO_WORD as NO_WORD
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.ndarrays import Ints
 
@@ -103,7 +104,7 @@ class PretrainedTokenizer:
             some = texts[at : at + _AT_ONCE]
             for text, start in zip(some, self._tokens([text[:most] for text in some]), strict=True):
                 is_enough = len(text) <= most or len(start) >= 2 * self.longest
-                yield start if is_enough else self._tokens([text])[0]
+                yield start if is_enough else self.tokens(text)
 
     def encode(self, texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[bool]]:
         """Return each text's tokens, and whether each text was truncated."""
@@ -120,14 +121,14 @@ class PretrainedTokenizer:
 
     def whole_words(self, text: str, most: int) -> WordSpans:
         """Find the words of a text's first `most` tokens, as a reader would count them."""
-        return find_words(text, self._tokens([text])[0], self._tokens, WHOLE_WORD, most)
+        return find_words(text, self.tokens(text), self._tokens, WHOLE_WORD, most)
 
     def own_words(self, text: str) -> WordSpans:
         """Find all of a text's words as the tokenizer counts them, with "Ann's" split after "Ann".
 
         Tags and answers are made of these.
         """
-        (tokens,) = self._tokens([text])
+        tokens = self.tokens(text)
         if self._has_merges:
             return find_words(text, tokens, self._tokens, ROBERTA_WORD)
         return find_words(text, tokens, self._tokens, BERT_WORD, continues=self._continues_word)
@@ -142,7 +143,7 @@ class PretrainedTokenizer:
 
 def whole_words(text: str) -> list[tuple[int, int]]:
     """Return where each word or mark of punctuation starts and stops."""
-    return [word.span() for word in _WHOLE_WORD.finditer(text)]
+    return [word.span() for word in WHOLE_WORD.finditer(text)]
 
 
 @contextlib.contextmanager

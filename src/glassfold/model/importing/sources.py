@@ -101,7 +101,12 @@ def import_model(
 
 
 def import_source(
-    source: Any, options: Options, system: str | None = None, plain: bool = False, head: bool = True, allow_no_answer: bool = False
+    source: Any,
+    options: Options,
+    system: str | None = None,
+    plain: bool = False,
+    head: bool = True,
+    allow_no_answer: bool = False,
 ) -> ImportResult:
     """Import a model as `import_model` does, and also return how closely it matches the original.
 

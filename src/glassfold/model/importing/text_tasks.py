@@ -31,7 +31,9 @@ class HeadOptions(NamedTuple):
     def refuse_any(self) -> None:
         if self != HeadOptions():
             flag = "--allow-no-answer" if self.head else "--no-head"
-            raise GlassfoldError(f"{flag} is for a pretrained encoder of text, such as BERT. Leave it out.")
+            raise GlassfoldError(
+                f"{flag} is for a pretrained encoder of text, such as BERT. Leave it out."
+            )
 
 
 class TextModel(NamedTuple):

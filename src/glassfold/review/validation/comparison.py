@@ -10,7 +10,6 @@ from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted
 from glassfold.review.evaluation import RATES, describe_estimate, spelt, title_of
 from glassfold.review.validation.evidence import describe_findings, percent
-from glassfold.review.validation.score_column import RANK_CORRELATION
 
 _MOST_MOVES, _MOST_SHOWN = 20, 5
 
@@ -64,7 +63,7 @@ class Comparison:
             return (
                 f"Without the {counted(self.seen, 'row')} seen in training: {self.unseen.verdict}"
             )
-        sign = 1 if self.metric in (*RATES, RANK_CORRELATION) else -1
+        sign = 1 if self.metric in RATES else -1
         lead, on = sign * self.difference, title_of(self.metric)
         flattered = " Rows seen in training may flatter them." * bool(self.seen)
         if not lead:

@@ -9,7 +9,6 @@ from glassfold.ndarrays import Floats
 from glassfold.review.evaluation import RATES, Evaluation, spelt, title_of
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.validation.evidence import Finding, Severity, grade, is_beyond_chance
-from glassfold.review.validation.score_column import RANK_CORRELATION
 
 
 def grade_loss(
@@ -20,7 +19,7 @@ def grade_loss(
     `error` is the difference's standard error, as estimated on rows with the targets `ys`. The size
     is the share of the Gini that is lost, or the share by which the errors grow.
     """
-    lost = (before - after) * (1 if metric in (*RATES, RANK_CORRELATION) else -1)
+    lost = (before - after) * (1 if metric in RATES else -1)
     whole = {"auc": before - 0.5, "accuracy": 1 - before}.get(metric, before)
     # An AUC is known only as well as its rarer class is.
     rows = np.bincount(ys[ys >= 0]).min() if metric == "auc" else len(ys)

@@ -24,7 +24,7 @@ def correlations(answers: Floats, ys: Floats) -> dict[str, float]:
 
     sides = answers[:, 0], ys
     ranks = (pd.Series(side).rank().to_numpy() for side in sides)
-    return {"spearman": pearson(*ranks), "pearson": pearson(*sides)}
+    return {"rank_correlation": pearson(*ranks), "correlation": pearson(*sides)}
 
 
 def entities_in(tags: Sequence[str]) -> list[tuple[range, str]]:
