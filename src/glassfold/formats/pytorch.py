@@ -92,7 +92,7 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
             )
         time, other = _find_time_axes(call, xs, batch)
         graph = inline_functions(_export(call, names, xs, time, name))
-        importer = Importer(graph, name, keeps_lengths=True)
+        importer = Importer(graph, name, keeps_lengths=True, keeps_modules=True)
 
         def import_and_compare(batches: Sequence[Any]) -> CheckedImport:
             read = importer.read(batch)

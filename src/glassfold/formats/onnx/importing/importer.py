@@ -22,9 +22,15 @@ from glassfold.errors import GlassfoldError, in_prose, raise_if_ours, whole_numb
 from glassfold.formats.onnx.importing.inputs import HINTS, GraphInput, input_of, sizes_of
 from glassfold.formats.onnx.importing.interpreter import evaluate_graph, find_unsupported
 from glassfold.formats.onnx.importing.labels import is_classical
+from glassfold.formats.onnx.importing.modules import (
+    Origin,
+    has_named_modules,
+    nest_modules,
+    origin_of,
+)
 from glassfold.formats.onnx.importing.opsets import find_violations
 from glassfold.formats.onnx.importing.outputs import nan_unless_length, output_of
-from glassfold.formats.onnx.importing.protobuf import needed_nodes
+from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
 from glassfold.formats.onnx.importing.views import (
     MISFIT,
     MIXES_EXAMPLES,
@@ -62,6 +68,7 @@ class Importer:
     ones: Sequence[str] = ()  # the inputs that are all 1, and so no inputs of the network
     keeps_lengths: bool = False  # whether tokens of another length than the file's always give NaN
     exact_indices: bool = False  # whether a number becomes an index by a jump, and not by a ramp
+    keeps_modules: bool = False  # whether each of PyTorch's modules becomes a part, by its name
 
     def read_at_axis(self, batch_axis: int | None, shape: Sequence[int] | None) -> ImportedGraph:
         """Import the graph, with the batch on this axis of every input."""
@@ -216,6 +223,7 @@ class Importer:
             self.exact_indices,
         )
         real, codes = [given for given in inputs if given.name not in self.ones], dict[int, int]()
+        origins = list[Origin]()
 
         def wiring(given: Any) -> Wires:
             wires = given if len(real) > 1 else (given,)
@@ -223,7 +231,12 @@ class Importer:
             views = {
                 i.name: i.view(trace, wire, steps) for i, wire in zip(real, wires, strict=True)
             }
-            ys = evaluate_graph(self.model.graph, trace, stored | known | views)
+
+            def note_origin(node: OnnxNode) -> None:
+                if self.keeps_modules and (count := len(wires[0].tape.steps) - len(origins)):
+                    origins.extend([origin_of(node)] * count)
+
+            ys = evaluate_graph(self.model.graph, trace, stored | known | views, note_origin)
             firsts = np.cumsum([0, *(getattr(wire.type, "size", 0) for wire in wires)]).tolist()
             for wire, entry, count in trace.codes:
                 if wire.tape is wires[0].tape and wire.number < len(wires):
@@ -236,7 +249,9 @@ class Importer:
 
         dom = tuple(given.type() for given in real)
         whole = graph(lambda given: wiring(given))
-        net = _simplify_to_chain(whole.init(dom if len(dom) > 1 else dom[0], dtype=trace.dtype))
+        net = whole.init(dom if len(dom) > 1 else dom[0], dtype=trace.dtype)
+        is_nested = isinstance(net, Graph) and has_named_modules(origins)
+        net = nest_modules(net, origins) if is_nested else _simplify_to_chain(net)  # type: ignore[arg-type]
         names = tuple(given.name for given in real)
         is_named = isinstance(net, Graph) and names not in (("input",), _default_input_names(net))
         return ImportedGraph(replace(net, inputs=names) if is_named else net, inputs, steps, codes)  # type: ignore[call-arg]

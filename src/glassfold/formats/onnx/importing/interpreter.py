@@ -1,7 +1,7 @@
 """Traces an ONNX graph node by node to build the network, folding constants on the way."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -85,11 +85,15 @@ def find_unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]
 
 
 def evaluate_graph(
-    graph: onnx.GraphProto, trace: TraceContext, known: Mapping[str, Operand | None]
+    graph: onnx.GraphProto,
+    trace: TraceContext,
+    known: Mapping[str, Operand | None],
+    after: Callable[[OnnxNode], None] = lambda _: None,
 ) -> list[Any]:
     """Trace an ONNX graph's nodes, starting from the `known` tensors, and return its outputs.
 
     An output is a `View` if it depends on the network's input, and otherwise a constant array.
+    `after` is told of each node, once it is traced.
     """
     values: dict[str, Any] = {
         **{t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name not in known},
@@ -138,6 +142,7 @@ def evaluate_graph(
         values |= {
             name: result for name, result in zip(node.outputs, results, strict=False) if name
         }
+        after(node)
     return [values[output.name] for output in graph.output]
 
 
