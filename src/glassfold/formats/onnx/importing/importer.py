@@ -5,7 +5,7 @@ all sizes only if both traces give the same network.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
@@ -163,11 +163,11 @@ class Importer:
         has_lengths = any(None in given.shape for given in inputs)
         trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
         stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
-        refusals = []
+        refusals, copies = [], dict[Hashable, Any]()
         for lengths in _LENGTHS:
             try:
                 sizes = [*zip(_EXAMPLES, lengths, strict=True)][:trials]
-                first, *others = (self._trace(inputs, stored, *pair) for pair in sizes)
+                first, *others = (self._trace(inputs, stored, copies, *pair) for pair in sizes)
             except UnsupportedGraph as refusal:
                 refusals.append(refusal)
                 if has_lengths and (MISFIT in str(refusal) or "wider" in str(refusal)):
@@ -203,7 +203,12 @@ class Importer:
         return [(a, name in gathered) for name, a in matrices.items() if a.ndim == 2 and a.size]
 
     def _trace(
-        self, inputs: list[GraphInput], stored: dict[str, np.ndarray], examples: int, steps: int
+        self,
+        inputs: list[GraphInput],
+        stored: dict[str, np.ndarray],
+        copies: dict[Hashable, Any],
+        examples: int,
+        steps: int,
     ) -> ImportedGraph:
         """Trace the graph into a network, with batch size `examples` and length `steps`."""
         sizes = {given.examples for given in inputs} - {None} or {examples}
@@ -221,6 +226,7 @@ class Importer:
             floats,
             tables,
             self.exact_indices,
+            copies,
         )
         real, codes = [given for given in inputs if given.name not in self.ones], dict[int, int]()
         origins = list[Origin]()

@@ -140,10 +140,11 @@ def _lift(
         operands[0] = move_entries(operands[0], lambda ids: ids[:, 0])
     views = [x for x in operands if isinstance(x, View)]
     mapped = [isinstance(x, View) and x.is_sequence and not new_steps for x in operands]
-    order = _order(trace, views, [x for x, m in zip(operands, mapped, strict=True) if m])
+    places = {x: x.places() for x in views}
+    order = _order(trace, places, [x for x, m in zip(operands, mapped, strict=True) if m])
     wires, patterns = [getattr(x, "wire", None) for x in operands], list[np.ndarray]()
     for i, x in enumerate(operands):
-        each = (x.places()[2] if isinstance(x, View) else x)[order]
+        each = (places[x][2] if isinstance(x, View) else x)[order]
         _check_alike(each, each[:1], MIXES_EXAMPLES)
         if trace.is_time_free and not isinstance(x, View) and not _is_alike(each, each[:, :1]):
             steps = each[0].reshape(order.shape[1], -1)
@@ -185,12 +186,14 @@ def _lift(
         result, core = replace(result, steps=new_steps), (new_steps, *core)
     else:
         ids = np.arange(order.size * math.prod(core))
-    return replace(
-        result, ids=ids.reshape(order.size, *core)[np.argsort(order, None)].reshape(outer + core)
-    )
+    unsorted = np.empty((order.size, *core), ids.dtype)
+    unsorted[order.ravel()] = ids.reshape(unsorted.shape)
+    return replace(result, ids=unsorted.reshape(outer + core))
 
 
-def _order(trace: TraceContext, views: list[View], sequences: list[View]) -> np.ndarray:
+def _order(
+    trace: TraceContext, places: dict[View, tuple[np.ndarray, ...]], sequences: list[View]
+) -> np.ndarray:
     """Sort the tensor positions that an operator is mapped over, and return their indices.
 
     The result has the shape examples × time steps × positions. Within a step, the positions are in
@@ -198,25 +201,29 @@ def _order(trace: TraceContext, views: list[View], sequences: list[View]) -> np.
     """
 
     def shared(among: list[View], part: int, count: int, complaint: str) -> Ints:
-        each = np.hstack([x.places()[part].reshape(len(x.ids), -1) for x in among])
-        if np.ptp(each, axis=1).any() or np.ptp(np.bincount(each[:, 0], minlength=count)):
+        each = [places[x][part].reshape(len(x.ids), -1) for x in among]
+        first = each[0][:, :1]
+        if any(np.any(x != first) for x in each) or np.ptp(np.bincount(first[:, 0], None, count)):
             raise UnsupportedGraph(complaint)
-        return each[:, 0]
+        return first[:, 0]
 
-    example = shared(views, 0, trace.examples, MIXES_EXAMPLES)
+    example = shared([*places], 0, trace.examples, MIXES_EXAMPLES)
     steps = max([1] + [x.steps for x in sequences])
     step = shared(sequences, 1, steps, MIXES_STEPS) if sequences else 0 * example
     if np.ptp(np.bincount(example * steps + step, minlength=trace.examples * steps)) or any(
         x.steps != steps for x in sequences
     ):
         raise UnsupportedGraph(MIXES_STEPS)
-    widest = max(views, key=lambda x: getattr(x.item, "size", 0))
-    entry = widest.places()[2].reshape(len(example), -1)[:, 0]
-    return np.lexsort((entry, step, example)).reshape(trace.examples, steps, -1)
+    widest = max(places, key=lambda x: getattr(x.item, "size", 0))
+    entry = places[widest][2].reshape(len(example), -1)[:, 0]
+    rank = (example * steps + step) * getattr(widest.item, "size", 1) + entry
+    return np.argsort(rank, kind="stable").reshape(trace.examples, steps, -1)
 
 
 def _is_alike(each: np.ndarray, first: np.ndarray) -> bool:
-    return bool(np.array_equal(each, np.broadcast_to(first, each.shape), equal_nan=True))
+    return bool(np.all(each == first)) or np.array_equal(
+        each, np.broadcast_to(first, each.shape), equal_nan=True
+    )
 
 
 def _check_alike(each: np.ndarray, first: np.ndarray, complaint: str) -> None:

@@ -47,6 +47,8 @@ class TraceContext:
     floats: Sequence[Float]  # the float types that a Cast may give
     tables: Sequence[tuple[np.ndarray, bool]] = ()  # the file's matrices, and if each is looked up
     exact_indices: bool = False  # whether a number becomes an index by a jump, and not by a ramp
+    # The dense layers' weights, by where in memory they came from, for all the traces of one file.
+    copies: dict[Hashable, tuple[np.ndarray, Any]] = field(default_factory=dict)
     tied: dict[Hashable, Term] = field(default_factory=dict)
     # The entries that are looked up as whole numbers: the wire, the entry and the table's rows.
     codes: list[tuple[Wire, int, int]] = field(default_factory=list)
@@ -95,8 +97,10 @@ class View:
 
     def places(self) -> tuple[np.ndarray, ...]:
         """Return three arrays: the example, time step and entry at each position of the tensor."""
-        rest, entry = np.divmod(self.ids, getattr(self.item, "size", 1))
-        return *np.divmod(rest, self.steps), entry
+        size = getattr(self.item, "size", 1)
+        rest = self.ids // size  # several times as quick as `divmod`
+        example = rest // self.steps
+        return example, rest - example * self.steps, self.ids - rest * size
 
     def is_time(self, axis: int) -> bool:
         """Tell whether this is the time axis, along which only the step changes, in order."""
