@@ -1,6 +1,7 @@
 """PyTorch modules through both of its exporters: they agree at other sizes, and are explained."""
 
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ from torch_modules import MODULES, Encoder, made, nn, torch, with_padding
 
 import glassfold as gf
 from glassfold.core.recursion import nodes
+from glassfold.core.semantics import large
+from glassfold.formats import pytorch
 
 pytestmark = pytest.mark.usefixtures("onnxruntime")
 
@@ -125,16 +128,92 @@ class Does(nn.Module):
         return self.function(*xs)
 
 
-def in_a_window(x):
-    is_seen = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril().triu(-31)
+STORED_WINDOW = torch.ones(64, 64, dtype=torch.bool).tril().triu(-31)
+
+
+def attend(x, is_seen):
     return (x @ x.transpose(1, 2)).masked_fill(~is_seen, -torch.inf).softmax(-1) @ x
 
 
+def ahead(x):
+    return torch.arange(x.size(1)) - torch.arange(x.size(1))[:, None]
+
+
 @pytest.mark.parametrize(
-    "function", [in_a_window, lambda x: (x[:, -32:] if x.size(1) > 32 else x).mean(1)]
+    "function",
+    [
+        lambda x: attend(x, torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril().triu(-31)),
+        lambda x: attend(x, STORED_WINDOW[: x.size(1), : x.size(1)]),
+        lambda x: attend(x, (ahead(x) <= 0) & (ahead(x) / 32 > -1)),
+        lambda x: (x[:, -32:] if x.size(1) > 32 else x).mean(1),
+        lambda x: x[:, :32].mean(1),
+    ],
 )
-def test_what_shows_only_in_long_sequences_fixes_the_length(function):
+def test_what_shows_only_in_long_sequences_fixes_the_length(function, monkeypatch):
+    monkeypatch.setattr(pytorch, "_MANY_WEIGHTS", 0)  # as if it were too large to try without cause
     assert gf.from_torch(Does(function), torch.randn(2, 8, 4)).dom == gf.Array(8, 4)
+
+
+def test_a_large_causal_module_needs_no_long_trial(monkeypatch):
+    monkeypatch.setattr(pytorch, "_MANY_WEIGHTS", 0)
+    monkeypatch.setattr(pytorch, "_lengthen", None)
+    module = Does(lambda x: attend(x, ahead(x) <= 0))
+    assert_agrees(gf.from_torch(module, torch.randn(2, 8, 4)), module, [torch.randn(1, 70, 4)])
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Tanh(), nn.Linear(6, 4))
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Residual(), Residual()])
+        self.maps = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.norms = nn.ModuleList([nn.LayerNorm(4), nn.LayerNorm(4)])
+        self.shared = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.blocks[1](self.blocks[0](self.shared(x)))
+        for linear, norm in zip(self.maps, self.norms, strict=True):
+            x = norm(linear(x))
+        return self.shared(x)
+
+
+def test_each_module_is_a_place_under_its_own_name():
+    module, xs, seen = Nested().eval(), torch.randn(2, 4), {}
+    net = gf.from_torch(module, xs)
+    assert net.weight_count == sum(each.numel() for each in module.parameters())
+    names = ["blocks.0", "blocks.1.inner", "blocks.1.inner.2", "maps.1", "norms.0", "shared"]
+    for name in names:
+        record = partial(lambda calls, _, __, y: calls.append(y[0]), seen.setdefault(name, []))
+        module.get_submodule(name).register_forward_hook(record)
+    module(xs)
+    inside = gf.inspect(net, xs[0].numpy())
+    for name in names:
+        assert_close(inside[name].state, [y.detach().numpy() for y in seen[name]], 1e-5)
+    assert_close(net.batch({"x": xs.numpy()}), module(xs).detach().numpy(), 1e-5)
+
+
+def test_a_sequential_of_layers_is_a_chain_of_them():
+    net = gf.from_torch(
+        nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4)
+    )
+    assert [layer.label for layer in net] == ["dense", "relu", "dense"]
+
+
+def test_a_graph_of_several_blocks_may_be_run_block_by_block(monkeypatch):
+    monkeypatch.setattr(large, "_LARGE", 50)
+    monkeypatch.setattr(large, "_LONG", 20)
+    module, (_, batch, _) = made("encoder with padding"), MODULES["encoder with padding"]
+    net = gf.from_torch(module, batch(3, 7))
+    assert large.is_run_in_steps(net)
+    assert_agrees(net, module, batch(2, 9))
 
 
 @pytest.mark.parametrize("pooled", [lambda x: x.sum(1) / x.size(1), lambda x: x / x.size(1)])

@@ -227,8 +227,10 @@ class Graph(Network):
 
 def order_named_inputs(net: Network, given: Value) -> Value:
     """Turn a dict of inputs, keyed by the names that an imported file gave them, into a tuple."""
-    if not (isinstance(given, Mapping) and isinstance(net, Graph) and net.inputs):
+    if not isinstance(given, Mapping):
         return given
+    if not (isinstance(net, Graph) and net.inputs):  # then one input may go by any name
+        return next(iter(given.values())) if len(given) == 1 else given
     if set(given) != set(net.inputs):
         raise GlassfoldError(
             f"The dict of inputs must have the keys {listed(net.inputs)}, which are this network's "

@@ -65,6 +65,8 @@ def is_one_layer(node: Network) -> bool:
 
 def title_of(node: Network) -> str:
     match node:
+        case Named() if node.name.isdigit():  # a place in one of PyTorch's lists says too little
+            return f"{node.name}: {title_of(node.body)}"
         case Named() if is_one_layer(node):
             ends = [link.label for link in node.body.layers[-1:] if _is_activation(link)]
             return ", ".join([node.name, *ends])

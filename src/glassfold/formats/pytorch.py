@@ -18,6 +18,7 @@ from glassfold.formats.onnx.checked import CheckedImport
 Axes = list[int | None]  # an axis of each tensor, or None
 _MOST_ROWS = 16
 _LONGEST_TRIAL = 1024
+_MANY_WEIGHTS = 2**22
 
 
 def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> Network:
@@ -53,6 +54,7 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
     import torch
 
     from glassfold.formats.onnx.importing.importer import Importer
+    from glassfold.formats.onnx.importing.lengths import may_have_threshold
     from glassfold.formats.onnx.importing.protobuf import inline_functions
     from glassfold.formats.onnx.trying import compare_with_source
 
@@ -91,7 +93,8 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
                 "`example[None]`."
             )
         time, other = _find_time_axes(call, xs, batch)
-        graph = inline_functions(_export(call, names, xs, time, name))
+        graph, has_limit = _export(call, names, xs, time, name)
+        graph = inline_functions(graph)
         importer = Importer(graph, name, keeps_lengths=True, keeps_modules=True)
 
         def import_and_compare(batches: Sequence[Any]) -> CheckedImport:
@@ -102,10 +105,14 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
             )
 
         if other is not None:
+            # For a large module each trial takes longer than the export, so it gets only those
+            # that could show something: `other` is the example too, at another length.
+            is_small = sum(weight.numel() for weight in module.parameters()) < _MANY_WEIGHTS
+            trials = [tried, other] if is_small else [other]
+            if is_small or has_limit or may_have_threshold(graph):
+                trials.append(_lengthen(call, _resize(other, [*batch], 1), time))
             with contextlib.suppress(GlassfoldError):
-                return import_and_compare(
-                    [tried, other, _lengthen(call, _resize(other, [*batch], 1), time)]
-                )
+                return import_and_compare(trials)
             for given, x, axis in zip(importer.model.graph.input, xs, time, strict=True):
                 if axis is not None:
                     given.type.tensor_type.shape.dim[axis].dim_value = x.shape[axis]
@@ -269,8 +276,11 @@ def _is_runnable(call: Any, xs: list[Any]) -> bool:
     return False
 
 
-def _export(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -> Any:
-    """Export a module to ONNX unoptimised, since the optimiser folds norms and ties weights."""
+def _export(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -> tuple[Any, bool]:
+    """Export a module to ONNX unoptimised, since the optimiser folds norms and ties weights.
+
+    Also tell whether the module's own code tests the length, so that the graph is only for some.
+    """
     import torch
 
     free = tuple(None if axis is None else {axis: torch.export.Dim.AUTO} for axis in time)
@@ -280,7 +290,8 @@ def _export(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -
         with contextlib.redirect_stderr(io.StringIO()), torch.enable_grad():
             how: Any = {"dynamo": True, "optimize": False, "verbose": False, "input_names": names}
             program: Any = torch.onnx.export(call, tuple(xs), dynamic_shapes=(free,), **how)
-        return program.model_proto
+        lengths = program.exported_program.range_constraints.values()
+        return program.model_proto, any(each.upper < _LONGEST_TRIAL - 1 for each in lengths)
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise GlassfoldError(

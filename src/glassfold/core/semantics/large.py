@@ -12,6 +12,7 @@ from glassfold.core.types import Array, atoms
 from glassfold.core.values import Padded, Value, extent
 
 _LARGE = 2**22  # weights
+_LONG = 600  # parts, which is a few transformer blocks
 _PLACES_AT_ONCE = 512  # enough rows for a product of matrices to reach its full speed
 _ENTRIES_OF_A_PLACE = 1024  # so a picture counts as about as many places as it has patches
 _PAIRS_AT_ONCE = 2**21  # of steps, in attention
@@ -35,6 +36,13 @@ def stages(net: Network) -> list[tuple[Path, Network]]:
 
     layers = list(opened((), net))
     return layers if len(layers) > 1 else []
+
+
+@cache_per_network
+def is_run_in_steps(net: Network) -> bool:
+    """Tell whether this is a graph so large and long that its boxes are compiled separately."""
+    is_large = isinstance(net, Graph) and net.weight_count >= _LARGE
+    return is_large and sum(1 for _ in nodes(net)) > _LONG
 
 
 @cache_per_network

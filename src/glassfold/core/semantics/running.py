@@ -6,6 +6,7 @@ import numpy as np
 
 from glassfold.core.batches.packing import Store, pack, size
 from glassfold.core.batches.padding import NO_LIMITS, BatchLimits, chunks, example, stacked, take
+from glassfold.core.combinators import Graph
 from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, Float, computing_in, to_caller, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
@@ -14,9 +15,9 @@ from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics import direct
 from glassfold.core.semantics.compiling import Flat, program, sealed
-from glassfold.core.semantics.large import batch_limits, stages
+from glassfold.core.semantics.large import batch_limits, is_run_in_steps, stages
 from glassfold.core.semantics.tuning import tune_network
-from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.walk import Scope, route, walk
 from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
@@ -36,7 +37,10 @@ def _apply_sealed(node: Primitive, x: Value, scope: Scope) -> Value:
 
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
     for _, stage in stages(net) or [((), net)]:
-        x = (_convolving if _convolves(stage) else _plain)(_flat(stage), x, count, dtype)
+        if isinstance(stage, Graph) and is_run_in_steps(stage):
+            x = route(stage, x, lambda box, given, _: forward(box, given, count, dtype))
+        else:
+            x = (_convolving if _convolves(stage) else _plain)(_flat(stage), x, count, dtype)
     return x
 
 

@@ -125,11 +125,7 @@ def _walk_node(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
         case Parallel():
             return tuple(walk(lane, x[i], scope.at(i)) for i, lane in enumerate(node.lanes))
         case Graph():
-            wires = list(atoms(x))
-            for call, (box, pattern) in enumerate(node.steps):
-                given = map_atoms(wires.__getitem__, pattern)
-                wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box], call)))
-            return map_atoms(wires.__getitem__, node.result)
+            return route(node, x, lambda box, given, at: walk(box, given, scope.at(*at)))
         case Map():
             return _map(node, x, scope.at("each"))
         case Scan():
@@ -142,6 +138,15 @@ def _walk_node(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
             return _tree_fold(node, x, scope)
         case _:
             assert_never(node)
+
+
+def route(net: Graph, x: Value, run: Callable[[Network, Value, tuple[str, int]], Value]) -> Value:
+    """Pass values along a graph's wires. `run` gets a box, its input, and its name and step."""
+    wires = list(atoms(x))
+    for call, (box, pattern) in enumerate(net.steps):
+        given = map_atoms(wires.__getitem__, pattern)
+        wires += atoms(run(net.boxes[box], given, (net.names[box], call)))
+    return map_atoms(wires.__getitem__, net.result)
 
 
 def _safe_padding(net: Network, values: Value, live: jax.Array | None) -> Value:
