@@ -34,6 +34,17 @@ def require(condition: object, message: str) -> None:
         raise Rejected(message)
 
 
+class Allowance:
+    """Limits some work, so that a small file cannot ask for a great deal of it."""
+
+    def __init__(self, total: float, message: str) -> None:
+        self.left, self.message = total, message
+
+    def spend(self, amount: float) -> None:
+        self.left -= amount
+        require(self.left >= 0, self.message)
+
+
 def number(value: Any, least: float = -math.inf) -> float:
     """Return a finite number from a JSON document."""
     is_number = isinstance(value, int | float) and math.isfinite(value)

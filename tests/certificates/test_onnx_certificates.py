@@ -21,7 +21,8 @@ from onnx_graphs import random_model, session_of  # noqa: E402
 from relu_networks import NARROW, WIDE, certified, onnx_file, property_text  # noqa: E402
 from tampering import Opened, fields_of_steps, reason, zipped  # noqa: E402
 
-from glassfold_check.onnx_proofs.bounds import Bounds  # noqa: E402
+from glassfold_check.kernel.intervals import Box  # noqa: E402
+from glassfold_check.kernel.trees import start  # noqa: E402
 from glassfold_check.onnx_proofs.operators import read_network  # noqa: E402
 
 IDENTITY = onnx_file([("Relu", "x", "y")], {}, [1, 2])
@@ -153,9 +154,9 @@ def test_the_checker_reads_the_property_itself(text, verdict, words, tmp_path):
 
 
 def test_a_counterexample_that_rounding_decides_gets_no_certificate(tmp_path):
-    result, certificate = certified(
-        tmp_path, IDENTITY, property_text([0, 0], [0, 0], 2, "(<= Y_0 0)")
-    )
+    network = onnx_file([("Add", "x one", "y")], {"one": 1.0}, [1, 2])
+    text = property_text([0, 0], [0, 0], 2, "(<= Y_0 1)")
+    result, certificate = certified(tmp_path, network, text)
     assert (result.verdict, certificate) == ("refuted", None)
     assert repr(result).endswith("no certificate: rounding decides the counterexample.")
 
@@ -228,14 +229,12 @@ def test_no_verdict_leaves_no_certificate_and_no_input_is_replaced(tmp_path):
 
 def bounds_at(net, lower, upper, random):
     """Return the checker's bounds on the outputs, by intervals and by lines with random slopes."""
-    known = np.full((2, 1, net.inputs + net.units), [[[-np.inf]], [[np.inf]]])
-    known[:, 0, : net.inputs] = lower, upper
-    bounds, last = Bounds(net, known, net.dtype), len(net.layers) - 1
-    list(bounds.forward(narrows=True))
-    a = np.vstack([np.eye(net.outputs), -np.eye(net.outputs)])[:, None]
-    slopes, betas = random.random((2, len(a), 1, net.units))
-    lines = bounds.lowest(*bounds.backward(last, a, slopes, 0.01 * (betas - 0.5))).reshape(2, -1)
-    return bounds.boxes[last][:, 0], lines * [[1], [-1]]
+    parts = start(net.graph, Box(lower[None], upper[None]), np.zeros(1, int))
+    assert parts.forward().all()
+    a = np.vstack([np.eye(net.outputs), -np.eye(net.outputs)])[None]
+    slopes, box = random.random((1, len(net.graph))), parts.box[0, net.output_ids]
+    lines = parts.backward(net.graph.route(net.output_ids), a, slopes).bound.least.reshape(2, -1)
+    return np.array([box.lower, box.upper]), lines * [[1], [-1]]
 
 
 def is_read_as_onnxruntime_reads(model, random):
@@ -243,9 +242,9 @@ def is_read_as_onnxruntime_reads(model, random):
         net = read_network(model)
     except Rejected:
         return False
-    session, x = session_of(model), random.normal(size=net.input_shapes[0]).astype(net.dtype)
+    session, x = session_of(model), random.normal(size=net.input_tensors[0].shape).astype(net.dtype)
     (y,) = session.run(None, {session.get_inputs()[0].name: x})
-    assert net.output_shapes == [y.shape]
+    assert [tensor.shape for tensor in net.output_tensors] == [y.shape]
     for radius in 0, 0.5:
         ends = x.ravel() + radius * random.random((2, x.size)) * [[-1], [1]]
         for lower, upper in (both := bounds_at(net, *ends, random)):

@@ -265,7 +265,8 @@ def _of_onnx(
         return subject(term.graph, [tensor.shape for tensor in term.inputs], outputs)
 
     if certifier:
-        shapes = certifier.net.input_shapes, certifier.net.output_shapes
+        sides = certifier.net.input_tensors, certifier.net.output_tensors
+        shapes = ([tensor.shape for tensor in side] for side in sides)
         return subject(certifier.graph, *shapes), imported
     quick = lowering.lower_model(model)
     # Loading a file in onnxruntime checks it against its opset, which takes as long to do here.

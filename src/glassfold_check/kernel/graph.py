@@ -22,15 +22,18 @@ MOST_VALUES = 2**22
 
 
 class Image(NamedTuple):
-    """What is known of a node in some parts, as parts × entries."""
+    """What a node computes from some intervals of its operands, as parts × entries. A computed
+    value y is within `error + share·|y|` of the exact result of its computed operands."""
 
     box: Box  # holds every value that is computed
-    error: Floats | float = 0.0  # between that and the exact result of its computed operands
+    error: Floats | float = 0.0
     size: Floats | float = 0.0  # the sum of the absolute values of its terms
+    share: Floats | None = None
 
 
 class Planes(NamedTuple):
-    """The bounds `Σ below·x + low ≤ y ≤ Σ above·x + high`, with a slope for each operand `x`."""
+    """The bounds `Σ below·x + low ≤ y ≤ Σ above·x + high`, with a slope for each operand `x`.
+    Each array is parts × entries. A slope may also be parts × queries × entries."""
 
     below: list[Floats]
     above: list[Floats]
@@ -99,6 +102,7 @@ class Graph:
         self.domain, self.zero = domain, len(domain)
         self.nodes: list[Node] = [Input((), rounding, len(domain))]
         self.starts = [0, len(domain) + 1]  # the first id of each node, and then the next id
+        self.operand_count = 0
         self._depths = [0]
         self.once: Any = functools.cache(lambda make, i: make(self, i))  # for a fact about a node
         self.sources = functools.cache(self._sources)
@@ -108,7 +112,8 @@ class Graph:
         return self.starts[-1]
 
     def add(self, node: Node) -> Ints:
-        if len(self) + len(node) > MOST_VALUES:
+        self.operand_count += sum(map(len, node.operands))
+        if len(self) + len(node) > MOST_VALUES or self.operand_count > 4 * MOST_VALUES:
             raise Unsupported("the network is too large")
         self.nodes.append(node)
         self.starts.append(len(self) + len(node))
@@ -154,5 +159,6 @@ class Graph:
     @property
     def slack(self) -> float:
         """Bound the rounding of a backward pass, as a share of its terms. No sum in it has more
-        terms than the graph has values, and a term passes through only a few such sums."""
-        return (len(self) + 64) * 2.0**-50
+        terms than the graph has values, and a term passes through only a few such sums. A value's
+        coefficient also has a term for each time that it is an operand."""
+        return (8 * (len(self) + 64) + self.operand_count) * 2.0**-53

@@ -49,6 +49,11 @@ class Box:
     def widened(self, margin: Floats | float) -> "Box":
         return Box(self.lower - margin, self.upper + margin)
 
+    def flushed(self, tiny: float) -> "Box":
+        """Take in 0 wherever a number may be so small that it is flushed to 0."""
+        lower = np.where(self.lower < tiny, np.minimum(self.lower, 0), self.lower)
+        return Box(lower, np.where(self.upper > -tiny, np.maximum(self.upper, 0), self.upper))
+
 
 def hull(*points: Floats) -> Box:
     return Box(functools.reduce(np.minimum, points), functools.reduce(np.maximum, points))
@@ -64,7 +69,14 @@ class Rounding(NamedTuple):
     @staticmethod
     def of(dtype: Any) -> "Rounding":
         limits = np.finfo(dtype)
-        return Rounding(float(limits.eps) / 2, float(limits.tiny), float(limits.max) / 4)
+        return Rounding(
+            float(limits.eps) / 2, float(limits.tiny), min(float(limits.max) / 4, EXACT.most)
+        )
+
+    def scaled(self, factor: float) -> "Rounding":
+        """Allow for inner results that are up to `factor` times larger or smaller than the terms,
+        as the sum in a mean is."""
+        return self._replace(tiny=self.tiny * factor, most=self.most / factor)
 
     def share(self, roundings: Any) -> Any:
         """Bound the relative error after this many roundings, which is Higham's γ."""

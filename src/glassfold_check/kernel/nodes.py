@@ -43,9 +43,14 @@ class Affine(Node):
         return abs(self.weight)
 
     @cached_property
+    def is_used(self) -> Floats:
+        """1 for each weight that is not 0."""
+        return np.sign(self.sizes)
+
+    @cached_property
     def terms(self) -> Floats:
         """How many products each entry adds up. Adding 0 rounds nothing."""
-        terms = self.apply(1.0 * (self.weight != 0), np.ones(len(self.operands[0])))
+        terms = self.apply(self.is_used, np.ones(len(self.operands[0])))
         if terms.max() > 2**20:
             raise Unsupported("a sum has too many terms")
         return terms
@@ -56,50 +61,44 @@ class Affine(Node):
         if self.roundings > ENTRYWISE:
             return False
         is_power = (np.frexp(self.sizes)[0] == 0.5) & (self.sizes > 1e-30)
-        return bool((is_power | (self.sizes == 0)).all())
+        return bool(np.all(is_power | (self.sizes == 0)))
 
     @cached_property
-    def _constant_error(self) -> Floats:
+    def constant_error(self) -> Floats:
         """The rounding of the bias, and a flush to 0 of each operand, product and sum."""
         flushes = self.apply(self.sizes, np.ones(len(self.operands[0]))) + 2 * self.terms + 1
         return abs(self.bias - self.rounding.held(self.bias)) + 2 * self.rounding.tiny * flushes
 
-    def _additions(self, x_size: Floats) -> Floats:
-        """Bound how many additions of each entry can round."""
-        terms = self.terms
-        if self.weight.shape[2] > 2:
-            live = np.count_nonzero(x_size.reshape(len(x_size), -1, self.weight.shape[2]), 2)
-            terms = np.minimum(terms, live.repeat(self.weight.shape[1], 1))
-        return np.maximum(terms - (self.bias == 0), 0)
-
     def image(self, xs: list[Box], parts: "Parts") -> Image:
-        """A sum errs by at most one rounding of each partial sum. No partial sum, in any order, is
-        larger than all the positive terms or all the negative ones."""
-        (x,), rounding, has_bias = xs, self.rounding, self.bias != 0
-        if self._only_doubles and self.terms.max() <= 1 and not has_bias.any():
+        """Each addition errs by at most one rounding of its result. In any order, no partial sum
+        is larger than all the positive terms or all the negative ones, which is at most the mean of
+        the terms' `size` and the size of the whole sum."""
+        (x,), rounding, most_terms = xs, self.rounding, self.terms.max()
+        if self._only_doubles and most_terms <= 1 and not self.bias.any():
             y = hull(self.apply(self.weight, x.lower), self.apply(self.weight, x.upper))
-            small = rounding.tiny * (1 + self.sizes.max())  # this may be flushed to 0
-            lower = np.where((y.lower > 0) & (y.lower < small), 0, y.lower)
-            upper = np.where((y.upper < 0) & (y.upper > -small), 0, y.upper)
-            return Image(Box(lower, upper), small, y.size)
+            small = rounding.tiny * (1 + self.sizes.max())
+            return Image(y.flushed(small), small, y.size)
         x_size, centre = x.size, self.apply(self.weight, x.centre) + self.bias
         radius, products = self.apply(self.sizes, x.radius), self.apply(self.sizes, x_size)
-        size = products + abs(self.bias)
-        error = self._constant_error + (OWN_ERROR + 2.0**-52 * self.terms) * size
+        size, share = products + abs(self.bias), None
+        error = self.constant_error + (OWN_ERROR + 2.0**-52 * self.terms) * size
         if rounding.unit:
             if not self._only_doubles:  # a weight may be flushed to 0 too
                 error += rounding.share(self.roundings) * products
                 error += rounding.tiny * x_size.sum(1, keepdims=True)
-            total, additions = abs(centre) + radius, self._additions(x_size)
-            error += additions * rounding.unit * np.where(additions > 1, (size + total) / 2, total)
-            error *= 1 + 2 * rounding.share(self.terms.max())
+            live = self.apply(self.is_used, np.sign(x_size)) if most_terms > 2 else self.terms
+            additions = np.maximum(live - (self.bias == 0), 0)
+            growth = 1 / (1 - 1.5 * (most_terms + 1) * rounding.unit)  # errors are rounded too
+            share = np.where(additions > 1, additions / 2, additions) * (rounding.unit * growth)
+            error = growth * error + (additions > 1) * share * size
+            radius += share * (abs(centre) + radius + error) / (1 - share)
         elif not self.bias.any():
             error *= x_size.any(1, keepdims=True)  # so a change of exactly 0 stays so
         radius += error
-        return Image(Box(centre - radius, centre + radius), error, size)
+        return Image(Box(centre - radius, centre + radius), error, size, share)
 
     def reads(self, xs: list[Bools]) -> Bools:
-        return self.apply(1.0 * (self.weight != 0), 1.0 * xs[0]) > 0
+        return self.apply(self.is_used, 1.0 * xs[0]) > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +163,7 @@ class Activation(Node):
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         y = self.curve.image(xs[0])
         if self.curve.is_exact:
-            return Image(y, self.rounding.tiny)
+            return Image(y.flushed(self.rounding.tiny), self.rounding.tiny)
         scale = 1 + y.size + (xs[0].size if self.curve is CURVES["silu"] else 0)
         scale *= 1 + xs[0].size if self.curve is CURVES["exp"] else 1
         error = (self.rounding.share(_CURVE_ROUNDINGS) + OWN_ERROR) * scale
@@ -191,7 +190,7 @@ class Max(Node):
             return Image(y.widened(OWN_ERROR * (1 + y.size)))
         upper = np.where(lead.upper <= 0, q.upper, np.maximum(p.upper, q.upper))
         y = Box(np.maximum(p.lower, q.lower), np.where(lead.lower >= 0, p.upper, upper))
-        return Image(y, self.rounding.tiny)
+        return Image(y.flushed(self.rounding.tiny), self.rounding.tiny)
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes:
         (below,), (above,), low, high = _lines(self.curve, xs[0], slopes)

@@ -10,7 +10,7 @@ Parts are handled in batches, along the first axis of every array.
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +46,8 @@ class LowerBound:
 
 
 class BackwardPass(NamedTuple):
-    """A backward pass: its bound, and by node the coefficients that it met and the planes."""
+    """A backward pass: its bound, and by node the coefficients that it met and the planes. A
+    pass that is not kept has only the coefficients of the input."""
 
     bound: LowerBound
     coefficients: dict[int, Floats]
@@ -79,9 +80,6 @@ def _curves(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats] | None:
 class Parts:
     """A batch of parts. `tags` has a number for each, which goes wherever the part goes."""
 
-    errors: Floats  # from `forward`: each value's own rounding
-    sizes: Floats  # and the size of its terms
-
     def __init__(self, graph: Graph, box: Box, tags: Ints) -> None:
         self.graph, self.domain, self.box, self.tags = graph, graph.domain, box, tags
         self._known: dict[Any, Any] = {}
@@ -95,6 +93,16 @@ class Parts:
     @property
     def inputs(self) -> Box:
         return self.box[:, : len(self.domain)]
+
+    @cached_property
+    def errors(self) -> Floats:
+        """Each value's own rounding, once its node is computed."""
+        return np.zeros(self.box.lower.shape)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """The size of each value's terms, likewise."""
+        return np.zeros(self.box.lower.shape)
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._known:
@@ -153,31 +161,33 @@ class Parts:
     def operands(self, i: int) -> list[Box]:
         return [self.box[:, ids] for ids in self.graph.sources(i)]
 
-    def forward(self, tightens: int = 0) -> Bools:
-        """Narrow each value's interval by those of its operands, and tell which parts stay open.
-        The operands of the first `tightens` nonlinear layers are bounded by backward passes too.
-        """
-        graph = self.graph
-        self.errors, self.sizes = np.empty((2, *self.box.lower.shape))
-        self.errors[:, graph.span(0)] = self.sizes[:, graph.span(0)] = 0
-        for i, node in enumerate(graph.nodes[1:], 1):
-            for ids, is_loose in (
-                node.loose(self.operands(i))
-                if tightens > 0 and 0 < graph.depths[i] <= tightens
-                else ()
-            ):
-                self.tighten(ids, is_loose)
-            span, old = graph.span(i), self.box[:, graph.span(i)]
-            box, self.errors[:, span], self.sizes[:, span] = node.image(self.operands(i), self)
-            np.fmax(old.lower, box.lower, out=old.lower)
-            np.fmin(old.upper, box.upper, out=old.upper)
-        # Every node that can give a larger number than those that it reads has given its size.
-        largest = np.maximum.reduceat(self.sizes.max(0), graph.starts[:-1])
-        require(
-            np.all(largest < [node.rounding.most for node in graph.nodes]),
-            "the network may overflow",
-        )
+    def compute(self, i: int) -> None:
+        """Narrow a node's intervals by those of its operands, and bound its rounding."""
+        span = self.graph.span(i)
+        box, image = self.box[:, span], self.graph.nodes[i].image(self.operands(i), self)
+        np.fmax(box.lower, image.box.lower, out=box.lower)
+        np.fmin(box.upper, image.box.upper, out=box.upper)
+        self.errors[:, span], self.sizes[:, span] = image.error, image.size
+        if image.share is not None:
+            self.errors[:, span] += image.share * box.size
+
+    def are_open(self) -> Bools:
+        """Tell which parts may hold a run, once every node is computed. Nothing would be known of
+        a run that overflows. Each node that can give more than it reads has given its size."""
+        largest = np.maximum.reduceat(self.sizes.max(0), self.graph.starts[:-1])
+        limits = [node.rounding.most for node in self.graph.nodes]
+        require(np.all(largest < limits), "the network may overflow")
         return np.asarray(~(self.box.lower > self.box.upper).any(1))
+
+    def forward(self, tightens: int = 0) -> Bools:
+        """Compute every node, and tell which parts stay open. The operands of the first `tightens`
+        nonlinear layers are bounded by backward passes too."""
+        for i, node in enumerate(self.graph.nodes[1:], 1):
+            if tightens > 0 and 0 < self.graph.depths[i] <= tightens:
+                for ids, is_loose in node.loose(self.operands(i)):
+                    self.tighten(ids, is_loose)
+            self.compute(i)
+        return self.are_open()
 
     def tighten(self, ids: Ints, is_chosen: Bools) -> None:
         """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
@@ -263,13 +273,18 @@ class Parts:
         return planes
 
     def backward(
-        self, routes: list[Route], a: Floats, slopes: Floats | None = None
+        self,
+        routes: list[Route],
+        a: Floats,
+        slopes: Floats | None = None,
+        planes_of: Callable[[int], Planes | None] | None = None,
     ) -> BackwardPass:
         """Bound `a · values` from below, where `a` is parts × queries × the values at `routes`.
 
         From the last node to the first, each is replaced by whichever of its planes makes the sum
         smaller. With `slopes`, which has one or NaN for every value, there is only one query. The
-        pass is then kept, and products of two polylines are left as they are.
+        pass is then kept, and products of two polylines are left as they are. `planes_of`
+        may give a node other planes than its usual ones, or None to bound it by its intervals.
         """
         graph, pending, order = self.graph, dict[int, Floats](), list[int]()
         found = BackwardPass(LowerBound(np.full(a.shape[:2], -_UNDERFLOW)), {}, {})
@@ -294,7 +309,7 @@ class Parts:
         while order:
             i = -heapq.heappop(order)
             node, span, a = graph.nodes[i], graph.span(i), pending.pop(i)
-            if slopes is not None:
+            if slopes is not None or not i:
                 if not a.any():
                     continue
                 found.coefficients[i] = a
@@ -313,17 +328,16 @@ class Parts:
                     on_pair, a[..., pair.entries] = a[..., pair.entries], 0
                     constant -= _dot(abs(on_pair), charge[:, pair.entries] + pair.error)
                     pair.add_to(bound, on_pair, self.slots)
-            is_given = slopes is not None and not np.isnan(slopes[:, span]).all()
-            if planes := self.planes(
-                i, slopes[:, span] if slopes is not None and is_given else None
-            ):
+            own = None if slopes is None or np.isnan(slopes[:, span]).all() else slopes[:, span]
+            if planes := planes_of(i) if planes_of else self.planes(i, own):
                 found.planes[i], rising, falling = planes, np.maximum(a, 0), np.minimum(a, 0)
                 constant += _dot(rising, planes.low) + _dot(falling, planes.high)
                 for to, below, above in zip(
                     graph.routes(i), planes.below, planes.above, strict=True
                 ):
                     if below.any() or above.any():
-                        send(to, rising * below[:, None] + falling * above[:, None])
+                        below = below if below.ndim == 3 else below[:, None]
+                        send(to, rising * below + falling * above[:, None])
             else:
                 constant += self.least_in_box(span, a)
         return found

@@ -25,7 +25,7 @@ from glassfold_check.reading import Arrays, Rejected, require
 LEAF, AGAIN, EACH, SPLIT = range(4)
 UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
-_MOST_BUDGETS, _LARGEST_HINT, _DEEPEST = 2, 1e30, 2048
+_MOST_BUDGETS, _LARGEST_HINT, DEEPEST = 2, 1e30, 2048
 
 
 class Case(NamedTuple):
@@ -190,7 +190,7 @@ class Tree(NamedTuple):
         is_tree = np.array_equal(born, np.arange(roots, len(kinds)))
         require(is_tree and np.all(children[parents] > parents), "the steps do not form a tree")
         level = np.arange(roots)
-        for _ in range(_DEEPEST):
+        for _ in range(DEEPEST):
             level = level[kinds[level] != LEAF]
             if not len(
                 level := np.append(children[level], children[level[kinds[level] == SPLIT]] + 1)

@@ -1,4 +1,4 @@
-"""Reads an ONNX file as affine layers and ReLUs.
+"""Reads an ONNX file as a graph of affine layers and ReLUs.
 
 A tensor that depends on the input is an array of ids, one for each number that a layer gives. So
 an operator that only moves numbers is NumPy's own. Each rule takes the attributes that it knows as
@@ -7,21 +7,31 @@ network does not compute: they are taken to be exact, and the allowance for roun
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glassfold_check.onnx_proofs import layers as kinds
-from glassfold_check.onnx_proofs.layers import Array, Layer, Network
-from glassfold_check.reading import Rejected, require
+from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.domains import Domain, Variable
+from glassfold_check.kernel.graph import MOST_VALUES, Graph, Input, Node
+from glassfold_check.kernel.intervals import Ints, Rounding
+from glassfold_check.kernel.nodes import ENTRYWISE, Activation, Affine
+from glassfold_check.onnx_proofs import network as kinds
+from glassfold_check.onnx_proofs.network import Network, Tensor
+from glassfold_check.reading import Allowance, Rejected, require
 
+Array: TypeAlias = np.ndarray[Any, Any]  # of constants, or of ids
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+OPSETS = range(7, 30)  # a later one might give an operator another meaning
 _ID = np.dtype([("id", np.int64)])  # a type that no constant has
-_MOST_ENTRIES = 2**24
+# How often a term rounds before it is added: its weight, its product, a division and a factor. In a
+# batch norm, the weight comes of a sum, a root and a quotient.
+_IN_A_MATRIX, _IN_A_NORM = 4, 7
 # By ONNX's numbers: a tensor's type and the field that holds it, and the field of an attribute.
 _TYPES = {1: ("<f4", "float_data"), 11: ("<f8", "double_data"), 7: ("<i8", "int64_data")}
 _TYPES |= {6: ("<i4", "int32_data"), 9: ("?", "int32_data")}
@@ -31,6 +41,10 @@ _LEAK, _EPSILON = float(np.float32(0.01)), float(np.float32(1e-5))  # ONNX's def
 
 def _varies(x: Array) -> bool:
     return x.dtype == _ID
+
+
+def _require_small(*shape: int) -> None:
+    require(0 < math.prod(map(int, shape)) <= 4 * MOST_VALUES, "it is empty or too large")
 
 
 def _constant(tensor: Any) -> Array:
@@ -45,15 +59,29 @@ class _Reader:
     """Has a method for each operator that computes, under the operator's name."""
 
     def __init__(self, inputs: int, dtype: np.dtype[Any]) -> None:
-        self.layers, self.starts, self.dtype = list[Layer](), [0], dtype
-        self.relus: dict[int, Array] = {}  # by their sources
-        self.inputs = self._add(Layer((), inputs), inputs)
+        self.dtype, self.rounding = dtype, Rounding.of(dtype)
+        self.nodes, self.starts = list[Node](), [0]
+        self.relus: dict[int, Array] = {}  # by the layers that they read
+        self.inputs = self._add(Input((), self.rounding, inputs), -1)[:-1]
 
-    def _add(self, layer: Layer, shape: Any) -> Array:
-        self.layers.append(layer)
-        self.starts.append(self.starts[-1] + layer.size)
-        require(layer.size > 0 and self.starts[-1] <= _MOST_ENTRIES, "the network is too large")
+    def _add(self, node: Node, shape: Any) -> Array:
+        self.nodes.append(node)
+        self.starts.append(self.starts[-1] + len(node))
+        _require_small(self.starts[-1])
         return np.arange(*self.starts[-2:], dtype=np.int64).view(_ID).reshape(shape)
+
+    def graph(self, outputs: Ints) -> tuple[Graph, Ints]:
+        """Return a graph of the nodes that some outputs need, and the outputs' ids in it."""
+        needed = {0, *self._owners(outputs).tolist()}
+        for i in range(len(self.nodes) - 1, 0, -1):
+            needed.update(self._owners(self.nodes[i].operands[0]).tolist() if i in needed else ())
+        real = Variable(np.array([-np.inf]), np.array([np.inf]), is_real=True)
+        graph = Graph(Domain([real] * len(self.inputs)), self.rounding)
+        ids = np.arange(self.starts[-1])
+        for i in sorted(needed)[1:]:
+            node = self.nodes[i]
+            ids[slice(*self.starts[i : i + 2])] = graph.add(node.on(ids[node.operands[0]]))
+        return graph, ids[outputs]
 
     def _numbers(self, x: Array) -> Array:
         require(
@@ -67,50 +95,53 @@ class _Reader:
             return x
         return self._scale(self.inputs[0:1].reshape(()), 0.0, self._numbers(x))
 
-    def _owners(self, x: Array) -> Array:
-        return np.searchsorted(self.starts, self._ids(x)["id"].ravel(), "right") - 1
+    def _operand(self, x: Array) -> tuple[Ints]:
+        _require_small(x.size)
+        return (self._ids(x)["id"].ravel(),)
 
-    def _source(self, x: Array) -> int:
-        """Return the layer that gives exactly the numbers of `x`, and make one if there is none."""
-        ids = (x := self._ids(x))["id"].ravel()
-        owners, which = np.unique(self._owners(x), return_inverse=True)
-        sizes = np.array([self.layers[i].size for i in owners])
-        places = ids - np.take(self.starts, owners)[which] + (np.cumsum(sizes) - sizes)[which]
-        if len(owners) == 1 and np.array_equal(places, np.arange(sizes[0])):
-            return int(owners[0])
-        self._add(kinds.Take(tuple(owners.tolist()), len(ids), places), -1)
-        return len(self.layers) - 1
+    def _owners(self, ids: Ints) -> Ints:
+        """Return the nodes that give some ids, once each."""
+        return np.unique(np.searchsorted(self.starts, ids, "right") - 1)
 
-    def _scale(self, x: Array, weight: Any, shift: Any = 0.0, mean: Any = 0.0) -> Array:
+    def _scale(
+        self, x: Array, weight: Any, shift: Any = 0.0, mean: Any = None, factor: float = 1.0
+    ) -> Array:
+        roundings, mean = (ENTRYWISE, 0.0) if mean is None else (_IN_A_NORM, mean)
         x, *numbers = np.broadcast_arrays(self._ids(x), weight, shift, mean)
+        operand, rounding = self._operand(x), self.rounding.scaled(factor)
         weight, shift, mean = (each.ravel() for each in numbers)
-        made = kinds.Scale((self._source(x),), x.size, weight, shift - mean * weight, mean, shift)
-        return self._add(made, x.shape)
+        is_held = np.all(abs(np.array([weight, shift, mean, mean * weight])) < rounding.most)
+        require(is_held, "it may overflow")
+        given = operand, rounding, weight.reshape(-1, 1, 1), shift - mean * weight, roundings
+        return self._add(kinds.Scale(*given, mean=mean, shift=shift), x.shape)
 
-    def _dense(self, x: Array, weight: Array) -> Array:
+    def _dense(self, x: Array, weight: Array, factor: float = 1.0) -> Array:
+        """`factor` is as in `Rounding.scaled`."""
         shape = *x.shape[:-1], weight.shape[1]
         require(x.shape[-1] == len(weight) and weight.ndim == 2, "its shapes do not fit")
-        size = math.prod(shape)
-        return self._add(kinds.Dense((self._source(x),), size, weight, np.zeros(size)), shape)
+        _require_small(*shape)
+        given = self.rounding.scaled(factor), weight.T[None], np.zeros(math.prod(shape))
+        return self._add(kinds.Dense(self._operand(x), *given, _IN_A_MATRIX), shape)
 
     def _with_bias(self, x: Array, bias: Array) -> Array:
         """Add a constant. If `x` is a product of matrices, the constant may join any part of its
         sums, so the two become one layer."""
-        i = int(self._owners(x)[0])
-        layer, places = self.layers[i], x["id"].ravel() - self.starts[i]
-        is_product = isinstance(layer, kinds.Dense | kinds.Convolution) and not layer.bias.any()
-        is_all = np.array_equal(np.sort(places), np.arange(layer.size))
-        if not (is_product and is_all and np.broadcast_shapes(x.shape, bias.shape) == x.shape):
+        (ids,) = self._operand(x)
+        node, places = self.nodes[i := self._owners(ids)[0]], ids - self.starts[i]
+        is_all = np.array_equal(np.sort(places), np.arange(len(node)))
+        is_all &= np.broadcast_shapes(x.shape, bias.shape) == x.shape
+        if not (is_all and isinstance(node, kinds.Dense | kinds.Convolution)) or node.bias.any():
             return self._scale(x, 1.0, bias)
         in_order = np.broadcast_to(bias, x.shape).ravel()[np.argsort(places)]
-        return self._add(replace(layer, bias=in_order), -1)[places].reshape(x.shape)  # type: ignore[call-arg]
+        return self._add(replace(node, bias=in_order), -1)[places].reshape(x.shape)
 
     def Relu(self, x: Array) -> Array:
-        owners = self._owners(x := self._ids(x))
-        if not (isinstance(self.layers[owners[0]], kinds.Affine) and np.ptp(owners) == 0):
-            owners = self._owners(x := self._scale(x, 1.0))
-        if (i := int(owners[0])) not in self.relus:
-            self.relus[i] = self._add(kinds.Relu((i,), self.layers[i].size), -1)
+        i, *others = self._owners(*self._operand(x := self._ids(x))).tolist()
+        if others or not isinstance(self.nodes[i], Affine):
+            x, i = self._scale(x, 1.0), len(self.nodes) - 1
+        if i not in self.relus:
+            whole = np.arange(*self.starts[i : i + 2])
+            self.relus[i] = self._add(Activation((whole,), self.rounding, CURVES["relu"]), -1)
         return self.relus[i][x["id"] - self.starts[i]]
 
     def Add(self, x: Array, y: Array) -> Array:
@@ -119,8 +150,9 @@ class _Reader:
         if not _varies(x):
             return self.Add(y, x)
         x, y = np.broadcast_arrays(x, y)
-        sources = self._source(x), self._source(y)
-        return self._add(kinds.Add(sources, x.size, np.ones(1), np.zeros(x.size)), x.shape)
+        pairs = np.column_stack([*self._operand(x), *self._operand(y)]).ravel()
+        given = self.rounding, np.ones((1, 1, 2)), np.zeros(x.size), ENTRYWISE
+        return self._add(kinds.Add((pairs,), *given), x.shape)
 
     def Neg(self, x: Array) -> Array:
         return self._scale(x, -1.0) if _varies(x) else np.asarray(-x)
@@ -138,7 +170,8 @@ class _Reader:
 
     def MatMul(self, x: Array, y: Array, /, factor: float = 1.0) -> Array:
         if not _varies(y):
-            product = self._dense(self._ids(x), factor * self._numbers(y).reshape(len(y), -1))
+            weight = factor * self._numbers(y).reshape(len(y), -1)
+            product = self._dense(x, weight, max(abs(factor), 1 / abs(factor)))
             require(y.ndim <= 2, "its weight is not one matrix")
             return product if y.ndim == 2 else product[..., 0]
         if y.ndim == 1:
@@ -149,7 +182,8 @@ class _Reader:
     def Gemm(self, x: Array, y: Array, c: Any = None, *, alpha: float = 1, **more: Any) -> Array:
         x, y = (v.T if more.pop(flag, 0) else v for v, flag in [(x, "transA"), (y, "transB")])
         beta, product = more.pop("beta", 1), self.MatMul(x, y, alpha)
-        require(not more and x.ndim == y.ndim == 2 and 2**-8 < abs(alpha) < 2**8, "it is unusual")
+        is_modest = all(2**-8 < abs(factor) < 2**8 for factor in (alpha, beta or 1))
+        require(not more and x.ndim == y.ndim == 2 and is_modest, "it is unusual")
         if c is None:
             return product
         return self._with_bias(product, beta * np.broadcast_to(self._numbers(c), product.shape))
@@ -158,6 +192,7 @@ class _Reader:
         gaps = window.pop("dilations", [1] * (w.ndim - 2))
         require(tuple(window.pop("kernel_shape", w.shape[2:])) == w.shape[2:], "it is malformed")
         spans = [(n - 1) * gap + 1 for n, gap in zip(w.shape[2:], gaps, strict=True)]
+        _require_small(*spans, x.shape[1], len(w))
         # Groups and dilation are a larger kernel that is mostly zeros.
         kernel, taps = np.zeros((*spans, x.shape[1], len(w))), [np.s_[::gap] for gap in gaps]
         ranges = (np.split(np.arange(n), group) for n in kernel.shape[-2:])
@@ -168,9 +203,12 @@ class _Reader:
         strides, pads = _window(x, spans, **window)
         axes = zip(x.shape[2:], pads, spans, strides, strict=True)
         shape = len(x), *((n + sum(pad) - span) // step + 1 for n, pad, span, step in axes), len(w)
+        _require_small(*shape)
         bias = np.broadcast_to(0.0 if b is None else self._numbers(b), shape).ravel()
-        sources, where = (self._source(np.moveaxis(x, 1, -1)),), (shape, x.shape[2:])
-        made = kinds.Convolution(sources, len(bias), kernel, bias, *where, strides, pads)
+        given = self._operand(np.moveaxis(x, 1, -1)), self.rounding, kernel, bias, _IN_A_MATRIX
+        made = kinds.Convolution(
+            *given, shape=shape, places=x.shape[2:], strides=strides, pads=pads
+        )
         return np.moveaxis(self._add(made, shape), -1, 1)
 
     def BatchNormalization(self, x: Array, *constants: Array, **more: Any) -> Array:
@@ -179,12 +217,14 @@ class _Reader:
         more.pop("momentum", None)
         require(more.items() <= {("spatial", 1), ("training_mode", 0)}, "it is not for inference")
         require(min(epsilon, variance.min()) >= 0 and spread.min() > 1e-30, "it divides by 0")
-        y = self._scale(np.moveaxis(x, 1, -1), scale / np.sqrt(spread), shift, mean)
+        factor = math.sqrt(max(spread.max(), 1 / spread.min()))
+        y = self._scale(np.moveaxis(x, 1, -1), scale / np.sqrt(spread), shift, mean, factor)
         return np.moveaxis(y, -1, 1)
 
     def _total(self, x: Array, is_mean: bool) -> Array:
         """Return the sum or the mean along the last axis."""
-        return self._dense(x, np.full((x.shape[-1], 1), 1 / x.shape[-1] if is_mean else 1))[..., 0]
+        divisor = x.shape[-1] if is_mean else 1
+        return self._dense(x, np.full((x.shape[-1], 1), 1 / divisor), divisor)[..., 0]
 
     def _reduce(self, is_mean: bool, x: Array, axes: Any = None, *, keepdims: int = 1) -> Array:
         axes = tuple(range(x.ndim) if axes is None or not len(axes) else axes)
@@ -219,8 +259,8 @@ class _Reader:
         return self.Neg(self.Max(*map(self.Neg, xs)))
 
     def Clip(self, x: Array, min: Any = None, max: Any = None) -> Array:
-        for choose, end in (self.Max, min), (self.Min, max):
-            if end is not None and np.isfinite(end):
+        for choose, end, is_open in (self.Max, min, np.isneginf), (self.Min, max, np.isposinf):
+            if end is not None and not is_open(end):
                 x = choose(x, np.asarray(end, self.dtype))
         return x
 
@@ -237,14 +277,16 @@ class _Reader:
         return self._leaky(x, -1.0)
 
     def Concat(self, *xs: Array, axis: int) -> Array:
+        _require_small(sum(x.size for x in xs) + 1)
         return np.concatenate([*map(self._ids, xs)] if any(map(_varies, xs)) else xs, axis)
 
     def Pad(self, x: Array, pads: Any, value: Any = None, *, mode: bytes = b"constant") -> Array:
-        require(mode == b"constant", "it is not constant")
+        filling = np.asarray(0.0 if value is None else value)
+        require(mode == b"constant" and not _varies(filling), "it is not constant")
+        _require_small(*np.reshape(pads, (2, x.ndim)).sum(0) + x.shape)
         places = np.arange(x.size).reshape(x.shape)
         places = np.pad(places, np.reshape(pads, (2, x.ndim)).T, constant_values=-1)
-        filling = np.asarray(0 if value is None else value, self.dtype).ravel()
-        return self.Concat(x.ravel(), filling, axis=0)[places]
+        return self.Concat(x.ravel(), filling.astype(self.dtype).reshape(1), axis=0)[places]
 
     def Cast(self, x: Array, *, to: int) -> Array:
         require(_TYPES[to][0] == (self.dtype if _varies(x) else x.dtype), "it changes the type")
@@ -259,6 +301,7 @@ def _window(
     strides, pads = tuple(strides or [1] * rank), pads or [0] * 2 * rank
     require(auto_pad == b"NOTSET" or (auto_pad == b"VALID" and not any(pads)), "it has auto_pad")
     require(len(spans) == len(strides) == rank and min(strides) > 0 <= min(pads), "it is malformed")
+    _require_small(*x.shape[:2], *np.reshape(pads, (2, rank)).sum(0) + x.shape[2:])
     return strides, tuple(zip(pads[:rank], pads[rank:], strict=True))
 
 
@@ -271,6 +314,7 @@ def _windows(x: Array, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> 
     padded = np.pad(x["id"], [(0, 0), (0, 0), *pads], "edge")
     each = sliding_window_view(padded, kernel_shape, tuple(range(2, x.ndim)))
     each = each[:, :, *(np.s_[::stride] for stride in strides)]
+    _require_small(each.size)
     return np.ascontiguousarray(each.reshape(*each.shape[: x.ndim], -1)).view(_ID)
 
 
@@ -281,6 +325,16 @@ def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
         require(step > 0, "it goes backward")
         x = x.take(np.arange(x.shape[axis])[int(start) : int(end) : int(step)], axis)
     return x
+
+
+def _gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    _require_small(x.size // x.shape[axis], indices.size)
+    return x.take(indices, axis)
+
+
+def _squeeze(x: Array, axes: Any = None) -> Array:
+    require(axes is None or len(axes), "it has an empty list of axes")
+    return x.squeeze(None if axes is None else tuple(axes))
 
 
 def _split(count: int, x: Array, split: Any = None, *, axis: int = 0, num_outputs: int = 0) -> Any:
@@ -302,11 +356,11 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Reshape": lambda x, to, allowzero=0: x.reshape([n or x.shape[i] for i, n in enumerate(to)]),
     "Transpose": lambda x, perm=None: x.transpose(perm),
-    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
+    "Squeeze": _squeeze,
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
     "Expand": lambda x, to: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(to))),
     "Slice": _slice,
-    "Gather": lambda x, indices, axis=0: x.take(indices, axis),
+    "Gather": _gather,
 }
 
 
@@ -321,6 +375,7 @@ def _results(reader: _Reader, node: Any, values: dict[str, Array]) -> list[Array
         require(len(node.output) == 1 or kind in ("Split", "Dropout"), "it has several outputs")
         attributes = {each.name: getattr(each, _FIELDS[each.type]) for each in node.attribute}
         attributes |= {each.name: [*each.ints] for each in node.attribute if each.type == 7}
+        require(len(attributes) == len(node.attribute), "it has an attribute twice")
         with np.errstate(all="ignore"):
             result = rule(*operands, **attributes)
     except (Rejected, *MALFORMED) as error:
@@ -339,27 +394,32 @@ def _shape_of(given: Any) -> tuple[int, ...]:
 def read_network(model: Any) -> Network:
     """Read an `onnx.ModelProto`."""
     opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
-    require(len(opsets) == 1 and opsets[0] >= 7, "the network's opset is older than 7")
-    values = {tensor.name: _constant(tensor) for tensor in model.graph.initializer}
-    inputs = [given for given in model.graph.input if given.name not in values]
-    types = {given.type.tensor_type.elem_type for given in inputs}
+    is_known = len(opsets) == 1 and opsets[0] in OPSETS
+    require(is_known, f"the network's opset is not one from {OPSETS[0]} to {OPSETS[-1]}")
+    is_plain = not model.functions and not model.graph.sparse_initializer
+    require(is_plain, "the network has functions of its own, or sparse weights")
+    values, room = dict[str, Array](), Allowance(32 * MOST_VALUES, "the network is too large")
+
+    def define(name: str, value: Array) -> None:
+        require(name not in values, f"the network defines {name!r:.40} twice")
+        room.spend(value.size)
+        values[name] = value
+
+    for tensor in model.graph.initializer:
+        define(tensor.name, _constant(tensor))
+    given = [each for each in model.graph.input if each.name not in values]
+    types = {each.type.tensor_type.elem_type for each in given}
     require(types in ({1}, {11}), "the network's inputs are not all float32, or all float64")
-    shapes, dtype = [*map(_shape_of, inputs)], _TYPES[types.pop()][0]
-    ends = np.cumsum([*map(math.prod, shapes)])
-    reader = _Reader(int(ends[-1]), np.dtype(dtype))
-    for given, shape, ids in zip(inputs, shapes, np.split(reader.inputs, ends[:-1]), strict=True):
-        values[given.name] = ids.reshape(shape)
+    inputs = [Tensor(each.name, _shape_of(each)) for each in given]
+    ends = [*itertools.accumulate(math.prod(each.shape) for each in inputs)]
+    require(ends[-1] < MOST_VALUES, "the network is too large")
+    reader = _Reader(ends[-1], np.dtype(_TYPES[types.pop()][0]))
+    for (name, shape), ids in zip(inputs, np.split(reader.inputs, ends[:-1]), strict=True):
+        define(name, ids.reshape(shape))
     for node in model.graph.node:
         # Any further output, such as a mask, stays undefined.
         for name, result in zip(node.output, _results(reader, node, values), strict=False):
-            require(name not in values, f"the network defines {name} twice")
-            values[name] = result
-    outputs = [values[output.name] for output in model.graph.output]
-    last = reader._source(reader.Concat(*(output.ravel() for output in outputs), axis=0))
-    needed = {0, last}
-    for i in range(last, 0, -1):
-        needed.update(reader.layers[i].sources if i in needed else ())
-    place = {old: new for new, old in enumerate(sorted(needed))}
-    kept = (reader.layers[i] for i in place)
-    layers = [replace(layer, sources=tuple(place[i] for i in layer.sources)) for layer in kept]
-    return Network(layers, reader.dtype, shapes, [output.shape for output in outputs])
+            define(name, result)
+    outputs = [Tensor(each.name, values[each.name].shape) for each in model.graph.output]
+    (ids,) = reader._operand(reader.Concat(*(values[name].ravel() for name, _ in outputs), axis=0))
+    return Network(*reader.graph(ids), reader.dtype, inputs, outputs)

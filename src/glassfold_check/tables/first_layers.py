@@ -174,6 +174,8 @@ class FirstLayers:
                 box = ends.widened(errors[:, x] + OWN_ERROR * ends.size)
                 image = node.image([box], None)  # type: ignore[arg-type]
                 size, error = image.box.size + image.size, image.error + 0 * values[:, span]
+                if image.share is not None:
+                    error += image.share * image.box.size
                 if isinstance(node, Affine):
                     error += node.apply(node.sizes, errors[:, x]) * (1 + 1e-9)
                 elif isinstance(node, Activation):

@@ -6,6 +6,7 @@ ReLUs. As any reading is, that one is compared with onnxruntime.
 
 import hashlib
 import json
+import re
 from dataclasses import replace
 from typing import Any, final
 
@@ -23,18 +24,23 @@ from glassfold.review.certificates.status import Status, refusal, write_certific
 from glassfold.verification.region import Region
 from glassfold.verification.result import UNKNOWN
 from glassfold.verification.solver.recording import Recorder
-from glassfold_check.onnx_proofs import check_verdict, layers
+from glassfold_check.kernel.graph import Node
+from glassfold_check.onnx_proofs import check_verdict, network
 from glassfold_check.onnx_proofs.operators import MALFORMED, read_network
+from glassfold_check.onnx_proofs.replay import MOST_GROWTH, SMALL_STREAM
+from glassfold_check.onnx_proofs.unsafe import unsafe_cases
 from glassfold_check.onnx_proofs.vnnlib import read_property
 from glassfold_check.reading import FORMAT, KEY, Rejected
+
+_UNUSUAL = re.compile(rb'["|\0]|check-sat|get-model|exit')
 
 
 @final
 class PropertyCertifier:
     """Gathers the evidence for one verdict. It refuses a network that can have no certificate."""
 
-    def __init__(self, network: PathLike) -> None:
-        self._network = read_unzipped(network)
+    def __init__(self, path: PathLike) -> None:
+        self._network = read_unzipped(path)
         try:
             self.net = read_network(protos.ModelProto.FromString(self._network))
         except Rejected as error:
@@ -48,9 +54,11 @@ class PropertyCertifier:
     def take_property(self, text: bytes, prop: Property) -> None:
         """Keep the property's text, and refuse a property that has no certificates."""
         self._arrays["property"] = np.frombuffer(text, np.uint8)
-        if prop.variables.version > 1:  # the checker reads all that is in version 1
+        # To read it again takes as long as a quick proof, so that is skipped where it cannot fail.
+        is_usual = len(text) < 2**20 and text.count(b"or") < 8 and not _UNUSUAL.search(text)
+        if prop.variables.version > 1 or not is_usual:
             try:
-                read_property(text, self.net.inputs, self.net.outputs, self.net.dtype.name)
+                unsafe_cases(read_property(text, self.net), self.net.inputs)
             except Rejected as error:
                 raise refusal(str(error)) from None
 
@@ -64,7 +72,7 @@ class PropertyCertifier:
             "boxes": np.array([boxes.outer.lower, boxes.outer.upper], float),
             "coefficients": group[0].coefficients,
             "constants": np.array([unsafe.constants for unsafe in group]),
-            "steps": np.frombuffer(steps.finish(), np.uint8),
+            "steps": np.frombuffer(_padded(steps.finish(), steps.written), np.uint8),
         }
         self._arrays |= {f"{len(self._proofs)}.{name}": array for name, array in arrays.items()}
         self._proofs.append({"allows_ties": not is_strict})
@@ -86,31 +94,34 @@ class PropertyCertifier:
         return write_certificate(path, safetensors.numpy.save(arrays, {KEY: json.dumps(header)}))
 
 
-def flat_graph_of(net: layers.Network) -> tuple[FlatGraph, Ints]:
+def _padded(zipped: bytes, unzipped: int) -> bytes:
+    """Add zeros after a stream that unzips to more than the checker allows for its size."""
+    return zipped.ljust((unzipped - SMALL_STREAM) // MOST_GROWTH + 1, b"\0")
+
+
+def flat_graph_of(net: network.Network) -> tuple[FlatGraph, Ints]:
     """Return the checker's network as a flat graph, with the place among that graph's sites of each
     input and each unit."""
-    builder = GraphBuilder(net.inputs, net.dtype)
-    ids: list[Ints] = [builder.inputs]
-    for layer in net.layers[1:]:
-        ids.append(_add_layer(builder, layer, [ids[source] for source in layer.sources]).ravel())
-    graph = replace(builder.graph(ids[-1]), has_exact_ends=False)
-    sites = zip([0, *net.units_of], graph.sites.values(), strict=True)
-    return graph, np.hstack([site.entries.start + ids[i] - ids[i].min() for i, site in sites])
+    builder, ids = GraphBuilder(net.inputs, net.dtype), np.arange(len(net.graph))
+    for i, node in enumerate(net.graph.nodes[1:], 1):
+        ids[net.graph.span(i)] = _add_node(builder, node, ids[node.operands[0]]).ravel()
+    graph = replace(builder.graph(ids[net.output_ids]), has_exact_ends=False)
+    layers = [builder.inputs, *(ids[net.graph.span(i)] for i in net.units_of)]
+    sites = zip(layers, graph.sites.values(), strict=True)
+    return graph, np.hstack([site.entries.start + own - own.min() for own, site in sites])
 
 
-def _add_layer(builder: GraphBuilder, layer: layers.Layer, xs: list[Ints]) -> Ints:
-    match layer:
-        case layers.Take():
-            return np.concatenate(xs)[layer.places]
-        case layers.Add():
-            return builder.add(xs)
-        case layers.Scale():
-            return builder.normalise(xs[0], layer.mean, np.ones(1), layer.weight, layer.shift, 0.0)
-        case layers.Dense():
-            rows = xs[0].reshape(-1, len(layer.weight))
-            return builder.dense(rows, layer.weight.T, layer.bias.reshape(len(rows), -1))
-        case layers.Convolution():
-            pictures = xs[0].reshape(layer.shape[0], *layer.places, -1)
-            kernel, bias = np.moveaxis(layer.weight, -1, 0), layer.bias.reshape(layer.shape)
-            return builder.convolve(pictures, kernel, bias, layer.strides, layer.pads, 1)
-    return builder.activate(xs[0], "relu")
+def _add_node(builder: GraphBuilder, node: Node, x: Ints) -> Ints:
+    match node:
+        case network.Add():
+            return builder.add([x[::2], x[1::2]])
+        case network.Scale():
+            return builder.normalise(x, node.mean, np.ones(1), node.weight.ravel(), node.shift, 0.0)
+        case network.Dense():
+            rows = x.reshape(-1, node.weight.shape[2])
+            return builder.dense(rows, node.weight[0], node.bias.reshape(len(rows), -1))
+        case network.Convolution():
+            pictures = x.reshape(node.shape[0], *node.places, -1)
+            kernel, bias = np.moveaxis(node.weight, -1, 0), node.bias.reshape(node.shape)
+            return builder.convolve(pictures, kernel, bias, node.strides, node.pads, 1)
+    return builder.activate(x, "relu")

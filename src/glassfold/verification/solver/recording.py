@@ -59,6 +59,7 @@ class Recorder:
             np.argsort(positions),
         )
         self.rows, self.clauses, self.made = rows, clauses, rows
+        self.written = 0  # bytes, before they are zipped
         self.parts: dict[tuple[int, int], int] = {}  # by the row and the id of an open subproblem
         self._zipper, self._zipped, self._lock = zlib.compressobj(1), [b""], threading.Lock()
 
@@ -128,6 +129,7 @@ class Recorder:
         step = b"".join([*content, np.full(len(parts), points, "<f8").tobytes()])
         with self._lock:
             self._zipped.append(self._zipper.compress(step))
+            self.written += len(step)
 
     def at_roots(self, rows: Ints, bounding: Bounding) -> None:
         """Record a round of bounds on whole boxes."""
