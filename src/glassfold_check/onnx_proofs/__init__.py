@@ -14,7 +14,7 @@ from glassfold_check.onnx_proofs.counterexamples import check_counterexample
 from glassfold_check.onnx_proofs.goals import Goals, require_ruled_out
 from glassfold_check.onnx_proofs.network import Network
 from glassfold_check.onnx_proofs.operators import read_network
-from glassfold_check.onnx_proofs.replay import replay
+from glassfold_check.onnx_proofs.replay import replay_steps
 from glassfold_check.onnx_proofs.unsafe import Ends, Unsafe, unsafe_cases
 from glassfold_check.onnx_proofs.vnnlib import read_property
 from glassfold_check.onnx_proofs.wording import described
@@ -37,7 +37,7 @@ def _check_proofs(
 ) -> str:
     each = [Goals(net, arrays, i, proof["allows_ties"] is True) for i, proof in enumerate(proofs)]
     require_ruled_out(net, shared, cases, each)
-    closed = sum(replay(net, x, arrays[f"{i}.steps"].tobytes()) for i, x in enumerate(each))
+    closed = sum(replay_steps(net, x, arrays[f"{i}.steps"].tobytes()) for i, x in enumerate(each))
     return (
         "Proved (unsat): no run is unsafe. That holds in exact arithmetic, and for "
         f"every run in {net.dtype.name}, in any order of its sums. Parts closed: {closed:,}."

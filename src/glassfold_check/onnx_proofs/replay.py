@@ -97,7 +97,7 @@ class _OpenParts:
         return part
 
 
-def replay(net: Network, goals: Goals, steps: bytes) -> int:
+def replay_steps(net: Network, goals: Goals, steps: bytes) -> int:
     """Check that some steps prove every goal. Return how many parts they close."""
     stream, waiting, clauses = _Stream(steps), _OpenParts(), len(goals.coefficients)
     for i, box in enumerate(goals.boxes.swapaxes(0, 1)):
