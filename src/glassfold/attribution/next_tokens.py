@@ -17,10 +17,11 @@ from glassfold.attribution.stagewise import Sinks, Stages, Stagewise
 from glassfold.core.batches.padding import power_of_two
 from glassfold.core.combinators import Chain, Frozen, Map, Named, chain
 from glassfold.core.paths import Path
-from glassfold.core.precision import Float, computing_in
+from glassfold.core.precision import DOUBLE, Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Dense, precision_of
+from glassfold.core.recursion import cache_per_network
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.running import forward, forward_rule
@@ -33,6 +34,7 @@ from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Floats, Ints
 
 _SCORED_AT_ONCE = 64  # tokens, each of which needs the logits of the whole vocabulary
+_FEWEST_AT_ONCE = 4  # since XLA adds up the product of one row in an order that loses small terms
 
 
 class TokenTarget(NamedTuple):
@@ -97,12 +99,12 @@ def score_tokens(
     inner values to record, as in `Stagewise`, anywhere before the last layer. With `shares`, each
     row's input lies that share of the way from the baseline's embeddings to those of `x`.
     """
-    method, dtype, (body, head) = method or DeepLift(), precision_of(net), _split(net)
+    method, dtype = method or DeepLift(), precision_of(net)
     with computing_in(dtype):
         start = method.start(net.dom, *_ends(x, baseline, shares, dtype))
-        run = Stagewise(method, body, start, Rows(len(x), dtype), places)
+        run = Stagewise(method, _split(net)[0], start, Rows(len(x), dtype), places)
         (output, baseline_output, absorbed), seed = _from_head(
-            method, head, run.output, target, dtype
+            method, net, run.output, target
         )
         at_input, sinks, inner = jax.device_get(run.pull(seed))
     scores = relevance(method, net.dom, start, at_input).values
@@ -121,11 +123,11 @@ def target_values(net: Network, x: Ints, target: TokenTarget) -> Floats:
 
 def values_from_states(net: Network, states: Padded, target: TokenTarget) -> Floats:
     """Return the value of `target` for each row, from the input of the network's last layer."""
-    dtype, head, totals = precision_of(net), _split(net)[1], np.zeros(len(target.tokens))
+    (head, softmax, dtype), totals = _precise(net, target), np.zeros(len(target.tokens))
     with computing_in(dtype):
         for rows, positions, tokens, weights in _terms(target):
-            chosen = np.asarray(states.values)[rows, positions]
-            found = _head_forward(head, chosen, tokens, target.needs_softmax)
+            chosen = np.asarray(states.values)[rows, positions].astype(dtype)
+            found = _head_forward(head, chosen, tokens, softmax)
             np.add.at(totals, rows, weights * np.asarray(found))
     return totals
 
@@ -189,7 +191,7 @@ def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
     """Yield the rows, positions, tokens and weights of the target's terms, some at a time."""
     positions, tokens, weights = (np.asarray(each) for each in target[:3])
     rows, terms = np.nonzero(weights)
-    size = min(_SCORED_AT_ONCE, power_of_two(max(1, len(rows))))
+    size = min(_SCORED_AT_ONCE, power_of_two(max(_FEWEST_AT_ONCE, len(rows))))
     for first in range(0, len(rows), size):
         some = np.arange(first, first + size)
         at = rows.take(some, mode="clip"), terms.take(some, mode="clip")
@@ -197,14 +199,15 @@ def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
 
 
 def _from_head(
-    method: Backward, head: Network, states: Padded, target: TokenTarget, dtype: Float
+    method: Backward, net: Network, states: Padded, target: TokenTarget
 ) -> tuple[Floats, Padded]:
     """Return the sums over terms of `_head_both_ways`, and the target's cotangent at `states`."""
-    values = jax.device_get(states.values)
+    (head, softmax, dtype), values = _precise(net, target), jax.device_get(states.values)
     seed, totals = jax.tree.map(np.zeros_like, values), np.zeros((3, len(target.tokens)))
     for rows, positions, tokens, weights in _terms(target):
-        chosen = jax.tree.map(lambda a, at=(rows, positions): a[at], values)
-        found = _head_both_ways(method, head, chosen, tokens, target.needs_softmax, dtype)
+        chosen = jax.tree.map(lambda a, at=(rows, positions): a[at].astype(dtype), values)
+        with computing_in(dtype):
+            found = _head_both_ways(method, head, chosen, tokens, softmax, dtype)
         *outputs, back = jax.device_get(found)
         for total, output in zip(totals, outputs, strict=True):
             np.add.at(total, rows, weights * output)
@@ -213,20 +216,39 @@ def _from_head(
     return totals, Padded(seed)
 
 
+def _precise(net: Network, target: TokenTarget) -> tuple[Network, bool, Float]:
+    """Return the head to run, whether a softmax follows it, and the precision to run it in.
+
+    Logits may all be near −100, where a float32 sum errs by 1e-4, which is more than the rest of
+    the pass does. A few are cheap in float64, and under a softmax their common part can go.
+    """
+    head, dtype = _split(net)[1], precision_of(net)
+    if not target.needs_softmax:
+        return head, False, DOUBLE
+    with computing_in(dtype):
+        return _centred(head) if isinstance(head, Dense) else head, True, dtype
+
+
+@cache_per_network
+@program(tune=lambda **_: for_short_work())
+def _centred(unembedding: Any) -> Network:
+    weight, bias = unembedding.effective()
+    centred = weight - weight.mean(0, keepdims=True)
+    return Dense(unembedding.dom, unembedding.double, unembedding.units, centred, bias)
+
+
 def _for_tokens(head: Network, tokens: jax.Array, softmax: bool) -> tuple[Network, jax.Array]:
     """Return a network that gives the numbers for these tokens, and where each token's number is.
 
-    Without the softmax, a last dense layer keeps only these tokens' rows.
+    Without the softmax, a dense head keeps only these tokens' rows.
     """
     if softmax:
         return chain(head, Softmax(head.cod, 0, True)), tokens
-    *before, last = head.layers or [head]
-    if not isinstance(last, Dense):
+    if not isinstance(head, Dense):
         return head, tokens
-    weight, bias = last.effective()
+    weight, bias = head.effective()
     bias = None if bias is None else bias[tokens]
-    few = Dense(last.dom, last.double, len(tokens), weight[tokens], bias)
-    return chain(*before, few), jnp.arange(len(tokens))
+    return Dense(head.dom, head.double, len(tokens), weight[tokens], bias), jnp.arange(len(tokens))
 
 
 @program("softmax", tune=lambda **_: for_short_work())
