@@ -153,6 +153,10 @@ class Domain:
             upper[rows, variable] = np.minimum(upper[rows, variable], last)
         return Box(lower, upper)
 
+    @cached_property
+    def _gaps(self) -> list[Floats]:
+        return [np.append(given[1:], np.inf) - given for given in self.vertices]
+
     def slots(self, variable: int, ends: Box) -> Slots:
         given = self.vertices[variable]
         first, last = given.searchsorted(ends.lower, "right") - 1, given.searchsorted(ends.upper)
@@ -160,8 +164,8 @@ class Domain:
         vertices = np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None])
         points = np.minimum(np.maximum(given[vertices], ends.lower[:, None]), ends.upper[:, None])
         before = vertices - (points < given[vertices])
-        rises, gaps = points - given[before], np.diff(given, append=np.inf)[before]
-        return Slots(vertices, points, before, rises / gaps)
+        shares = (points - given[before]) / self._gaps[variable][before]
+        return Slots(vertices, points, before, shares)
 
     def points(self, box: Box, most: int = MOST_LISTED) -> Floats:
         """List the values of the free variables in one box that keep within the budgets."""

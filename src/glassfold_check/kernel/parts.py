@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -290,9 +290,18 @@ class Parts:
         found = BackwardPass(LowerBound(np.full(a.shape[:2], -_UNDERFLOW)), {}, {})
         bound, constant = found.bound, found.bound.constant
 
+        def through_polyline(i: int, a: Floats, entries: Ints | slice) -> None:
+            node = cast(Polyline, graph.nodes[i])
+            charge = node.allowance + graph.slack * node.size
+            bound.constant -= abs(a) @ charge[entries]
+            bound.add(node.variable, self.at_slots(node)[..., entries] @ a.mT)
+
         def send(routes: list[Route], a: Floats) -> None:
             for node, places, entries, has_repeats in routes:
                 size, some = len(graph.nodes[node]), a[..., places]
+                if slopes is None and isinstance(graph.nodes[node], Polyline):
+                    through_polyline(node, some, entries)  # which may have many other entries
+                    continue
                 if node not in pending:
                     heapq.heappush(order, -node)
                     if isinstance(entries, slice) and some.shape[2] == size:
@@ -319,8 +328,7 @@ class Parts:
                 send(graph.routes(i)[0], node.transposed(node.weight, a))
                 continue
             if isinstance(node, Polyline):
-                constant -= _dot(abs(a), charge)
-                bound.add(node.variable, self.at_slots(node) @ a.mT)
+                through_polyline(i, a, slice(None))
                 continue
             if isinstance(node, Product) and slopes is not None:
                 found.coefficients[i] = a = a.copy()
