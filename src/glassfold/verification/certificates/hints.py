@@ -237,12 +237,15 @@ def _stepped_slopes(parts: Parts, last: Attempt, step: float) -> Floats:
 def closing_slopes(parts: Parts, first: Attempt, is_hopeful: Bools) -> tuple[Hints, Bools]:
     """Search for slopes that close some parts. Return the hints, and which parts they close."""
     hints, is_closed, last = Hints(len(parts)), np.zeros(len(parts), bool), first
-    for done, step in enumerate(_SLOPE_STEPS):
-        if not is_hopeful.any() or np.isnan(slopes := _stepped_slopes(parts, last, step)).all():
+    for step in _SLOPE_STEPS:
+        slopes = _stepped_slopes(parts, before := last, step)
+        if np.isnan(slopes).all():
             break
         last = attempt(parts, first.hints.blocks[0], is_hopeful, slopes)
         hints.update(last.hints, is_new := is_hopeful & (last.least > 0), len(parts.graph))
-        is_closed, is_hopeful = is_closed | is_new, is_hopeful & ~is_new
-        if done:  # most of what can be gained comes in the first steps
-            is_hopeful &= last.least > first.least * 0.5
+        is_closed = is_closed | is_new
+        # Each step gains less than the one before.
+        is_hopeful = is_hopeful & ~is_new & (last.least + 2 * (last.least - before.least) > 0)
+        if not is_hopeful.any():
+            break
     return hints, is_closed

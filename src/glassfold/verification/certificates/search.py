@@ -36,7 +36,7 @@ from glassfold_check.reading import Rejected
 from glassfold_check.tables.changes import Change
 
 _DEEPEST, _MOST_NODES, _MOST_HINTS = 200, 2**20, 2**24
-_FEW_POINTS, _FEW_NEAR = 64, 400  # that are listed; and if a budget rules out most of the box
+_FEW_POINTS, _FEW_NEAR = 64, 1024  # that are listed; and if a budget rules out most of the box
 _MARGINS_TRIED = 3
 # An effort on a batch costs 1, and earns so much if it closes every part. Each batch adds a little.
 _FIRST_CREDIT, _WORTH, _RETRIED = 12.0, 6.0, 0.1
@@ -245,14 +245,14 @@ class _Search:
             self.margins[node] = margin
         return best
 
-    def _bound(self, parts: Parts, is_open: Bools) -> Attempt:
+    def _bound(self, parts: Parts, is_open: Bools, tries_slopes: bool) -> Attempt:
         """Close what hints can close. Return the attempt by which to clip and split the rest."""
         best = attempt(parts, self._multipliers(self._of(self.margins, parts)), is_open)
         self._keep(parts.tags, best.hints, is_closed := is_open & (best.least > 0))
         is_open &= ~is_closed
         if len(self.signs) > 1 and is_open.any() and self._pays("margins"):
             best = self._other_margins(parts, best, is_open)
-        if is_open.any() and self._pays("slopes"):
+        if is_open.any() and tries_slopes and self._pays("slopes"):
             self._close("slopes", parts, *closing_slopes(parts, best, is_open), is_open)
         self._keep(parts.tags, best.hints, is_open)
         return best
@@ -270,7 +270,8 @@ class _Search:
         self._list_points(parts, is_open)
         if not is_open.any():
             return children
-        best = self._bound(parts, is_open)
+        # Tighter intervals come before slopes, which would then be sought again.
+        best = self._bound(parts, is_open, bool(tightens) or self._of(self.depths, parts).min() > 0)
         if not is_open.any():
             return children
         choice = choose_splits(parts, best, self.case.ids)
