@@ -1,0 +1,1 @@
+"""Circuits: the edges between heads and MLP layers that carry one behaviour of a model."""
