@@ -11,9 +11,11 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.attribution.places import layer_name
+from glassfold.layers.causal_transformer import EMBED, KEY, MLP, QUERY, VALUE
 from glassfold.ndarrays import Bools, Ints
 
-PORTS = "query", "key", "value"
+PORTS, LOGITS = (QUERY, KEY, VALUE), "logits"
 
 
 class Node(NamedTuple):
@@ -46,11 +48,11 @@ class Edges:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """The sources in order, and then the logits."""
-        nodes = [Node("embedding", -1)]
+        nodes = [Node(EMBED, -1)]
         for layer in range(self.layers):
-            nodes += [Node(f"layer{layer}.head{head}", layer, head) for head in range(self.heads)]
-            nodes.append(Node(f"layer{layer}.mlp", layer))
-        return [*nodes, Node("logits", self.layers)]
+            nodes += [Node(layer_name(layer, "head", h), layer, h) for h in range(self.heads)]
+            nodes.append(Node(layer_name(layer, MLP), layer))
+        return [*nodes, Node(LOGITS, self.layers)]
 
     def sources_in(self, layer: int) -> tuple[slice, slice]:
         """Return where a layer's heads are among the sources, and where its MLP is."""
@@ -69,7 +71,7 @@ class Edges:
     @functools.cached_property
     def exists(self) -> Bools:
         """Whether each source comes before each input."""
-        earlier = [self.owners[i] - (self.nodes[n].head or 0) for i, n in enumerate(self.owners)]
+        earlier = [node - (self.nodes[node].head or 0) for node in self.owners]
         return np.arange(len(self.nodes) - 1)[:, None] < np.array(earlier)
 
     def edge(self, source: int, into: int, score: float) -> Edge:

@@ -3,8 +3,11 @@
 A dense layer for all the heads becomes one for each, which is a convolution of size 1 in groups.
 """
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, final
 
+from glassfold.circuits.edges import PORTS, Edges
 from glassfold.core.combinators import Graph, Map
 from glassfold.core.composition import in_series, named
 from glassfold.core.primitives.routing import AsArray, Reshape
@@ -33,33 +36,42 @@ from glassfold.layers.transformer import matmul
 
 
 class Layer(NamedTuple):
-    """The parts of one layer of a language model."""
+    """The parts of one layer of a language model, and its attention split by head.
+
+    Split attention reads an `Array(3 × heads, width)` at each position: a copy of the residual
+    stream for each query, then for each key, and then for each value.
+    """
 
     norm: Network  # before attention
     heads: Network
     output: Network
     mlp: Network
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of heads, and the size of each."""
-        return _item(self.heads).shape
-
-    @property
-    def width(self) -> int:
-        return _item(self.output).size
+    split_projections: Network  # from the normalised copies to the queries, keys and values
+    split_heads: Network  # from the copies to what `heads` gives
+    split_output: Network  # from that to what each head adds to the stream, less the bias
 
 
-def layers_of(net: Network) -> list[Layer]:
-    """Return the parts of each layer, or raise an error if the network has others as well."""
-    blocks = blocks_of(net)
-    if blocks and len(blocks) + 3 == len(net) and all(_is_plain(block.body) for block in blocks):
-        parts = ((block.body.parts[ATTENTION], block.body.parts[MLP]) for block in blocks)
-        return [Layer(a[NORM], a[HEADS], a[OUTPUT], mlp) for a, mlp in parts]
-    raise GlassfoldError(
-        "A circuit is found in a language model as it was imported. This one has been changed, as "
-        "by gf.patch."
-    )
+@final
+@dataclass(frozen=True, eq=False)
+class SplitModel:
+    """A language model, with each of its layers split by head."""
+
+    net: Network
+    layers: list[Layer]
+
+    @staticmethod
+    def of(net: Network) -> "SplitModel":
+        blocks = [block.body for block in blocks_of(net)]
+        if not blocks or len(blocks) + 3 != len(net) or not all(map(_is_plain, blocks)):
+            raise GlassfoldError(
+                "A circuit is found in a language model as it was imported. The layers of this one "
+                "have been changed, as by gf.patch."
+            )
+        return SplitModel(net, [*map(_split, blocks)])
+
+    @functools.cached_property
+    def edges(self) -> Edges:
+        return Edges(len(self.layers), _item(self.layers[0].heads).shape[0])
 
 
 def _is_plain(block: Network) -> bool:
@@ -76,21 +88,24 @@ def _is_plain(block: Network) -> bool:
     return False
 
 
-def split_norm(layer: Layer) -> Architecture:
-    """Normalise each of the 3 × heads rows that a layer's queries, keys and values read."""
-    stack = Architecture("as_array", lambda dom, _: AsArray(dom, 3 * layer.shape[0]))
-    return named(NORM, map_(as_sequence() >> layer.norm >> stack))
-
-
-def split_projections(layer: Layer) -> Network:
-    """Return the network from those rows, once normalised, to the queries, keys and values."""
-    count = layer.shape[0]
+def _split(block: Network) -> Layer:
+    norm, heads, output = (block.parts[ATTENTION][name] for name in (NORM, HEADS, OUTPUT))
+    (count, size), width, pattern = _item(heads).shape, _item(output).size, heads.parts[PATTERN]
+    copies = Seq(Array(3 * count, width))
     query, key, value = (
-        _split_projection(layer.heads.parts[name], count, port * count)
-        for port, name in enumerate((QUERY, KEY, VALUE))
+        _split_projection(heads.parts[name], count, port * count) for port, name in enumerate(PORTS)
     )
-    rows = Seq(Array(3 * count, layer.width))
-    return graph(lambda xs: (query(xs), key(xs), value(xs))).init(rows)
+    projections = graph(lambda xs: (query(xs), key(xs), value(xs))).init(copies)
+    stack = Architecture("as_array", lambda dom, _: AsArray(dom, 3 * count))
+    split_heads = in_series(
+        named(NORM, map_(as_sequence() >> norm >> stack)),
+        named("projections", projections),
+        graph(lambda q, k, v: matmul(pattern(q, k), v)),
+    ).init(copies)
+    dense = _dense_in(output)
+    by_head = dense.weight.reshape(width, count, size).swapaxes(0, 1)
+    split_output = map_(_side_by_side(by_head, None, dense.double)).init(heads.cod)
+    return Layer(norm, heads, output, block.parts[MLP], projections, split_heads, split_output)
 
 
 def _split_projection(projection: Network, heads: int, first: int) -> Architecture:
@@ -112,23 +127,6 @@ def _split_projection(projection: Network, heads: int, first: int) -> Architectu
         return for_member(0)
     each, join = [*map(for_member, range(members))], map_(concat >> reshape(heads, size))
     return graph(lambda xs: join(zip_(*(member(xs) for member in each))))
-
-
-def split_heads(layer: Layer) -> Architecture:
-    """Return the layer's `heads`, reading a row of their own for each query, key and value."""
-    pattern = layer.heads.parts[PATTERN]
-
-    def attend(query: Wire, key: Wire, value: Wire) -> Wire:
-        return matmul(pattern(query, key), value)
-
-    return split_norm(layer) >> named("projections", split_projections(layer)) >> graph(attend)
-
-
-def split_output(layer: Layer) -> Term:
-    """Return the map from the heads' values to what each adds to the stream, less the bias."""
-    dense = _dense_in(layer.output)
-    weights = dense.weight.reshape(layer.width, *layer.shape).swapaxes(0, 1)
-    return map_(_side_by_side(weights, None, dense.double))
 
 
 def _side_by_side(weights: jax.Array, bias: jax.Array | None, double: bool) -> Network:

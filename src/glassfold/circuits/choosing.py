@@ -1,0 +1,91 @@
+"""Chooses a circuit's edges from their scores.
+
+The largest scores alone make a poor circuit, for three reasons. Some of those edges lead nowhere.
+They are spread over many parts, each of which then lacks most of its input. And the edges that work
+against the behaviour are often few and large, so the circuit gets too much of them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.circuits.edges import Edges
+from glassfold.ndarrays import Bools, Floats
+
+# How much an edge against the behaviour may count, beside one for it of the same size.
+_WEIGHTS = 1, 0.001, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.15, 1.3, 1.5, 2, 3
+# The faithfulness that is gained as the kept scores add up to one more whole: a guess, and limits.
+_SLOPE, _LEAST_SLOPE, _MOST_SLOPE = 0.4, 0.2, 1.0
+
+
+class Faithfulness(NamedTuple):
+    """The share of the difference between prompts and their baselines that a circuit keeps."""
+
+    share: float
+    error: float | None  # the standard error over the rows, if there are several
+
+    @staticmethod
+    def of(circuit: Floats, text: Floats, baseline: Floats) -> "Faithfulness":
+        kept, whole = circuit - baseline, text - baseline
+        share = float(kept.sum() / whole.sum())
+        if len(kept) < 2:
+            return Faithfulness(share, None)
+        spread = np.std(kept - share * whole, ddof=1)
+        return Faithfulness(share, float(spread * np.sqrt(len(kept)) / abs(whole.sum())))
+
+
+def connected(edges: Edges, priority: Floats, count: int) -> Bools:
+    """Return up to `count` edges of high priority, each on a path from the embedding to the logits.
+
+    Paths are taken whole, in the order of their weakest edges. The room that is left, which is too
+    little for the next path, goes to the best edges between the parts that are already in.
+    """
+    rank = np.full(priority.shape, np.inf)  # from 0, for the highest
+    order = np.argsort(-priority[edges.exists], kind="stable")
+    rank[edges.exists] = np.argsort(order)
+    owners, logits = edges.owners, len(priority)
+    # For each node, the rank of the weakest edge on its best path from the start, and to the end.
+    before, after = np.zeros((2, logits + 1))
+    for node in range(1, logits):
+        before[node] = np.maximum(rank[:, owners == node], before[:-1, None]).min()
+    for node in reversed(range(logits)):
+        after[node] = np.maximum(rank[node], after[owners]).min()
+    path = np.maximum(rank, np.maximum(before[:-1, None], after[owners]))
+    mask = path < np.append(np.sort(path, axis=None), np.inf)[min(count, path.size)]
+    is_in = np.r_[True, mask[1:].any(1), True]
+    spare = np.where(is_in[:-1, None] & is_in[owners] & ~mask, rank, np.inf)
+    best = np.argsort(spare, axis=None)[: min(count - mask.sum(), np.isfinite(spare).sum())]
+    mask.flat[best] = True
+    return mask
+
+
+def most_faithful(
+    edges: Edges, scores: Floats, count: int, measure: Callable[[Bools], Faithfulness]
+) -> Bools:
+    """Return a circuit of up to `count` edges whose faithfulness is near 1.
+
+    An edge counts for more if it leads into a part with a large score. The weight of the edges
+    against the behaviour is found by the secant method, with at most two calls of `measure`.
+    """
+    shares = scores / scores[:, -1].sum()
+    parts = np.sqrt(np.abs(np.append(shares.sum(1), 1)))[edges.owners]
+    masks = [
+        connected(edges, np.where(shares > 0, shares, -weight * shares) * parts, count)
+        for weight in _WEIGHTS
+    ]
+    sums = np.array([shares[mask].sum() for mask in masks])
+
+    def aimed(start: int, share: float, slope: float) -> int:
+        return int(np.argmin(abs(sums - sums[start] - (1 - share) / slope)))
+
+    if np.ptp(sums) == 0:
+        return masks[0]
+    first, error = measure(masks[0])
+    tried = aimed(0, first, _SLOPE)
+    if abs(1 - first) <= (error or 0) or sums[tried] == sums[0]:
+        return masks[0]
+    slope = ((second := measure(masks[tried]).share) - first) / (sums[tried] - sums[0])
+    if slope <= 0:
+        return masks[0]
+    return masks[aimed(tried, second, np.clip(slope, _LEAST_SLOPE, _MOST_SLOPE))]

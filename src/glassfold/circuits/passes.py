@@ -1,0 +1,171 @@
+"""Scores every edge in one pass of DeepLIFT, and patches edges in the runs that the pass recorded.
+
+An edge's score is its source's change from the baseline, times the multiplier at its input. That is
+edge attribution patching (Syed, Rager and Conmy, 2023) with multipliers in place of gradients. So
+the scores of the edges into a part add up to those of the edges out of it.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from glassfold.attribution.next_tokens import (
+    Tap,
+    TokenTarget,
+    pull_back,
+    score_tokens,
+    values_from_states,
+)
+from glassfold.attribution.visits import visits
+from glassfold.circuits.edges import PORTS
+from glassfold.circuits.splitting import SplitModel
+from glassfold.core.precision import computing_in
+from glassfold.core.primitives.families import Rows
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.recursion import cache_per_network
+from glassfold.core.semantics.compiling import Flat, program
+from glassfold.core.semantics.probe import AFTER, BEFORE
+from glassfold.core.semantics.running import forward_rule
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.xla_options import for_gradients
+from glassfold.core.term import Network
+from glassfold.core.types import expect_array, expect_seq
+from glassfold.core.values import Padded, Value
+from glassfold.deferred import jax, jnp
+from glassfold.layers.causal_transformer import ATTENTION, FINAL_NORM, HEADS, MLP, blocks_of
+from glassfold.ndarrays import Bools, Floats, Ints
+
+
+class Batch(NamedTuple):
+    """Prompts and their baselines, as rows × tokens, with the numbers to measure in each row."""
+
+    x: Ints
+    baseline: Ints
+    target: TokenTarget
+
+
+class _LayerTaps(NamedTuple):
+    stream: Any  # as the layer reads it
+    projections: Any  # a tuple of three
+    heads: Any
+    mlp_input: Any
+    mlp: Any
+
+
+@final
+class Pass:
+    """One pass of DeepLIFT over a batch, which records what each part of each layer read and gave.
+
+    `output` and `baseline_output` are the measured numbers of the two runs.
+    """
+
+    def __init__(self, model: SplitModel, batch: Batch) -> None:
+        self._model, self._target, places = model, batch.target, _places(model.net)
+        runs = score_tokens(model.net, *batch, places=jax.tree.leaves(places))
+        self.output, self.baseline_output = runs.output, runs.baseline_output
+        self._layers, self._last = jax.tree.map(runs.inner.__getitem__, places)
+
+    def scores(self) -> Floats:
+        """Return each edge's score, summed over the rows."""
+        edges, changes = self._model.edges, self._changes_so_far()
+        scores, flat = np.zeros(edges.exists.shape), changes.reshape(len(changes), -1)
+        for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
+            back = tuple(tap.multiplier for tap in taps.projections)
+            parts = _flat(layer.norm), _flat(layer.split_projections)
+            with computing_in(changes.dtype):
+                multipliers = np.asarray(_at_copies(*parts, taps.stream, back))
+            scores[: heads.start, into_heads] = flat[: heads.start] @ multipliers.T
+            changes[heads] = _run(layer.split_output, _change(taps.heads), rows_out=True)
+            scores[: mlp.start, into_mlp.start] = flat[: mlp.start] @ _multiplier(taps.mlp_input)
+            changes[mlp] = _change(taps.mlp)
+        scores[:, -1] = flat @ _multiplier(self._last)
+        return scores
+
+    def patched(self, mask: Bools) -> Floats:
+        """Return each row's measured number if the edges outside `mask` carry the baseline's values.
+
+        This is what `circuit_network` computes. It is quicker, since the baseline's run is known and
+        a part that no edge reads is left out.
+        """
+        changes, is_read = self._changes_so_far(), mask.any(1)
+
+        def read(inputs: slice, tap: Tap) -> Floats:
+            copies = np.repeat(tap.baseline.values[None], mask[:, inputs].shape[1], 0)
+            for source, copy in np.argwhere(mask[:, inputs]):
+                copies[copy] += changes[source]
+            return copies
+
+        for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
+            if is_read[heads].any():
+                mixed = _run(layer.split_heads, read(into_heads, taps.stream), rows_in=True)
+                change = mixed - taps.heads.baseline.values
+                changes[heads] = _run(layer.split_output, change, rows_out=True)
+            if is_read[mlp].any():
+                fed = _run(layer.mlp, read(into_mlp, taps.mlp_input)[0])
+                changes[mlp] = fed - taps.mlp.baseline.values
+        net = self._model.net
+        last = _run(net[-2], read(slice(-1, None), self._last)[0])
+        return values_from_states(net, Padded(last), self._target)
+
+    def _changes_so_far(self) -> Floats:
+        """Return room for each source's change, as sources × rows × tokens × width."""
+        embedding = _change(self._layers[0].stream)
+        changes = np.empty((len(self._model.edges.exists), *embedding.shape), embedding.dtype)
+        changes[0] = embedding
+        return changes
+
+    def _each_layer(self) -> Iterator[tuple[Any, ...]]:
+        edges = self._model.edges
+        for number, both in enumerate(zip(self._model.layers, self._layers, strict=True)):
+            yield *both, edges.sources_in(number), edges.inputs_in(number)
+
+
+@cache_per_network
+def _places(net: Network) -> tuple[list[_LayerTaps], str]:
+    """Return the places to record in each layer, and that of the stream after the last."""
+    trails = {visit.path: visit.trail for visit in visits(net)}
+    layers = []
+    for number, block in enumerate(blocks_of(net), 1):
+        heads = number, block.name, ATTENTION, 1, HEADS
+        projections = tuple(trails[*heads, port] + AFTER for port in PORTS)
+        stream, mlp = trails[number,] + BEFORE, trails[number, block.name, MLP]
+        layers.append(
+            _LayerTaps(stream, projections, trails[heads] + AFTER, mlp + BEFORE, mlp + AFTER)
+        )
+    return layers, trails[len(net) - 2,] + BEFORE
+
+
+def _change(tap: Tap) -> Floats:
+    return tap.point.values - tap.baseline.values
+
+
+def _multiplier(tap: Tap) -> Floats:
+    return tap.multiplier.values.ravel()
+
+
+_flat = cache_per_network(Flat.of)
+
+
+@program(tune=lambda **_: for_gradients())
+def _at_copies(norm: Flat, projections: Flat, stream: Tap, back: tuple[Padded, ...]) -> jax.Array:
+    """Carry multipliers from the queries, keys and values to each one's own copy of the stream."""
+    split, like = projections.whole(), stream.point.values
+    shape = expect_array(expect_seq(split.dom).item).shape
+    anywhere = Padded(jnp.zeros((*like.shape[:2], *shape), like.dtype))  # the map is linear
+    normalised = pull_back(split, anywhere, anywhere, jax.tree.map(lambda a: a[None], back))
+    each = Padded(jnp.moveaxis(normalised.values[0], 2, 0))
+    return pull_back(norm.whole(), stream.baseline, stream.point, each).values.reshape(shape[0], -1)
+
+
+def _run(part: Network, x: Floats, rows_in: bool = False, rows_out: bool = False) -> Floats:
+    """Run a part on rows × tokens. With `rows_in` or `rows_out`, an item's own rows come first."""
+    with computing_in(x.dtype):
+        return np.asarray(_compiled(_flat(part), x, rows_in, rows_out))
+
+
+@program("rows_in", "rows_out", tune=lambda **_: for_gradients())
+def _compiled(part: Flat, x: jax.Array, rows_in: bool, rows_out: bool) -> Value:
+    x = jnp.moveaxis(x, 0, 2) if rows_in else x
+    y = walk(part.whole(), Padded(x), Scope(forward_rule, Rows(len(x), x.dtype))).values
+    return jnp.moveaxis(y, 2, 0) if rows_out else y
