@@ -18,6 +18,7 @@ from glassfold.attribution.next_tokens import (
     values_from_states,
 )
 from glassfold.attribution.visits import visits
+from glassfold.circuits.batches import Batch
 from glassfold.circuits.edges import PORTS
 from glassfold.circuits.splitting import SplitModel
 from glassfold.core.precision import computing_in
@@ -37,14 +38,6 @@ from glassfold.layers.causal_transformer import ATTENTION, FINAL_NORM, HEADS, ML
 from glassfold.ndarrays import Bools, Floats, Ints
 
 
-class Batch(NamedTuple):
-    """Prompts and their baselines, as rows × tokens, with the numbers to measure in each row."""
-
-    x: Ints
-    baseline: Ints
-    target: TokenTarget
-
-
 class _LayerTaps(NamedTuple):
     stream: Any  # as the layer reads it
     projections: Any  # a tuple of three
@@ -61,8 +54,10 @@ class Pass:
     """
 
     def __init__(self, model: SplitModel, batch: Batch) -> None:
-        self._model, self._target, places = model, batch.target, _places(model.net)
-        runs = score_tokens(model.net, *batch, places=jax.tree.leaves(places))
+        self._model, self.batch, places = model, batch, _places(model.net)
+        runs = score_tokens(
+            model.net, batch.x, batch.baseline, batch.target, places=jax.tree.leaves(places)
+        )
         self.output, self.baseline_output = runs.output, runs.baseline_output
         self._layers, self._last = jax.tree.map(runs.inner.__getitem__, places)
 
@@ -106,7 +101,7 @@ class Pass:
                 changes[mlp] = fed - taps.mlp.baseline.values
         net = self._model.net
         last = _run(net[-2], read(slice(-1, None), self._last)[0])
-        return values_from_states(net, Padded(last), self._target)
+        return values_from_states(net, Padded(last), self.batch.target)
 
     def _changes_so_far(self) -> Floats:
         """Return room for each source's change, as sources × rows × tokens × width."""

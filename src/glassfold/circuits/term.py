@@ -11,16 +11,16 @@ import numpy as np
 
 from glassfold.circuits.splitting import Layer, SplitModel
 from glassfold.core.composition import in_series, named
-from glassfold.core.primitives.affine import Rescale, Zeros
+from glassfold.core.primitives.affine import Mask, Rescale, Tokens, Zeros
 from glassfold.core.term import Architecture, Network
-from glassfold.core.types import Array
+from glassfold.core.types import Array, Seq, Token, expect_array, expect_seq
 from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.layers.causal_transformer import blocks_of
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import flatten, reshape, zip_
 from glassfold.layers.transformer import matmul
-from glassfold.ndarrays import Bools
+from glassfold.ndarrays import Bools, Ints
 
 _add = map_(graph(lambda a, b: a + b))
 _change = map_(graph(lambda new, old: new - old))
@@ -46,6 +46,29 @@ def circuit_network(model: SplitModel, mask: Bools) -> Network:
     first = named(embed.label, graph(lambda prompt, baseline: embeddings(prompt, baseline)))
     last = named("into_logits", zip_ >> _read(reads[-1:]) >> map_(flatten()))
     return in_series(first, *layers, last, net[-2:]).init((net.dom, net.dom))
+
+
+def with_baseline(circuit: Network, baseline: Ints, longest: int) -> Network:
+    """Fix a circuit's baseline, so that it is a language model of up to `longest` tokens.
+
+    The tokens after the baseline's end follow both the prompt and the baseline.
+    """
+    embed, count = circuit[0], len(baseline)
+    fixed = Tokens((), Token(_vocabulary(circuit)), Fixed(np.pad(baseline, (0, longest - count))))
+    flags = Tokens((), Token(2), Fixed((np.arange(longest) < count).astype(np.int32)))
+    second, flag = map_(graph(lambda _, token: token)), Mask(Token(2), Fixed(np.arange(2) == 1))
+    choose = map_(graph(lambda a, b, token: flag(token)[1] * a + flag(token)[0] * b))
+
+    def embeddings(xs: Wire) -> Wires:
+        both = zip(embed(xs, second(zip_(xs, fixed(())))), embed(xs, xs), strict=True)
+        return tuple(choose(zip_(a, b, flags(()))) for a, b in both)
+
+    first = named(embed.label, graph(lambda xs: embeddings(xs)))
+    return (first >> circuit[1:]).init(Seq(fixed.token))
+
+
+def _vocabulary(circuit: Network) -> int:
+    return expect_array(expect_seq(circuit.cod).item).size
 
 
 def _patched(layer: Layer, reads: list[Bools], writes: list[Bools]) -> Architecture:
