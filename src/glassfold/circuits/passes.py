@@ -10,20 +10,13 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from glassfold.attribution.next_tokens import (
-    Tap,
-    TokenTarget,
-    pull_back,
-    score_tokens,
-    values_from_states,
-)
+from glassfold.attribution.next_tokens import Tap, pull_back, score_tokens, values_from_states
 from glassfold.attribution.visits import visits
 from glassfold.circuits.batches import Batch
 from glassfold.circuits.edges import PORTS
 from glassfold.circuits.splitting import SplitModel
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.families import Rows
-from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.recursion import cache_per_network
 from glassfold.core.semantics.compiling import Flat, program
 from glassfold.core.semantics.probe import AFTER, BEFORE
@@ -34,8 +27,8 @@ from glassfold.core.term import Network
 from glassfold.core.types import expect_array, expect_seq
 from glassfold.core.values import Padded, Value
 from glassfold.deferred import jax, jnp
-from glassfold.layers.causal_transformer import ATTENTION, FINAL_NORM, HEADS, MLP, blocks_of
-from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.layers.causal_transformer import ATTENTION, HEADS, MLP, blocks_of
+from glassfold.ndarrays import Bools, Floats
 
 
 class _LayerTaps(NamedTuple):
@@ -78,10 +71,10 @@ class Pass:
         return scores
 
     def patched(self, mask: Bools) -> Floats:
-        """Return each row's measured number if the edges outside `mask` carry the baseline's values.
+        """Return each row's measured number if edges outside `mask` carry the baseline's values.
 
-        This is what `circuit_network` computes. It is quicker, since the baseline's run is known and
-        a part that no edge reads is left out.
+        This is what `circuit_network` computes. It is quicker, since the baseline's run is known
+        and a part that no edge reads is left out.
         """
         changes, is_read = self._changes_so_far(), mask.any(1)
 

@@ -76,7 +76,7 @@ def _outputs(passes: Iterable[Pass], count: int, masks: Sequence[Bools]) -> list
 
 def check_difference(mean: float, purpose: str) -> None:
     if not np.isfinite(mean):
-        raise GlassfoldError(f"The model gives NaN or infinity on the rows that {purpose} the edges.")
+        raise GlassfoldError(f"The model gives NaN or infinity on rows that {purpose} the edges.")
     if abs(mean) < _LEAST_DIFFERENCE:
         raise GlassfoldError(
             f"On the rows that {purpose} the edges, the texts and their baselines give the same "

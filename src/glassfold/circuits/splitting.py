@@ -13,21 +13,18 @@ from glassfold.core.composition import in_series, named
 from glassfold.core.primitives.routing import AsArray, Reshape
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.primitives.windows import Sliding
-from glassfold.core.term import Architecture, Network, Term
+from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, expect_array, expect_seq
-from glassfold.core.wiring import Wire, graph
+from glassfold.core.wiring import graph
 from glassfold.deferred import jax
 from glassfold.errors import GlassfoldError
 from glassfold.layers.causal_transformer import (
     ATTENTION,
     HEADS,
-    KEY,
     MLP,
     NORM,
     OUTPUT,
     PATTERN,
-    QUERY,
-    VALUE,
     blocks_of,
 )
 from glassfold.layers.schemes import map_

@@ -2,7 +2,7 @@
 
 It runs the model on the baseline, and beside that stream it carries how far each source has
 *changed* from its value there. An input reads the baseline's stream, plus the changes of the
-sources that have an edge to it. With every edge that is the model, and with none the baseline's run.
+sources that have an edge to it. With all edges that is the model, and with none the baseline run.
 
 Edges are constant matrices, so all layers have one shape and compile once.
 """

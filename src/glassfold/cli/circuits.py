@@ -9,7 +9,6 @@ from glassfold.cli.parsing import Argument, switch
 from glassfold.cli.printing import print_result, print_status
 from glassfold.files import check_writable
 from glassfold.formats.endings import check_circuit_ending
-from glassfold.limits import EDGES
 
 _COLUMNS = "A table with the columns text, baseline, output and against."
 
@@ -18,7 +17,7 @@ _COLUMNS = "A table with the columns text, baseline, output and against."
 def circuit(
     model: ModelPath,
     data: Annotated[Path, Argument(metavar="DATA", help=_COLUMNS)],
-    edges: Annotated[int, option("N", f"How many edges to keep; {EDGES} by default.")] = EDGES,
+    edges: Annotated[int, option("N", "How many edges to keep; 300 by default.")] = 300,
     out: Annotated[
         Path | None, option("FILE.svg|FILE.gf", "Draw the circuit, or save it as a model.")
     ] = None,

@@ -6,6 +6,7 @@ from typing import final
 import click
 
 from glassfold.cli.cache import use_cache
+from glassfold.cli.circuits import circuit
 from glassfold.cli.cleaning import clean
 from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
@@ -15,7 +16,7 @@ from glassfold.cli.reviewing import check, compare, drift, evaluate, explain, re
 from glassfold.cli.serving import replay, serve
 from glassfold.cli.using import export, predict, show
 
-_REVIEWING = evaluate, explain, verify, check, report, drift, compare
+_REVIEWING = evaluate, explain, circuit, verify, check, report, drift, compare
 _USING = show, export, serve, replay, clean
 _COMMANDS: list[Callable[..., None]] = [demo, train, import_, repair, predict, *_REVIEWING, *_USING]
 

@@ -41,7 +41,10 @@ def circuit_svg(edges: Sequence[Edge], model: Edges, captions: Sequence[str]) ->
         by_level.setdefault((node.layer, node.head is None), []).append(node)
     rows = [*by_level.values()]
     columns = max((_LEAST_WIDTH - _LEFT) // _COLUMN, max(map(len, rows)) + 3)
-    places, sizes = _columns(rows, edges, columns), np.sqrt(abs(strengths([e.score for e in edges])))
+    places, sizes = (
+        _columns(rows, edges, columns),
+        np.sqrt(abs(strengths([e.score for e in edges]))),
+    )
     totals = dict.fromkeys(nodes, 0.0)
     for edge in edges:
         totals[edge.source] += edge.score
@@ -89,7 +92,9 @@ def _columns(rows: list[list[Node]], edges: Sequence[Edge], columns: int) -> dic
     start, end = (np.array([number[edge[side]] for edge in edges], int) for side in (0, 1))
     weight = np.sqrt(abs(strengths([edge.score for edge in edges])))
     # Rows start staggered, or every lone box would stay in the middle.
-    place = np.array([(i + 3 * at) % columns for at, row in enumerate(rows) for i in range(len(row))])
+    place = np.array(
+        [(i + 3 * at) % columns for at, row in enumerate(rows) for i in range(len(row))]
+    )
     grid = np.arange(columns)
     for at in [*range(len(rows))] * _SWEEPS:
         here = np.flatnonzero(level == at)

@@ -39,6 +39,14 @@ def check_model_ending(path: PathLike) -> None:
         )
 
 
+def check_circuit_ending(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".svg", ".gf"):
+        raise GlassfoldError(
+            f"Cannot write {path}: the name must end in .svg for a picture of the circuit, or in "
+            ".gf for the circuit as a model."
+        )
+
+
 def write_zipped_if_named(path: PathLike, content: bytes) -> None:
     """Write the file, with gzip if its name ends in .gz."""
     is_zipped = Path(path).suffix.lower() == ".gz"

@@ -25,7 +25,7 @@ from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, read_unzipped, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.container import MAIN
-from glassfold.formats.endings import CSV, HTML, check_ending
+from glassfold.formats.endings import CSV, HTML, check_circuit_ending, check_ending
 from glassfold.formats.model_file import Contents
 from glassfold.limits import TIMEOUT
 from glassfold.model.old_notes import tell_of_repair, upgrade_note
@@ -43,6 +43,7 @@ from glassfold.tasks.capabilities import (
     GivesReasons,
     HasShapes,
     RanksTranslations,
+    ReadsBaselines,
     Tabular,
 )
 from glassfold.tasks.options import Names, Vary, names_in
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from glassfold.drawing.diagram import Diagram
     from glassfold.review.certificates.checking import CertificateCheck
     from glassfold.review.certificates.issuing import Issuer
+    from glassfold.review.circuits import Circuit
     from glassfold.review.guarantees.claims import Columns
     from glassfold.review.guarantees.counterfactual import Counterfactual
     from glassfold.review.guarantees.guarantee import Guarantee
@@ -432,6 +434,9 @@ class Model:
             >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
             ('kg', True)
         """
+        if isinstance(self._task, ReadsBaselines):
+            task, net = self._task.for_row(self.net, data := self._read_once(data), row)
+            self = replace(self, net=net, _task=task)
         common: dict[str, Any] = {"row": row, "step": step, "seed": seed}
         for_scores: dict[str, Any] = {"output": output, "baseline": baseline, "sample": sample}
         for_scores |= {"similar_to": similar_to, "check": check or None}
@@ -464,6 +469,57 @@ class Model:
             return score_features(
                 self._parts, data, method, options, progress=progress, **common, **for_scores
             )
+
+    def circuit(
+        self,
+        data: Data,
+        *,
+        edges: int = 300,
+        test: Data | None = None,
+        largest: bool = False,
+        seed: int = 0,
+        out: PathLike | None = None,
+        progress: bool | None = None,
+    ) -> Circuit:
+        """Find the edges between a language model's heads and MLP layers that carry a behaviour.
+
+        One pass scores every edge. The best are kept, and judged by patching all the others.
+
+        Args:
+            data: Rows with a `text`, a `baseline` of as many tokens, and the continuations `output`
+                and `against`. The behaviour is the log-probability of `output`, less that of any
+                `against`.
+            edges: The most edges to keep.
+            test: Other such rows, to judge the circuit on. Without them, a third of the texts in
+                `data` are held back for that.
+            largest: Whether to keep the largest scores of either sign. By default the edges for
+                and against the behaviour are balanced, so that the faithfulness comes near 1.
+            seed: It decides which rows are held back, and which the balance is tried on.
+            out: A file to write, as the result's `save` does.
+            progress: Whether to show a progress bar. By default one shows in a terminal.
+
+        Returns:
+            The circuit, which prints as a summary and displays as a picture. It has its `edges`,
+            and its `faithfulness`: the share of the difference between texts and baselines that it
+            keeps on the `judging_rows`. `net` and `model` run it, `to_frame()` has the score of
+            every edge, and `save(path)` writes a picture (.svg) or the model (.gf).
+        """
+        from glassfold.review.circuits import find_circuit
+
+        def as_model(task: Task, net: Network, summary: str) -> Model:
+            scores = Evaluation(task.name, 0, {}, {})
+            return replace(self, net=net, evaluation=scores, _task=task)._with_notes(
+                [Note(summary)]
+            )
+
+        if out is not None:
+            check_circuit_ending(out)
+            check_writable(out, [self._unchanged_file()])
+        with self._reading():
+            found = find_circuit(self._parts, data, edges, test, largest, seed, progress, as_model)
+        if out is not None:
+            found.save(out)
+        return found
 
     def draw(
         self,

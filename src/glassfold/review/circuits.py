@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.drawing.circuits import circuit_svg
 from glassfold.drawing.markup import figure
-from glassfold.errors import GlassfoldError, aligned, counted, whole_number
+from glassfold.errors import aligned, counted, whole_number
 from glassfold.files import PathLike, write_atomically
 from glassfold.formats.endings import check_circuit_ending
 from glassfold.ndarrays import Bools, Floats
@@ -101,7 +101,9 @@ class Circuit:
     def _summary(self) -> list[str]:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.2f}"
         judges = f"{counted(len(self.judging_rows), 'row')} of {self._judged_in}"
-        judges += f", of which {self.seen:,} also chose it" if self.seen else " that did not choose it"
+        judges += (
+            f", of which {self.seen:,} also chose it" if self.seen else " that did not choose it"
+        )
         return [
             f"A circuit of {self._mask.sum():,} of the model's {self._split.edges.exists.sum():,} "
             f"edges, chosen on {counted(len(self.choosing_rows), 'row')}.",
@@ -116,7 +118,9 @@ class Circuit:
                 *map(figure, means)
             )
         )
-        shown = [[e["from"], e["to"], figure(e["score"], signed=True)] for e in edges[:_MOST_PRINTED]]
+        shown = [
+            [e["from"], e["to"], figure(e["score"], signed=True)] for e in edges[:_MOST_PRINTED]
+        ]
         lines += ["", aligned([["from", "to", "score"], *shown], left=2)] * bool(edges)
         if len(edges) > _MOST_PRINTED:
             lines.append(f"… and {len(edges) - _MOST_PRINTED:,} more.")

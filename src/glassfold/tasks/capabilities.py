@@ -166,6 +166,16 @@ class ContinuesTexts(Capability):
         """Return each row's greedy continuation, of up to so many tokens."""
 
 
+class ReadsBaselines(Capability):
+    """A task whose network reads a baseline beside each prompt."""
+
+    offered_by = "a circuit"
+
+    @abc.abstractmethod
+    def for_row(self, net: Network, data: Data, row: int | None) -> tuple[Task, Network]:
+        """Return a task and a network of the prompt alone, with this row's baseline fixed."""
+
+
 class Forecasts(Capability):
     """A task that forecasts a time series, for each of several steps ahead."""
 

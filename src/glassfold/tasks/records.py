@@ -29,6 +29,7 @@ PLACES = {
     "pretrained_image": "tasks.pretrained.image.PretrainedImageTask",
     "pieces": "data.schema.pieces.PretrainedTokenizer",
     "language_model": "tasks.language.task.LanguageTask",
+    "circuit": "tasks.language.circuit_task.CircuitTask",
     "next_token": "tasks.language.task.NextToken",
     "prompts": "tasks.language.prompts.Prompts",
     "framing": "data.readers.framing.Framing",

@@ -48,6 +48,9 @@ class CircuitTask(ReadsBaselines):
         baseline = "a text of as many tokens, whose values the edges outside the circuit carry"
         return [*self.language.describe_inputs(), (BASELINE, baseline)]
 
+    def read(self, data: Data) -> Table:
+        return self.language.read(data)
+
     def examples(self, data: Data) -> Examples:
         raise GlassfoldError(
             "A circuit is judged by its faithfulness, when it is found. To judge it on other rows, "
