@@ -5,7 +5,8 @@ hook for each head would: the last step doubles as the run on the text, the step
 summed before they meet the activations, no weight gets a gradient, and only two logits are made.
 
 Scores and masks are matrices of sources × inputs. The sources are the embeddings, and then each
-layer's heads and its MLP. The inputs are each layer's queries, keys, values and MLP, and the logits.
+layer's heads and its MLP. The inputs are each layer's queries, keys, values and MLP, and last the
+logits.
 """
 
 import heapq

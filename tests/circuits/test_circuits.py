@@ -225,7 +225,7 @@ def test_rows_of_uneven_lengths_are_left_out_with_a_warning(model):
     ("rows", "options", "message"),
     [
         (ROWS.drop(columns="baseline"), {}, "lacks 1 column .*baseline"),
-        (ROWS[:0], {}, "no rows"),
+        (ROWS[:0], {}, "no data rows"),
         (ROWS.replace(" sat", ""), {}, "Row 2 .* has no output"),
         (ROWS.assign(baseline="a"), {}, "row 1 has 5 tokens and its baseline has 1"),
         (ROWS.assign(baseline=ROWS.text), {}, "no difference for a circuit to keep"),

@@ -38,26 +38,52 @@ class Faithfulness(NamedTuple):
 def connected(edges: Edges, priority: Floats, count: int) -> Bools:
     """Return up to `count` edges of high priority, each on a path from the embedding to the logits.
 
-    Paths are taken whole, in the order of their weakest edges. The room that is left, which is too
-    little for the next path, goes to the best edges between the parts that are already in.
+    Edges come in the order of the weakest edge on their best paths. Each brings as much of that
+    path as the circuit still lacks, or is passed over if there is no room for that.
     """
-    rank = np.full(priority.shape, np.inf)  # from 0, for the highest
-    order = np.argsort(-priority[edges.exists], kind="stable")
-    rank[edges.exists] = np.argsort(order)
-    owners, logits = edges.owners, len(priority)
-    # For each node, the rank of the weakest edge on its best path from the start, and to the end.
-    before, after = np.zeros((2, logits + 1))
+    priority, owners, logits = (
+        np.where(edges.exists, priority, -np.inf),
+        edges.owners,
+        len(priority),
+    )
+    # For each node, the weakest edge's priority on its best path from the start, and to the end.
+    before, after = np.full((2, logits + 1), np.inf)
+    best_into, best_out_of = {}, {}
     for node in range(1, logits):
-        before[node] = np.maximum(rank[:, owners == node], before[:-1, None]).min()
-    for node in reversed(range(logits)):
-        after[node] = np.maximum(rank[node], after[owners]).min()
-    path = np.maximum(rank, np.maximum(before[:-1, None], after[owners]))
-    mask = path < np.append(np.sort(path, axis=None), np.inf)[min(count, path.size)]
-    is_in = np.r_[True, mask[1:].any(1), True]
-    spare = np.where(is_in[:-1, None] & is_in[owners] & ~mask, rank, np.inf)
-    best = np.argsort(spare, axis=None)[: min(count - mask.sum(), np.isfinite(spare).sum())]
-    mask.flat[best] = True
+        inputs = np.flatnonzero(owners == node)
+        source, port, before[node] = _best(priority[:, inputs], before[:-1, None])
+        best_into[node] = source, inputs[port]
+    for node in reversed(range(1, logits)):
+        _, into, after[node] = _best(priority[node, None], after[owners])
+        best_out_of[node] = node, into
+    sources, inputs = np.nonzero(edges.exists)
+    own, around = priority[sources, inputs], np.minimum(before[sources], after[owners[inputs]])
+    mask, nodes, room = np.zeros(priority.shape, bool), {0, logits}, count
+    for index in np.argsort(-_weakest(own, around)):
+        if not room:
+            break
+        path = [(sources[index], inputs[index])]
+        while path[0][0] not in nodes:
+            path.insert(0, best_into[path[0][0]])
+        while owners[path[-1][1]] not in nodes:
+            path.append(best_out_of[owners[path[-1][1]]])
+        if len(path) <= room and not mask[path[0]]:
+            room -= len(path)
+            for edge in path:
+                mask[edge] = True
+                nodes.add(edge[0])
     return mask
+
+
+def _weakest(own: Floats, others: Floats) -> Floats:
+    """Return the lower of an edge's priority and its path's, with ties broken by its own."""
+    return np.minimum(own, others) + 1e-9 * own
+
+
+def _best(own: Floats, others: Floats) -> tuple[int, int, float]:
+    """Return the row and the column of the edge with the best path, and that path's priority."""
+    row, column = divmod(int(_weakest(own, others).argmax()), own.shape[1])
+    return row, column, np.minimum(own, others)[row, column]
 
 
 def most_faithful(

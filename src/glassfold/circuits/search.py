@@ -50,10 +50,11 @@ class Search:
         return connected(self._model.edges, np.abs(self.scores), count)
 
     def most_faithful(self, count: int) -> Bools:
-        def measure(mask: Bools) -> Faithfulness:
-            return Faithfulness.of(*_outputs(self._trials, self._trial_count, [mask])[0])
+        return most_faithful(self._model.edges, self.scores, count, self.try_out)
 
-        return most_faithful(self._model.edges, self.scores, count, measure)
+    def try_out(self, mask: Bools) -> Faithfulness:
+        """Return a circuit's faithfulness on the first few of the pairs that were scored."""
+        return Faithfulness.of(*_outputs(self._trials, self._trial_count, [mask])[0])
 
     def outputs(self, pairs: Sequence[Pair], masks: Sequence[Bools]) -> list[Outputs]:
         """Run each of some circuits on these pairs, by patching the edges that it lacks."""

@@ -7,12 +7,13 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
+from glassfold.attribution.blocks import PATCH
 from glassfold.circuits.edges import PORTS, Edges
-from glassfold.core.combinators import Graph, Map
 from glassfold.core.composition import in_series, named
-from glassfold.core.primitives.routing import AsArray, Reshape
+from glassfold.core.primitives.routing import AsArray
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.primitives.windows import Sliding
+from glassfold.core.recursion import nodes
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, expect_array, expect_seq
 from glassfold.core.wiring import graph
@@ -59,7 +60,7 @@ class SplitModel:
     @staticmethod
     def of(net: Network) -> "SplitModel":
         blocks = [block.body for block in blocks_of(net)]
-        if not blocks or len(blocks) + 3 != len(net) or not all(map(_is_plain, blocks)):
+        if len(blocks) + 3 != len(net) or any(PATCH in path for path, _ in nodes(net)):
             raise GlassfoldError(
                 "A circuit is found in a language model as it was imported. The layers of this one "
                 "have been changed, as by gf.patch."
@@ -69,20 +70,6 @@ class SplitModel:
     @functools.cached_property
     def edges(self) -> Edges:
         return Edges(len(self.layers), _item(self.layers[0].heads).shape[0])
-
-
-def _is_plain(block: Network) -> bool:
-    """Tell whether a layer only adds its attention and then its MLP, with no patch in attention."""
-    if not (isinstance(block, Graph) and len(block.steps) == 6 and ATTENTION in block.names):
-        return False
-    attention = block.parts[ATTENTION]
-    if [part.label for part in attention] != [NORM, HEADS, OUTPUT]:
-        return False
-    match attention[OUTPUT]:
-        case Map(each=each) if [type(part) for part in each] == [Reshape, Dense]:
-            adds = (box for name, box in block.parts.items() if name not in (ATTENTION, MLP))
-            return all(len(part) == 1 for add in adds for part in (add, *add.parts.values()))
-    return False
 
 
 def _split(block: Network) -> Layer:

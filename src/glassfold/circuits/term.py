@@ -15,7 +15,7 @@ from glassfold.core.primitives.affine import Mask, Rescale, Tokens, Zeros
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, expect_array, expect_seq
 from glassfold.core.values import Fixed
-from glassfold.core.wiring import Wire, Wires, graph
+from glassfold.core.wiring import Wire, Wires, graph, record
 from glassfold.layers.causal_transformer import blocks_of
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import flatten, reshape, zip_
@@ -60,8 +60,8 @@ def with_baseline(circuit: Network, baseline: Ints, longest: int) -> Network:
     choose = map_(graph(lambda a, b, token: flag(token)[1] * a + flag(token)[0] * b))
 
     def embeddings(xs: Wire) -> Wires:
-        both = zip(embed(xs, second(zip_(xs, fixed(())))), embed(xs, xs), strict=True)
-        return tuple(choose(zip_(a, b, flags(()))) for a, b in both)
+        both = zip(embed(xs, second(zip_(xs, record(fixed, ((),))))), embed(xs, xs), strict=True)
+        return tuple(choose(zip_(a, b, record(flags, ((),)))) for a, b in both)
 
     first = named(embed.label, graph(lambda xs: embeddings(xs)))
     return (first >> circuit[1:]).init(Seq(fixed.token))
@@ -106,4 +106,4 @@ def _times(matrix: Bools) -> Architecture:
     """Multiply an array by this constant matrix, from the left."""
     shape = Array(*matrix.shape)
     constant = Zeros((), shape) >> Rescale(shape, Fixed(np.ones(())), Fixed(matrix.astype(float)))
-    return graph(lambda x: matmul(constant(()), x))
+    return graph(lambda x: matmul(record(constant, ((),)), x))

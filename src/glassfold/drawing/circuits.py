@@ -11,6 +11,7 @@ import numpy as np
 
 from glassfold.circuits.edges import PORTS, Edge, Edges, Node
 from glassfold.drawing.markup import environment, strengths
+from glassfold.ndarrays import Floats
 
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 52, 24, 68, 54  # of a box, and of the room around it
 _LEFT, _TOP, _LEAST_WIDTH = 64, 104, 720
@@ -41,10 +42,8 @@ def circuit_svg(edges: Sequence[Edge], model: Edges, captions: Sequence[str]) ->
         by_level.setdefault((node.layer, node.head is None), []).append(node)
     rows = [*by_level.values()]
     columns = max((_LEAST_WIDTH - _LEFT) // _COLUMN, max(map(len, rows)) + 3)
-    places, sizes = (
-        _columns(rows, edges, columns),
-        np.sqrt(abs(strengths([e.score for e in edges]))),
-    )
+    sizes = np.sqrt(abs(strengths([edge.score for edge in edges])))
+    places = _columns(rows, edges, sizes, columns)
     totals = dict.fromkeys(nodes, 0.0)
     for edge in edges:
         totals[edge.source] += edge.score
@@ -79,7 +78,9 @@ def circuit_svg(edges: Sequence[Edge], model: Edges, captions: Sequence[str]) ->
     )
 
 
-def _columns(rows: list[list[Node]], edges: Sequence[Edge], columns: int) -> dict[Node, int]:
+def _columns(
+    rows: list[list[Node]], edges: Sequence[Edge], weight: Floats, columns: int
+) -> dict[Node, int]:
     """Give each node a column, so that few strong edges pass behind boxes, and they are short.
 
     Each row in turn takes the best assignment, given where the other rows are.
@@ -90,11 +91,8 @@ def _columns(rows: list[list[Node]], edges: Sequence[Edge], columns: int) -> dic
     number = {node: index for index, node in enumerate(nodes)}
     level = np.repeat(range(len(rows)), [*map(len, rows)])
     start, end = (np.array([number[edge[side]] for edge in edges], int) for side in (0, 1))
-    weight = np.sqrt(abs(strengths([edge.score for edge in edges])))
     # Rows start staggered, or every lone box would stay in the middle.
-    place = np.array(
-        [(i + 3 * at) % columns for at, row in enumerate(rows) for i in range(len(row))]
-    )
+    place = (np.arange(len(nodes)) + 2 * level) % columns
     grid = np.arange(columns)
     for at in [*range(len(rows))] * _SWEEPS:
         here = np.flatnonzero(level == at)
@@ -111,7 +109,7 @@ def _columns(rows: list[list[Node]], edges: Sequence[Edge], columns: int) -> dic
     return dict(zip(nodes, place.tolist(), strict=True))
 
 
-def _eased(share: np.ndarray) -> np.ndarray:
+def _eased(share: Floats) -> Floats:
     """Return how far across a curve is, once it is this share of the way up."""
     return share**2 * (3 - 2 * share)
 

@@ -435,7 +435,7 @@ class Model:
             ('kg', True)
         """
         if isinstance(self._task, ReadsBaselines):
-            task, net = self._task.for_row(self.net, data := self._read_once(data), row)
+            task, net = self._task.for_row(self.net, data := self._task.read(data), row)
             self = replace(self, net=net, _task=task)
         common: dict[str, Any] = {"row": row, "step": step, "seed": seed}
         for_scores: dict[str, Any] = {"output": output, "baseline": baseline, "sample": sample}
@@ -506,11 +506,9 @@ class Model:
         """
         from glassfold.review.circuits import find_circuit
 
-        def as_model(task: Task, net: Network, summary: str) -> Model:
+        def as_model(task: Task, net: Network, note: str) -> Model:
             scores = Evaluation(task.name, 0, {}, {})
-            return replace(self, net=net, evaluation=scores, _task=task)._with_notes(
-                [Note(summary)]
-            )
+            return replace(self, net=net, evaluation=scores, _task=task)._with_notes([Note(note)])
 
         if out is not None:
             check_circuit_ending(out)

@@ -18,8 +18,6 @@ Rows = Mapping[int, Pair]  # by the number of each row in its file
 def read_pairs(task: LanguageTask, net: Network, table: Table) -> Rows:
     """Return each row's prompt and baseline. A row where their lengths differ is left out."""
     table.require([task.column, BASELINE, OUTPUT])
-    if not len(table):
-        raise GlassfoldError(f"{table.source} has no rows.")
     for column in task.column, BASELINE, OUTPUT:
         for row, text in zip(table.index, task.texts(table, column), strict=True):
             if not text:
