@@ -14,12 +14,15 @@ from sklearn.ensemble import (
 )
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 from tampering import Opened, reason
 
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.verification.certificates import search
+from glassfold.verification.guarantees import abduction, splitting
 from glassfold_check.kernel.curves import CURVES
+from glassfold_check.kernel.domains import MISSING
 from glassfold_check.kernel.intervals import Box
 from glassfold_check.kernel.trees import UNBOUNDED, start
 from glassfold_check.reading import read_model
@@ -61,19 +64,82 @@ def certified(ask, model, path, *given, **options):
     return answer, Opened.of(path.read_bytes())
 
 
-@pytest.mark.parametrize("kind", ["sufficient", "counterfactual", "range"])
-def test_the_verifiers_own_cuts_leave_nothing_to_search_for(boosted, kind, tmp_path, monkeypatch):
-    (model, _, xs), cuts = boosted, 0
+def random_forest(seed, path):
+    """Import a boosted forest of a random shape. By turns it has 2 classes, 3, or a quantity."""
+    random, (xs, ys) = np.random.default_rng(seed), table(classes=(2, 3, 30)[seed % 3])
+    xs = xs.assign(c=xs.c / 7, f=pd.Categorical(random.choice([*"pqrstuv"], len(xs))))
+    kind = HistGradientBoostingRegressor if seed % 3 == 2 else HistGradientBoostingClassifier
+    source = kind(
+        max_iter=int(random.integers(15, 30)),
+        max_leaf_nodes=(8, 24, 70, 12)[seed % 4],
+        min_samples_leaf=3,
+        max_features=0.6,
+        random_state=seed,
+    )
+    return imported(source, xs, ys, path), xs
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_verifiers_own_cuts_leave_nothing_to_search_for(seed, tmp_path, monkeypatch):
+    (model, xs), path, cuts = random_forest(seed, tmp_path / "m.gf"), tmp_path / "c.cert", 0
     monkeypatch.delattr(search, "choose_splits")
-    for row in range(1, 2 if kind == "range" else 5):
-        asked = (
-            ("verify", {"range": ":"})
-            if kind == "range"
-            else ("explain", {"data": xs, "row": row, kind: True})
-        )
-        _, opened = certified(asked[0], model, tmp_path / "c.cert", **asked[1])
-        cuts += np.count_nonzero(opened.arrays.get("0.0.tightens") == UNBOUNDED)
-    assert cuts > 10
+    monkeypatch.setattr(splitting, "_WORK_OF_A_LIST", 0)  # or a small region is listed, not cut
+    near, goal = ({"within": 6}, {"to": "20:"}) if seed % 3 == 2 else ({}, {})
+    questions = [("explain", {"data": xs, "row": i, "sufficient": True} | near) for i in (2, 4, 5)]
+    if seed % 3 != 1:  # of three classes, the verifier merges trees that the checker keeps apart
+        questions.append(("verify", {"range": ":", "where": ["a<=60", "d>=70"]}))
+        questions.append(("explain", {"data": xs, "row": 3, "counterfactual": True} | goal))
+    for ask, options in questions:
+        _, opened = certified(ask, model, path, **options)
+        assert not any(len(x) for name, x in opened.arrays.items() if name.endswith("hints"))
+        cuts += sum(sum(x == UNBOUNDED) for name, x in opened.arrays.items() if "tightens" in name)
+    assert cuts
+
+
+def test_a_proof_that_was_set_aside_keeps_its_cuts(boosted, tmp_path, monkeypatch):
+    (model, _, xs), decide = boosted, abduction._Questions.decide
+
+    def with_a_break(self, free, seconds):
+        decide(self, free, 1e-9)
+        splitting.search_tree(self._start(free), 0)
+        return decide(self, free, seconds)
+
+    monkeypatch.setattr(abduction._Questions, "decide", with_a_break)
+    monkeypatch.delattr(search, "choose_splits")
+    _, opened = certified("explain", model, tmp_path / "c.cert", xs, row=2, sufficient=True)
+    assert np.any(opened.arrays["0.0.tightens"] == UNBOUNDED)
+
+
+@pytest.mark.parametrize("leaves", [16, 32, 64, 150])
+def test_a_trees_interval_is_its_range_in_the_box(leaves, tmp_path):
+    random, (xs, ys) = np.random.default_rng(leaves), table(classes=30)
+    xs, source = xs[["a", "b"]], DecisionTreeRegressor(max_leaf_nodes=leaves, random_state=0)
+    imported(source, xs, ys + random.random(len(ys)), tmp_path / "m.gf")
+    column = {"spans": [[0.0, 149.0]], "step": 1.0, "missing": False}
+    given = {"verdict": "proved", "region": {"a": column, "b": column | {"missing": True}}}
+    given["claim"] = {"kind": "range", "output": None, "low": 0, "high": None}
+    statement = Statement(given, {}, [read_model((tmp_path / "m.gf").read_bytes())])
+    grid = pd.MultiIndex.from_product([range(150), [*range(150), np.nan]], names=["a", "b"])
+    every = source.predict(grid.to_frame(index=False)).reshape(150, 151)
+    ends = np.sort(random.integers(0, [150, 151], (2, 200, 2)), axis=0)
+    ends[1, ::3, 1] = 150
+    case = next(cases_of(statement))
+    parts = start(case.graph, Box(*np.where(ends == 150, MISSING, ends)), np.arange(200))
+    parts.forward()
+    boxes = [every[a : last + 1, b : top + 1] for (a, b), (last, top) in ends.swapaxes(0, 1)]
+    found = parts.box[:, case.ids[0]].mapped(lambda end: end + statement.target.origin)
+    expected = [[box.min() for box in boxes], [box.max() for box in boxes]]
+    np.testing.assert_allclose([found.lower, found.upper], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("ends", [":0.5", "0.5:"])
+def test_a_limit_of_one_half_is_built_with_room_for_the_softmax(ends, tmp_path):
+    xs, ys = table(200)
+    model = imported(HistGradientBoostingClassifier(max_iter=5), xs, ys, tmp_path / "m.gf")
+    claims = [{"name": "half", "range": ends, "where": ["e>=100"]}]
+    with notes():
+        repaired = model.repair(xs.assign(y=ys), claims=claims)
+    assert certified("verify", repaired, tmp_path / "c.cert")[0].verdict == "proved"
 
 
 def test_merged_trees_bound_every_row_within_the_distance_and_no_merge_is_unsound(

@@ -68,7 +68,7 @@ def find_guided(case: Case, number: int, guides: Sequence[Guide], clock: Clock) 
     """Find a proof of the case with this number, from the first of the guides that suits it, if any
     does. The verifier's clauses are mostly in the order of the cases."""
     count, variables = case.roots.lower.shape
-    fitting = [each for each in guides if count == 1 and each.variables.max() < variables]
+    fitting = [each for each in guides if count == 1 and np.all(each.variables < variables)]
     fitting.sort(key=lambda each: each.clause != number)
     if not any(isinstance(node, Leaves) for node in case.graph.nodes):
         if not fitting or fitting[0].clause != number:

@@ -37,6 +37,7 @@ class Trail:
         self._parts, self._cuts, self._grounds = list[Floats](), list[Floats](), list[Floats]()
 
     def add(self, step: Step) -> None:
+        _keep(self)  # its search may have been set aside while others ran
         if step.splits is None or self.count > _MOST_CUTS:
             return
         parents, children, (ids, variables, points) = step.parents, step.children, step.splits
@@ -81,6 +82,7 @@ class Trail:
         last_cuts = np.vstack([grounds[[0, 3, 4]], np.full(grounds.shape[1], _BOTH)])
         is_claimed = (problem.needed > -np.inf) | (problem.needed == -np.inf).all()
         places = np.where(is_claimed, is_claimed.cumsum() - 1, -1).tolist()
+        merges = tuple(problem.frontier.forests.merges)
         for clause, needed in enumerate(problem.needed.tolist()):
             aim = np.nextafter(needed, np.inf) if needed > -np.inf else problem.proved[0, clause]
             is_open = (clauses == clause) & (np.maximum(bounds, uncut) < aim)
@@ -88,10 +90,9 @@ class Trail:
             own = np.hstack([each[:, is_kept[each[0].astype(int)]] for each, is_kept in kept])
             own = own[:, np.argsort(own[0], kind="stable")]
             ids, variables, _, rests = own.astype(int)
-            if len(ids):
+            if len(ids) or merges:
                 nodes = _nodes(ids, rests, parents, sides)
                 values = _last_values(problem.domain, variables, own[2])
-                merges = tuple(problem.frontier.forests.merges)
                 yield Guide(nodes, variables, values, merges, places[clause])
 
 
@@ -136,6 +137,12 @@ def _latest_proof(trails: list[Trail]) -> list[Trail]:
     return sorted(proved, key=lambda each: bool(np.isfinite(each.problem.needed).any()))[-1:]
 
 
+def _keep(trail: Trail) -> None:
+    """Keep the trail that is in use, and the latest proof before it."""
+    if (kept := _KEPT.get()) is not None and kept[-1:] != [trail]:
+        kept[:] = [*_latest_proof(kept), trail]
+
+
 def new_trail(problem: DomainProblem) -> Trail | None:
     """Begin a trail, if they are being kept and the problem is in one box. It must be about forests
     alone, or about ReLU networks alone."""
@@ -144,7 +151,7 @@ def new_trail(problem: DomainProblem) -> Trail | None:
     is_of_relus = not frontier.forests and (problem.is_quick or problem.ordered is not None)
     if kept is None or problem.shape[0] > 1 or not (is_of_forests or is_of_relus):
         return None
-    kept[:] = [*_latest_proof(kept), trail := Trail(problem)]
+    _keep(trail := Trail(problem))
     return trail
 
 
