@@ -65,7 +65,7 @@ def _hinted(case: Case, tree: Tree, clock: Clock) -> tuple[Tree, bool]:
 
 
 def find_guided(case: Case, number: int, guides: Sequence[Guide], clock: Clock) -> Found:
-    """Find a proof of the case with this number, from the first of the guides that suits it, if any
+    """Find a proof of the case with this number, from the guide that suits it best, if any
     does. The verifier's clauses are mostly in the order of the cases."""
     count, variables = case.roots.lower.shape
     fitting = [each for each in guides if count == 1 and np.all(each.variables < variables)]
@@ -75,13 +75,17 @@ def find_guided(case: Case, number: int, guides: Sequence[Guide], clock: Clock) 
             return find_tree(case, clock)
         tree, is_closed = _hinted(case, _tree_of(fitting[0]), clock)
         return Found(tree, np.zeros(len(tree.kinds), int), np.array([is_closed]))
+    tried = list[tuple[list[Parts], Tree]]()
     for tree in map(_tree_of, [_NO_CUTS, *fitting] if fitting else []):
-        if (left := _left_open(case, tree, clock)) is None:
-            continue
-        is_closed = True
-        if left:
-            leaves = take(left, sum(map(len, left)))
-            below = find_tree(case._replace(roots=leaves.inputs), clock)
-            tree, is_closed = _grafted(tree, leaves.tags, below.tree), bool(below.is_closed.all())
-        return Found(tree, np.zeros(len(tree.kinds), int), np.array([is_closed]))
-    return find_tree(case, clock)
+        if (left := _left_open(case, tree, clock)) is not None:
+            tried.append((left, tree))
+            if not left:
+                break
+    if not tried:
+        return find_tree(case, clock)
+    (left, tree), is_closed = min(tried, key=lambda each: sum(map(len, each[0]))), True
+    if left:
+        leaves = take(left, sum(map(len, left)))
+        below = find_tree(case._replace(roots=leaves.inputs), clock)
+        tree, is_closed = _grafted(tree, leaves.tags, below.tree), bool(below.is_closed.all())
+    return Found(tree, np.zeros(len(tree.kinds), int), np.array([is_closed]))
