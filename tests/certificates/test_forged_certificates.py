@@ -2,12 +2,10 @@
 
 import hashlib
 import time
-from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
-from samples import notes
+from forging import DOMAIN, INPUT, as_tensor, at_most, files, plain_model, predicted, saved, words
 from stored_certificates import FOLDER
 from tampering import Opened, reason
 
@@ -20,61 +18,10 @@ from glassfold_check.kernel.parts import LowerBound
 from glassfold_check.kernel.trees import start
 from glassfold_check.tables.terms import input_of
 
-DOMAIN = {
-    "visits": {"spans": [[0, 11]], "step": 1, "missing": False},
-    "age": {"spans": [[20, 24]], "step": 1, "missing": True},
-    "colour": {"values": ["blue", "red"]},
-}
-INPUT = gf.Array(2), gf.Token(2), gf.Token(2), gf.Token(3)
-
-
-def linear(numbers, _, __, colour):
-    return gf.dense(1)(numbers) + gf.embedding(1)(colour)
-
-
-def saved(net, path, **weights):
-    """Return the file of a quantity's model with this network, and with some of its weights."""
-    replace(gf.Model.load(FOLDER / "mlp.gf"), net=net).save(path)
-    model = Opened.of(path.read_bytes(), "glassfold")
-    for name, array in model.arrays.items():
-        if name.startswith("net.") and (kind := name.rpartition(".")[2]) in weights:
-            array[:] = weights[kind]
-    return model
-
 
 @pytest.fixture
 def model(tmp_path):
-    """It predicts visits / 1000, plus 10 for red."""
-    weights = {"weight": [0.001, 0], "bias": 0, "table": [[0], [10], [0]]}
-    return saved(gf.graph(linear).init(INPUT), tmp_path / "m.gf", **weights)
-
-
-def predicted(model, path, **cells):
-    path.write_bytes(model.with_checksum().content)
-    with notes():
-        return gf.Model.load(path).predict(pd.DataFrame([{"age": 20} | cells]))[0]
-
-
-def files(model, claim, region=(), verdict="proved", **arrays):
-    """Return a model's file, and a certificate with no tree."""
-    model = model.with_checksum()
-    statement = {"verdict": verdict, "claim": claim, "region": DOMAIN | dict(region)}
-    header = {"format": 1, "kind": "table", "model": model.header["checksum"]}
-    arrays |= {"numbers": np.arange(len(arrays["rows"]))} if "rows" in arrays else {}
-    arrays = {f"0.{name}": np.array(x) for name, x in arrays.items()}
-    return model.content, Opened(header | {"statements": [statement]}, arrays).content
-
-
-def words(*given):
-    return " ".join(check(*given).split())
-
-
-def at_most(high):
-    return {"kind": "range", "output": None, "low": None, "high": high}
-
-
-def as_tensor(model):
-    return np.frombuffer(model.with_checksum().content, np.uint8)
+    return plain_model(tmp_path / "m.gf")
 
 
 def test_a_huge_share_of_a_missing_value_does_not_empty_the_region(model):
