@@ -62,6 +62,16 @@ def as_tensor(model):
     return np.frombuffer(model.with_checksum().content, np.uint8)
 
 
+def wiring(model):
+    net = model.header["networks"]["net"]
+    return net.get("body", net)
+
+
+def followed_by(model, *links):
+    net = wiring(model)
+    model.header["networks"]["net"] = {"is": "chain", "links": [net, *links], "dom": net["dom"]}
+
+
 def plain_model(path):
     """It predicts visits / 1000, plus 10 for red."""
     weights = {"weight": [0.001, 0], "bias": 0, "table": [[0], [10], [0]]}

@@ -14,6 +14,7 @@ import safetensors
 from glassfold_check.reading import (
     FORMAT,
     KEY,
+    MOST_BYTES,
     Rejected,
     Source,
     read_bytes,
@@ -38,7 +39,7 @@ def _escaped(text: str) -> str:
 
 
 def _checked(model: Source, certificate: Source, other: Source | None) -> str:
-    header, arrays = read_container(read_bytes(certificate), KEY)
+    header, arrays = read_container(read_bytes(certificate, MOST_BYTES), KEY)
     require(header["format"] == FORMAT, f"it is not in format {FORMAT}. Upgrade the checker")
     if header["kind"] == "vnnlib":
         from glassfold_check.onnx_proofs import check_onnx  # which needs the package onnx

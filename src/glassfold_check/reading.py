@@ -7,6 +7,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ import safetensors.numpy
 
 FORMAT, KEY = 1, "glassfold_certificate"
 MODEL_FORMAT = 3
-MOST_BYTES, MOST_HEADER_BYTES = 2**29, 2**24
+MOST_MODEL_BYTES, MOST_BYTES, MOST_HEADER_BYTES = 2**29, 2**28, 2**24  # the second: a certificate's
 
 Source: TypeAlias = bytes | str | os.PathLike[str]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
@@ -52,21 +53,38 @@ def number(value: Any, least: float = -math.inf) -> float:
     return float(value)
 
 
-def read_bytes(source: Source) -> bytes:
-    if not isinstance(source, bytes):
-        require((path := Path(source)).is_file(), f"{path} is not a file")
-        require(path.stat().st_size <= MOST_BYTES, f"{path} is over 512 MB")
-        source = path.read_bytes()
-    require(len(source) <= MOST_BYTES, "a file is over 512 MB")
-    return source
+def require_known(record: Mapping[str, Any], fields: set[str]) -> None:
+    """Refuse a record of a model file with any other field. A later release may add one that
+    changes the predictions."""
+    if not record.keys() <= fields:
+        raise Unsupported(f"the model has the unknown field {min(record.keys() - fields)!r:.40}")
+
+
+def read_bytes(source: Source, most: int = MOST_MODEL_BYTES) -> bytes:
+    if isinstance(source, bytes):
+        require(len(source) <= most, f"a file is over {most // 2**20} MB")
+        return source
+    require((path := Path(source)).is_file(), f"{path} is not a file")
+    require(path.stat().st_size <= most, f"{path} is over {most // 2**20} MB")
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise Rejected(f"{path} cannot be read ({error.strerror})") from None
 
 
 def unzipped(raw: bytes) -> bytes:
     """Return the contents of a gzip file, or any other file as it is."""
-    found = (
-        zlib.decompressobj(31).decompress(raw, MOST_BYTES + 1) if raw[:2] == b"\x1f\x8b" else raw
-    )
-    return read_bytes(found)
+    if raw[:2] != b"\x1f\x8b":
+        return raw
+    unzipper = zlib.decompressobj(31)
+    content = read_bytes(unzipper.decompress(raw, MOST_MODEL_BYTES + 1))
+    require(unzipper.eof and not unzipper.unused_data, "the model is not one whole gzip file")
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    require(len(found := dict(pairs)) == len(pairs), "its JSON has a key twice")
+    return found
 
 
 def read_container(raw: bytes, key: str) -> tuple[dict[str, Any], Arrays]:
@@ -75,7 +93,9 @@ def read_container(raw: bytes, key: str) -> tuple[dict[str, Any], Arrays]:
     length = int.from_bytes(raw[:8], "little")
     is_whole = length <= min(len(raw) - 8, MOST_HEADER_BYTES)
     require(is_whole and f'"{key}"'.encode() in raw[8 : 8 + length], f"this is not {what}")
-    document = json.loads(json.loads(raw[8 : 8 + length])["__metadata__"][key])
+    # A model's JSON is read just as glassfold reads it.
+    parse = partial(json.loads, object_pairs_hook=_without_repeats if key == KEY else None)
+    document = parse(parse(raw[8 : 8 + length])["__metadata__"][key])
     require(isinstance(document, dict), f"this is not {what}")
     return document, safetensors.numpy.load(raw)
 

@@ -5,7 +5,19 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from forging import DOMAIN, INPUT, at_most, files, plain_model, predicted, refutation, saved, words
+from forging import (
+    DOMAIN,
+    INPUT,
+    at_most,
+    files,
+    followed_by,
+    plain_model,
+    predicted,
+    refutation,
+    saved,
+    wiring,
+    words,
+)
 from tampering import KEY, Opened, reason
 
 import glassfold as gf
@@ -27,11 +39,6 @@ def task(model):
     return model.header["model"]["task"]
 
 
-def wiring(model):
-    net = model.header["networks"]["net"]
-    return net.get("body", net)
-
-
 def layer(model, kind):
     return next(box for box in wiring(model)["boxes"] if box["is"] == kind)
 
@@ -39,11 +46,6 @@ def layer(model, kind):
 def constant(model, name, value, kind="constant", dtype=np.float64):
     model.arrays[name] = np.array(value, dtype)
     return {"is": kind, "tensor": name}
-
-
-def followed_by(model, *links):
-    net = wiring(model)
-    model.header["networks"]["net"] = {"is": "chain", "links": [net, *links], "dom": net["dom"]}
 
 
 def rescaling(model, name, scale, shift, size=1):
@@ -124,7 +126,7 @@ def test_classes_that_predict_shows_under_other_names_are_said_so(model, predict
 
 def test_an_end_beyond_float32_is_not_moved_to_its_greatest_number(model, predict):
     layer(model, "dense")["double"] = layer(model, "embedding")["double"] = True
-    model.arrays |= {n: x.astype(float) for n, x in model.arrays.items() if n.startswith("net.")}
+    model.arrays.update({n: x.astype(float) for n, x in model.arrays.items() if n[:4] == "net."})
     followed_by(model, rescaling(model, "huge", 2e37, 0))
     assert 1e38 < predict(model) < 3e38
     assert "does not hold" in reason(*files(model, at_most(None) | {"low": 1e39}, RED))

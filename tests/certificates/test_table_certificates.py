@@ -174,7 +174,8 @@ def test_a_repaired_models_claims_are_certified_by_cases():
     with notes():
         data, text = certified("repaired", model("repaired").verify(claims=CLAIMS))
     for words in [
-        "Proved (named 'often'): the decision is 'b'.",
+        "Proved: the decision is 'b'.",
+        "name for it, which shows nothing, is 'often'.",
         "'visits' is from 10 to 11, in multiples of 1",
         "the probability of 'b' never falls as 'age' rises",
         "'age' is from 20 to 24, in multiples of 1 - 'colour' is 'red'",

@@ -11,7 +11,7 @@ from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints
 from glassfold_check.reading import require
 
 MISSING = 2.0**1000  # stands for a missing number
-MOST_LISTED = 2**17
+MOST_LISTED = 2**10  # inputs that one step of a proof may list
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,12 +173,10 @@ class Domain:
         spent = np.zeros((1, len(limits)))
         for i in self.free:
             values = self.variables[i].values(box.lower[i], box.upper[i])
-            require(len(points) * len(values) <= 32 * MOST_LISTED, "there are too many to list")
             costs = [budget.terms.get(i, np.zeros_like)(values) for budget in self.budgets]
             totals = spent[:, None] + np.reshape(costs, (len(limits), len(values))).T
             old, new = np.nonzero((totals <= limits).all(2))
-            is_few = len(old) <= most and len(old) * len(self) <= 64 * MOST_LISTED
-            require(is_few, "there are too many to list")
+            require(len(old) <= most, "there are too many to list")
             points, spent = points[old], totals[old, new]
             points[:, i] = values[new]
         return points

@@ -6,7 +6,7 @@ pairs of slots holds everywhere.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -65,7 +65,6 @@ def _pair(graph: Graph, p: Polyline, q: Polyline, entries: Ints, in_p: Ints, in_
     return Pair((p.variable, q.variable), entries, first, second, error)
 
 
-def pair_costs(pairs: Factors) -> Iterator[tuple[int, int, Floats]]:
-    """Yield two variables and their cost, as parts × the first's slots × the second's."""
-    for (v, w), factors in pairs.items():
-        yield v, w, sum(first @ second.mT for first, second in factors)  # type: ignore[misc]
+def pair_costs(factors: list[tuple[Floats, Floats]], slots: slice = slice(None)) -> Floats:
+    """Return a pair's cost, as parts × the first variable's slots × some of the second's."""
+    return np.asarray(sum(first @ second[:, slots].mT for first, second in factors))

@@ -23,6 +23,7 @@ from glassfold_check.kernel.pairs import Factors, pair_terms
 from glassfold_check.reading import require
 
 _AT_ONCE = 2**19  # coefficients on one node
+_MOST_TIGHTENED = 2**15  # values in one step, so that its time grows only as the graph does
 _UNDERFLOW = 1e-160  # more than all that a pass can lose to underflow, on values below 1e150
 _PRICES = 0.6, 0.2, 0.05  # as shares of the greatest price that is of any use
 
@@ -182,10 +183,12 @@ class Parts:
     def forward(self, tightens: int = 0) -> Bools:
         """Compute every node, and tell which parts stay open. The operands of the first `tightens`
         nonlinear layers are bounded by backward passes too."""
+        room = _MOST_TIGHTENED
         for i, node in enumerate(self.graph.nodes[1:], 1):
             if tightens > 0 and 0 < self.graph.depths[i] <= tightens:
                 for ids, is_loose in node.loose(self.operands(i)):
-                    self.tighten(ids, is_loose)
+                    if (room := room - len(ids)) >= 0:
+                        self.tighten(ids, is_loose)
             self.compute(i)
         return self.are_open()
 

@@ -25,6 +25,7 @@ from glassfold_check.reading import Arrays, Rejected, require
 LEAF, AGAIN, EACH, SPLIT = range(4)
 UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
+_MOST_NODES = _MOST_HINTS = 2**23  # of a tree, and of a batch
 _MOST_BUDGETS, _LARGEST_HINT, DEEPEST = 2, 1e30, 2048
 
 
@@ -104,13 +105,16 @@ def without_pairs(parts: Parts, bound: LowerBound, hints: Hints) -> LowerBound:
     """Share each pair's cost between its variables. The first takes its *message*, which may be
     anything, and the second takes the least that is then left."""
     shared = LowerBound(bound.constant.copy(), dict(bound.costs))
-    for v, w, costs in pair_costs(bound.pairs):
+    for (v, w), factors in bound.pairs.items():
         given = hints(first_message(parts.graph, v, w), len(parts.domain.vertices[v]), 0)
         message = np.take_along_axis(given, parts.slots(v).vertices, 1)[..., None]
         is_fixed = parts.box.lower[:, w] == parts.box.upper[:, w]  # then the first takes it all
-        message = np.where(is_fixed[:, None, None], costs[..., :1], message)
+        message = np.where(is_fixed[:, None, None], pair_costs(factors, np.s_[:1]), message)
         shared.add(v, message)
-        shared.add(w, np.min(costs - message, axis=1)[..., None])
+        width, left = max(1, _IN_A_BATCH // message.size), []  # slots of the second at a time
+        for at in range(0, parts.slots(w).points.shape[1], width):
+            left.append(np.min(pair_costs(factors, np.s_[at : at + width]) - message, axis=1))
+        shared.add(w, np.hstack(left)[..., None])
         shared.constant -= parts.graph.slack * abs(message).max(1)
     return shared
 
@@ -179,6 +183,7 @@ class Tree(NamedTuple):
             zeros = np.zeros(len(case.roots.lower), int)
             return Tree(zeros, zeros, zeros, 0.0 * zeros, zeros, zeros, zeros[:0], np.zeros(0))
         tree = Tree(*(arrays[prefix + name] for name in Tree._fields))
+        require(tree.kinds.size <= _MOST_NODES, "the tree is too large")
         for name, array in zip(Tree._fields, tree, strict=True):
             types, count = "f" if name in ("cuts", "hints") else "iu", len(tree.kinds)
             count = len(tree.places) if name in ("places", "hints") else count
@@ -208,7 +213,7 @@ class Tree(NamedTuple):
     def hints_of(self, nodes: Ints) -> Hints | None:
         ends = self.ends[nodes].astype(int)
         firsts = np.where(nodes > 0, self.ends[nodes - 1], 0).astype(int)
-        require(np.sum(ends - firsts) <= _MOST_WAITING, "there are too many hints")
+        require(np.sum(ends - firsts) <= _MOST_HINTS, "there are too many hints")
         rows = np.repeat(np.arange(len(nodes)), ends - firsts)
         at = np.arange(len(rows)) + (ends - np.cumsum(ends - firsts))[rows]
         places, values = self.places[at].astype(int), self.hints[at]

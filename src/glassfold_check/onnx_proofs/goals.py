@@ -17,7 +17,7 @@ from glassfold_check.onnx_proofs.vnnlib import Inequality, Terms
 from glassfold_check.reading import Allowance, Arrays, require
 
 _MOST_NUMBERS, _MOST_CLAUSES, _LARGEST = 2**23, 2**12, 1e100
-_IN_PYTHON = 256  # how many comparisons in NumPy a step in Python counts as
+_IN_PYTHON = 1024  # how many comparisons in NumPy a step in Python counts as
 
 
 class Goals:
@@ -77,7 +77,7 @@ def require_ruled_out(net: Network, shared: Ends, cases: list[Unsafe], each: lis
         return box
 
     size = len(cases) + sum(len(case.conditions) for case in cases) + sum(x.size for x in each)
-    work = Allowance(2**26 + 4 * _IN_PYTHON * size, "the proof has too many goals")
+    work = Allowance(2**24 + 4 * _IN_PYTHON * size, "the proof has too many goals")
     common = outer_box(shared, np.zeros((2, net.inputs)))
     by_box = defaultdict[bytes, list[tuple[Goals, int]]](list)
     for goals in each:

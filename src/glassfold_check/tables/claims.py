@@ -170,6 +170,11 @@ def _ordered(statement: Statement, label: int) -> Ints:
     return models.net.add(Activation((models.scores([label]),), EXACT, CURVES["sigmoid"]))
 
 
+def allowed_fall(statement: Statement) -> float:
+    """Return how far an order may fail, with the two digits that are printed."""
+    return float(f"{FALL * statement.target.scale:.2g}")
+
+
 def _order(statement: Statement) -> Iterator[Case]:
     """A score never falls as a column rises, in real arithmetic.
 
@@ -191,7 +196,7 @@ def _order(statement: Statement) -> Iterator[Case]:
     marks = variable.values() if by_values else _sides(variable, cuts)
     first_layers = models.first_layers.reaching(scores)
     first_layers.add_vertices(i, marks)
-    count, allowed = len(first_layers.domain.vertices[i]) - 1, FALL * statement.target.scale
+    count, allowed = len(first_layers.domain.vertices[i]) - 1, allowed_fall(statement)
     steps, roots = (
         _steps(first_layers, models, i, bool(by_values)),
         _roots(statement).mapped(np.copy),
@@ -220,7 +225,6 @@ def _steps(first_layers: FirstLayers, models: Models, i: int, by_values: bool) -
     """
     lows = np.arange(len(first_layers.domain.vertices[i]) - 1)
     if by_values:
-        require(len(lows) < 2**11, "the column has too many values to list")
         variable, substitutes = (
             Variable.among(1.0 * lows),
             [Substitute(i, x, x, x) for x in (lows, lows + 1)],

@@ -4,6 +4,7 @@ Each column is a variable. A number is itself, a date is its seconds since 1970,
 its position in the region's list. A date's month, weekday and hour are further variables.
 """
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,19 @@ import numpy as np
 
 from glassfold_check.kernel.domains import MISSING, Dependent, Domain, Variable
 from glassfold_check.kernel.intervals import Floats
-from glassfold_check.reading import Unsupported, number, require
+from glassfold_check.reading import Unsupported, number, require, require_known
 
 DAY, LARGEST = 86_400, 1e30
 # How many values each field of a date has, and the days within which none comes round again.
 _CALENDAR = (12, 330), (7, 6), (24, 22 / 24)
 _MOST_VALUES, _MOST_SPANS = 2**14, 2**10
+_FIELDS = {
+    *("is", "name", "median", "origin", "has_missing", "has_hours", "levels", "rare"),  # to encode
+    *("range", "whole", "domain", "has_unnamed", "allows_blank"),  # the domain
+    *("decimal", "delimiter", "day_first", "zone", "matching", "is_flag"),  # to read a text
+    *("usual", "has_wild", "is_clipped", "keeps_blank", "pools_rare", "spellings"),  # for notes
+    "is_incomplete",
+}
 
 
 class Entry(NamedTuple):
@@ -47,13 +55,28 @@ def input_type(columns: Any) -> list[Any]:
     return [*[{"is": "Array", "shape": [numbers]}] * bool(numbers), *tokens]
 
 
+def _require_plain(column: Any) -> None:
+    """Refuse a column that `predict` might encode in another way than this file does."""
+    require_known(column, _FIELDS)
+    flags = (column.get(flag, False) for flag in ("has_missing", "has_hours"))
+    is_known = column["is"] in ("number", "date", "category")
+    require(is_known and all(flag in (False, True) for flag in flags), "it is malformed")
+    if column["is"] == "category":
+        keys = keys_of(column)
+        require(len(set(keys)) == len(keys), "it has a category twice")
+        is_exact = column.get("matching") == "exact"  # or else a cell's text is first made plain
+        for key in keys:
+            plain = " ".join(unicodedata.normalize("NFKC", key).casefold().split())
+            require(is_exact or key == plain, "it has a category that no cell can match")
+
+
 def _categories(given: Any, columns: list[Any]) -> Variable:
     values, known = given["values"], {key for column in columns for key in keys_of(column)}
     require(0 < len(values) == len(set(values)) <= _MOST_VALUES, "its values are malformed")
     require(known.issuperset(set(values) - {None}), "it has a value that the model does not know")
     for column in columns:  # a model would take "no." for "no", if it knew only that
-        others = known - set(keys_of(column))
-        if any(key.rstrip(".") in keys_of(column) for key in others if key.strip(".")):
+        own = set(keys_of(column))
+        if any(key.rstrip(".") in own for key in known - own if key.strip(".")):
             raise Unsupported("the two models spell its categories differently")
     places = np.setdiff1d(np.arange(float(len(values))), given.get("excluded", []))
     require(len(places), "it has no value")
@@ -105,6 +128,8 @@ class Region:
     def _variable(self, name: str) -> Variable:
         columns, given = self.schemas[name], self.given[name]
         try:
+            for column in columns:
+                _require_plain(column)
             ways = ((c["is"], c.get("zone"), c.get("matching"), c.get("is_flag")) for c in columns)
             if len(set(ways)) > 1:
                 raise Unsupported("the two models read it in different ways")

@@ -27,7 +27,8 @@ class FirstLayers:
     What the network computes is within `errors` of the straight lines between the rows.
     """
 
-    def __init__(self, net: Net, outputs: Ints) -> None:
+    def __init__(self, net: Net, outputs: Ints, file_bytes: int) -> None:
+        self._most_entries = min(2**23 + 32 * file_bytes, _MOST_ENTRIES)
         self.net, self.vertices = net, [variable.ends for variable in net.domain.variables]
         self.reads, self.is_tabulated = np.zeros((len(net.domain), 0), bool), np.zeros(0, bool)
         self._catch_up()
@@ -102,7 +103,7 @@ class FirstLayers:
 
     def _start_again(self) -> None:
         rows, self._done = max(map(len, self.vertices)), 0
-        require(rows * len(self.net) <= _MOST_ENTRIES, "the columns have too many vertices")
+        require(rows * len(self.net) <= self._most_entries, "the columns have too many vertices")
         self._values = np.zeros((len(self.net), rows)).T  # the body's columns then take no memory
 
     def _fill_in(self) -> Floats:

@@ -343,6 +343,8 @@ def leaves_of(net: Net, node: int) -> Leaves:
         else:
             found = [np.array([-np.inf]), *(np.nextafter(each, np.inf) for each in edges.values())]
         starts = np.unique(np.concatenate(found))
+        size = len(starts) * (len(features) / 8 + max(map(len, edges.values())))
+        require(size <= 2**29, "a forest has too many cells")
         sets = packed(np.ones((1, len(starts)), bool)).repeat(len(features), 1)
         for f, function in own.items():
             nodes, values = np.flatnonzero(features == f), function(starts).astype(float)

@@ -9,17 +9,19 @@ import numpy as np
 
 from glassfold_check.kernel.curves import CURVES, sigmoid
 from glassfold_check.kernel.graph import Graph
-from glassfold_check.kernel.intervals import EXACT, Box, Floats, Ints
+from glassfold_check.kernel.intervals import EXACT, Box, Floats, Ints, hull
 from glassfold_check.kernel.nodes import Max, combination, greatest
 from glassfold_check.kernel.trees import start
-from glassfold_check.reading import ModelFile, number, require
+from glassfold_check.reading import ModelFile, number, require, require_known
 from glassfold_check.tables.columns import Region, input_type
 from glassfold_check.tables.first_layers import FirstLayers
 from glassfold_check.tables.forests import Leaves, leaves_of
 from glassfold_check.tables.runs import Run
 from glassfold_check.tables.terms import Forest, Net, Translation, input_of
 
-_AT_ONCE = 2**19
+_AT_ONCE, _LARGEST_END = 2**19, 1e38
+_CLASSES = {"is", "name", "labels", "typed", "positive", "threshold", "costs", "favourable"}
+_QUANTITY = {"is", "name", "origin", "mean", "scale"}
 
 
 def logit(p: Floats | float) -> Floats:
@@ -31,7 +33,11 @@ class Target:
     """What a model predicts. Its *score* is the quantity less `origin`, or a class's log-odds."""
 
     def __init__(self, given: Any) -> None:
+        require_known(given, _CLASSES if given["is"] == "classes" else _QUANTITY)
         self.name, self.labels = given["name"], given.get("labels", [])
+        is_plain = len(set(self.labels)) == len(self.labels) >= 2 * (given["is"] == "classes")
+        require(is_plain, "the model does not have two or more different classes")
+        self.shown = [*map(str, given.get("typed") or self.labels)]  # as `predict` gives them
         self.origin = number(given.get("origin", 0))
         self.scale = 1.0 if self.labels else number(given["scale"], 0)
         self.threshold, positive = given.get("threshold"), given.get("positive")
@@ -59,11 +65,17 @@ class Target:
         It prints the shortest decimal for the nearest float32. Return None if none passes it."""
         if end is None or (self.labels and outward * (number(end) - (outward > 0)) >= 0):
             return None
-        near = np.float32(np.clip(number(end) - self.origin, -1e38, 1e38))
-        beyond = np.float32(outward * np.inf)
+        if abs(offset := number(end) - self.origin) > _LARGEST_END:
+            return Box(*np.sort(np.copysign([_LARGEST_END / 2, np.inf], offset)))
+        near, beyond = np.float32(offset), np.float32(outward * np.inf)
         if outward * (float(str(near)) + self.origin - end) > 0:
             near = np.nextafter(near, -beyond)
-        return self.scores((float(near) + float(np.nextafter(near, beyond))) / 2)
+        edge = (float(near) + float(np.nextafter(near, beyond))) / 2
+        if not self.origin:
+            return self.scores(edge)
+        # To add the origin rounds again, so a prediction a little further out may print as the end.
+        further = abs(np.spacing(near)) + 2 * np.spacing(abs(float(end)))
+        return hull(np.float64(edge), edge + outward * np.float64(further))
 
 
 class Models:
@@ -71,6 +83,7 @@ class Models:
 
     def __init__(self, files: Sequence[ModelFile], region: Region, is_exact: bool) -> None:
         self.net = Net(region.domain, EXACT)
+        self._file_bytes = sum(len(file.content) for file in files)
         self.targets = [Target(f.task["target"]) for f in files]
         require(len({tuple(each.labels) for each in self.targets}) == 1, "the classes differ")
         for file in files:  # or the network's wires would be numbered in another way here
@@ -124,7 +137,7 @@ class Models:
 
     @cached_property
     def first_layers(self) -> FirstLayers:
-        return FirstLayers(self.net, np.concatenate(self.outputs))
+        return FirstLayers(self.net, np.concatenate(self.outputs), self._file_bytes)
 
     def run(self, ids: Ints) -> Run:
         """Return a graph with one run, as far as these values."""

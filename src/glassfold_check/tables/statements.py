@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Context, Decimal, localcontext
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from glassfold_check.kernel.domains import MISSING, Budget
-from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats
+from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats, hull
 from glassfold_check.reading import Arrays, ModelFile, number, require
 from glassfold_check.tables.columns import LARGEST, Region
 from glassfold_check.tables.models import Models, Target
@@ -21,6 +22,18 @@ def _distance(origin: float, scale: float, direction: float, x: Floats) -> Float
     size = np.where(are_present & (scale > 0), abs(x - origin) / (scale or 1), 1)
     is_against = are_present & (np.sign(x - origin) * direction < 0)
     return np.where(x == origin, 0, CHARGE + size + SURCHARGE * is_against)
+
+
+def _reached(x: Floats, by: float, share: float) -> Box:
+    """Return how far some numbers may move, whether that is worked out in floats or in the decimals
+    that are printed. In floats, 0.7 + 0.1 is less than 0.8. A missing number stays so."""
+    values, which = np.unique(x, return_inverse=True)
+    reach, decimals = by + share * abs(values), [Decimal(repr(each)) for each in values.tolist()]
+    with localcontext(Context(prec=60)):
+        amount, part = Decimal(repr(by)), Decimal(repr(share))
+        ends = [[float(d + way * (amount + part * abs(d))) for d in decimals] for way in (-1, 1)]
+    found = hull(values - reach, values + reach, *np.array(ends))
+    return found.mapped(lambda end: np.where(values == MISSING, values, end))[which]
 
 
 class Statement:
@@ -49,7 +62,7 @@ class Statement:
     def points(self, name: str, *shape: int) -> Floats:
         """Return the inputs in a tensor of the shape … × columns, as … × variables."""
         given, domain = self.arrays[name], self.region.domain
-        count, is_few = len(self.region.names), 0 < given.size <= 2**24
+        count, is_few = len(self.region.names), 0 < given.size <= 2**23
         require(given.shape[1:] == (*shape, count) and is_few, f"its {name} have the wrong shape")
         require(
             given.dtype == float and not np.any(abs(given) > LARGEST), f"its {name} are malformed"
@@ -111,11 +124,10 @@ class Statement:
             require(self.region.schemas[name][0]["is"] == "number", f"{name!r} is not a number")
             x, i = rows[:, self.region.names.index(name)], self.region.names.index(name)
             require(i not in free, f"{name!r} is both free and limited")
-            reach = number(moves["by"], 0) + number(moves["share"], 0) * abs(x)
-            reach[x == MISSING] = 0
+            reached = _reached(x, number(moves["by"], 0), number(moves["share"], 0))
             low, high = map(number, moves.get("limits", [-LARGEST, LARGEST]))
-            roots.lower[:, i] = np.minimum(x, np.maximum(x - reach, low))
-            roots.upper[:, i] = np.maximum(x, np.minimum(x + reach, high))
+            roots.lower[:, i] = np.minimum(x, np.maximum(reached.lower, low))
+            roots.upper[:, i] = np.maximum(x, np.minimum(reached.upper, high))
         roots.lower[:, free], roots.upper[:, free] = (
             self.whole.lower[:, free],
             self.whole.upper[:, free],

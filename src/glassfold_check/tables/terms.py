@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from glassfold_check.kernel.curves import CURVES
-from glassfold_check.kernel.graph import MOST_VALUES, Graph, Node
+from glassfold_check.kernel.graph import Graph, Node
 from glassfold_check.kernel.intervals import EXACT, Bools, Floats, Ints, Rounding
 from glassfold_check.kernel.nodes import (
     ENTRYWISE,
@@ -19,10 +19,18 @@ from glassfold_check.kernel.nodes import (
     Product,
     greatest,
 )
-from glassfold_check.reading import ModelFile, Unsupported
+from glassfold_check.reading import Allowance, ModelFile, Unsupported, require, require_known
 from glassfold_check.tables.columns import Entry
 
-_MOST_STEPS = 2**15
+_STEP = 128  # how many numbers it counts as to visit a layer
+_WIRING = "named", "frozen", "chain", "parallel", "graph"
+_FIELDS = {
+    *("is", "dom", "cod", "name", "names", "inputs", "is_preprocessing", "body", "links", "lanes"),
+    *("boxes", "steps", "result", "shape", "order", "axis", "positions", "fill", "rate", "whole"),
+    *("double", "units", "weight", "bias", "mutable", "frozen", "table", "function", "log"),
+    *("channels", "sliding", "groups", "kernel", "trees", "values", "sums_in_single"),
+    *("scale", "shift", "mean", "variance", "momentum", "epsilon"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,57 +131,65 @@ class Translation:
 
     def __init__(self, net: Net, model: ModelFile, is_exact: bool) -> None:
         self.net, self.model, self.dtype = net, model, precision_of(model)
-        self._steps = 0
+        # A layer may be used many times, so a small file could stand for a huge network.
+        self._work = Allowance(2**20 + 32 * len(model.content), "the network is too large")
+        self._tables = Allowance(2**24, "the columns have too many values")
         self.rounding = EXACT if is_exact else Rounding.of(self.dtype)
 
     def outputs(self, numbers: list[Entry], tokens: list[Entry]) -> Ints:
-        ids = [self._encoded(entry, lambda x: x[:, None], entry.origin) for entry in numbers]
-        return self._walk(self.model.term, (*([np.concatenate(ids)] if ids else []), *tokens))
+        most = len(self.net) + 2**12 + len(self.model.content)
+        ids = [self._encoded(entry, lambda x: x[:, None], 1, entry.origin) for entry in numbers]
+        outputs = self._walk(self.model.term, (*([np.concatenate(ids)] if ids else []), *tokens))
+        require(len(self.net) <= most, "the network is too large")
+        return outputs
 
     def _encoded(
-        self, entry: Entry, then: Callable[[Floats], Floats], origin: float | None
+        self, entry: Entry, then: Callable[[Floats], Floats], size: int, origin: float | None
     ) -> Ints:
         def function(x: Floats) -> Floats:
             return then(entry.function(x))
 
-        at_ends = function(self.net.domain.variables[entry.variable].ends)
+        self._tables.spend(size * len(ends := self.net.domain.variables[entry.variable].ends))
+        at_ends = function(ends)
         given = entry.variable, function, at_ends, origin, entry.is_divided
         return self.net.add(Encoded((), self.rounding, *given))
 
     def _array(self, given: Any, default: float = 0.0) -> Floats:
-        return np.array(default if given is None else self.model.tensors[given["tensor"]], float)
+        return np.array(default if given is None else self._tensor(given), float)
 
-    def affine(self, x: Ints, weight: Floats, bias: Any, roundings: int = MATRIX) -> Ints:
-        """Multiply the last axis of `x` by one matrix, or by one for each row."""
-        if (
-            x.shape[-1] != weight.shape[-1]
-            or x.size // x.shape[-1] * weight.shape[-2] > MOST_VALUES
-        ):
-            raise Unsupported("a layer is too large, or has the wrong shape")
+    def _tensor(self, given: Any) -> np.ndarray:
+        self._work.spend((tensor := self.model.tensors[given["tensor"]]).size)
+        return tensor
+
+    def affine(
+        self, x: Ints, weight: Floats, bias: Any, roundings: int = MATRIX, factor: float = 1
+    ) -> Ints:
+        """Multiply the last axis of `x` by one matrix, or by one for each row. `factor` is as in
+        `Rounding.scaled`."""
+        require(x.shape[-1] == weight.shape[-1], "a layer has the wrong shape")
         if not abs(weight).max() < self.rounding.most:
             raise Unsupported("a weight is too large, or is no number")
+        self._work.spend(x.size // x.shape[-1] * weight.shape[-2])
         shape, weight = (*x.shape[:-1], weight.shape[-2]), weight.reshape(-1, *weight.shape[-2:])
         bias = np.broadcast_to(bias, shape).ravel()
-        node = Affine((x.ravel(),), self.rounding, weight, bias, roundings)
+        node = Affine((x.ravel(),), self.rounding.scaled(factor), weight, bias, roundings)
         return self.net.add(node).reshape(shape)
 
     def rescale(self, x: Ints, scale: Any, shift: Any) -> Ints:
-        x, scale, shift = np.broadcast_arrays(x, scale, shift)
+        scale, shift = (np.broadcast_to(each, x.shape) for each in (scale, shift))
         return self.affine(x[..., None], scale[..., None, None], shift[..., None], ENTRYWISE)[
             ..., 0
         ]
 
     def _sum(self, x: Ints, is_mean: bool = False) -> Ints:
-        weight = np.ones((1, x.shape[-1])) / (x.shape[-1] if is_mean else 1)
-        return self.affine(x, weight, 0.0, MATRIX if is_mean else ENTRYWISE)[..., 0]
+        divisor = x.shape[-1] if is_mean else 1
+        weight = np.ones((1, x.shape[-1])) / divisor
+        return self.affine(x, weight, 0.0, MATRIX if is_mean else ENTRYWISE, divisor)[..., 0]
 
     def _walk(self, node: Any, x: Any) -> Any:
-        size = sum(np.size(part) for part in _atoms(x) if not isinstance(part, Entry))
-        self._steps = self._steps + 1
-        if node["is"] == "take":
-            size *= self.model.tensors[node["positions"]["tensor"]].size / x.shape[node["axis"]]
-        if size > MOST_VALUES or self._steps > _MOST_STEPS:
-            raise Unsupported("the network is too large")
+        require_known(node, _FIELDS)
+        sizes = [1 if isinstance(part, Entry) else np.size(part) for part in _atoms(x)]
+        self._work.spend(_STEP + (len(sizes) if node["is"] in _WIRING else sum(sizes)))
         match node["is"]:
             case "named" | "frozen":
                 return self._walk(node["body"], x)
@@ -199,7 +215,10 @@ class Translation:
             case "concat":
                 return np.concatenate(x, node["axis"])
             case "take":
-                return np.take(x, self.model.tensors[node["positions"]["tensor"]], node["axis"])
+                positions = self._tensor(node["positions"])
+                require(positions.ndim == 1, "a layer takes malformed positions")
+                self._work.spend(len(positions) * x.size / x.shape[node["axis"]])
+                return np.take(x, positions, node["axis"])
             case "zeros" if isinstance(node["cod"], dict) and node["cod"]["is"] == "Array":
                 return np.broadcast_to(self.net.zero, node["cod"]["shape"])
         return self._compute(node, x)
@@ -208,11 +227,12 @@ class Translation:
         net, array, rounding = self.net, self._array, self.rounding
         match node["is"]:
             case "embedding":
-                table = array(node["table"])
-                return self._encoded(x, lambda tokens: table[tokens.astype(int)], None)
-            case "one_hot" if node["dom"]["count"] <= _MOST_STEPS:
-                units = np.arange(node["dom"]["count"])
-                return self._encoded(x, lambda tokens: 1.0 * (tokens[:, None] == units), None)
+                table = rounding.held(array(node["table"]))
+                return self._encoded(x, lambda at: table[at.astype(int)], table[0].size, None)
+            case "one_hot":
+                self._work.spend(count := node["dom"]["count"])
+                units = np.arange(count)
+                return self._encoded(x, lambda at: 1.0 * (at[:, None] == units), len(units), None)
             case "rescale" | "scale_shift":
                 return self.rescale(x, array(node["scale"], 1), array(node["shift"]))
             case "add":
@@ -227,7 +247,10 @@ class Translation:
                 bias = array(node["bias"]).reshape(len(blocks), -1) if node["bias"] else 0.0
                 return self.affine(blocks, kernel, bias).reshape(1, -1)
             case "batch_norm":
-                gain = array(node["scale"]) / np.sqrt(array(node["variance"]) + node["epsilon"])
+                variance, epsilon = array(node["variance"]), node["epsilon"]
+                is_clear = min(variance.min(), epsilon) >= 0 and variance.min() + epsilon > 1e-30
+                require(is_clear, "a batch norm's variance is too small")
+                gain = array(node["scale"]) / np.sqrt(variance + epsilon)
                 gain, mean = np.broadcast_to(gain, x.shape), self._constant(array(node["mean"]), x)
                 weight, shift = np.stack([gain, -gain], -1)[..., None, :], array(node["shift"])
                 return self.affine(np.stack([x, mean], -1), weight, shift[..., None], 10)[..., 0]
@@ -236,6 +259,7 @@ class Translation:
                 return net.add(made).reshape(x.shape)
             case "product":
                 p, q = np.broadcast_arrays(*x)
+                self._work.spend(p.size)
                 return net.add(Product((p.ravel(), q.ravel()), rounding)).reshape(p.shape)
             case "max":
                 return self._greatest(x, node["axis"], Max((), rounding, CURVES["relu"]))
@@ -247,8 +271,8 @@ class Translation:
                 stacked = np.stack(np.broadcast_arrays(*terms), -1)
                 return self.affine(stacked, np.array([[1.0, -1, 1]]), -1.0, roundings)[..., 0]
             case "forest" if x.ndim == 1:
-                splits = tuple(self.model.tensors[node["trees"][key]["tensor"]] for key in SPLITS)
-                given = array(node["values"]), array(node["bias"]), self.dtype
+                splits = tuple(self._tensor(node["trees"][key]) for key in SPLITS)
+                given = rounding.held(array(node["values"])), array(node["bias"]), self.dtype
                 return net.add(Forest((x,), rounding, splits, *given, node["sums_in_single"]))
         raise Unsupported(f"the network has a layer {node.get('function', node['is'])!r}")
 
@@ -266,4 +290,5 @@ class Translation:
 
     def _greatest(self, x: Ints, axis: int, like: Max) -> Ints:
         x = np.moveaxis(x, axis, 0)
+        self._work.spend(2 * _STEP * len(x))
         return greatest(self.net, [*x.reshape(len(x), -1)], like).reshape(x.shape[1:])

@@ -3,17 +3,20 @@ every text from the two files is quoted, so that none can pass for the checker's
 
 import textwrap
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from glassfold_check.kernel.domains import MISSING
+from glassfold_check.kernel.domains import MISSING, Variable
 from glassfold_check.kernel.intervals import Floats
-from glassfold_check.tables.claims import FALL
+from glassfold_check.reading import require
+from glassfold_check.tables.claims import allowed_fall
 from glassfold_check.tables.columns import DAY, keys_of
 from glassfold_check.tables.statements import CHARGE, SURCHARGE, Statement
 
 _MOST_SHOWN, _MOST_ROWS, _UNKNOWN = 8, 5, "a value that the model does not know"
+_LONGEST_NAME = 1000
 _WRAPPER = textwrap.TextWrapper(100, "", "  ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -21,9 +24,19 @@ def _figure(x: float) -> str:
     return repr(float(x)).removesuffix(".0")
 
 
+def _percent(share: float) -> str:
+    return f"{Decimal(repr(float(share))).scaleb(2):f}%"
+
+
 def _listed(texts: Iterable[str], last: str = "and") -> str:
     *others, final = [*texts] or ["nothing"]
     return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def _short(name: Any) -> str:
+    """Check a text that only the certificate's author chose."""
+    require(isinstance(name, str) and len(name) <= _LONGEST_NAME, "a name is no text, or too long")
+    return name
 
 
 class Wording:
@@ -32,6 +45,19 @@ class Wording:
         self.region, self.names = statement.region, statement.region.names
         self.kinds = {name: columns[0]["is"] for name, columns in self.region.schemas.items()}
         self.variables = dict(zip(self.names, self.region.domain.variables, strict=False))
+
+    def _column(self, name: str) -> str:
+        """Quote a column's name. One that the model lacks must not look like one that it has."""
+        return repr(name) if name in self.kinds else ascii(_short(name))
+
+    def notes(self) -> Iterator[str]:
+        """Say which words of the claim may not mean what they seem to."""
+        if unread := [self._column(name) for name in self.statement.free if name not in self.kinds]:
+            own = _listed(map(repr, self.names))
+            yield f"The model does not read {_listed(unread)}. It reads only {own}."
+        pairs = zip(self.target.labels, self.target.shown, strict=True)
+        if renamed := [f"{label!r} as {shown!r}" for label, shown in pairs if label != shown]:
+            yield f"A prediction shows {_listed(renamed)}."
 
     def _value(self, name: str, x: float) -> str:
         if self.kinds[name] == "category":
@@ -71,7 +97,7 @@ class Wording:
         if self.kinds[name] == "date":
             ends, step = np.rint(np.multiply(ends, DAY)).tolist(), DAY if is_whole else 1
         found = given["spans"], given["step"], given["missing"] is True
-        return found == ([ends], step, allows_missing)
+        return found == ([ends], step, allows_missing) and not self._has_odd_end(name)
 
     def _values(self, name: str) -> str:
         variable, given = self.variables[name], self.region.given[name]
@@ -83,7 +109,16 @@ class Wording:
         if not given["step"] or not np.any(variable.starts < variable.stops):
             return text
         unit = " seconds" * (self.kinds[name] == "date")
-        return f"{text}, in multiples of {_figure(given['step'])}{unit}"
+        ends_too = " or at those ends" * self._has_odd_end(name)
+        return f"{text}, in multiples of {_figure(given['step'])}{unit}{ends_too}"
+
+    def _has_odd_end(self, name: str) -> bool:
+        """Tell whether a span has an end that is no multiple of its step."""
+        if not (step := self.region.given[name]["step"]):
+            return False
+        ends = np.ravel(self.region.given[name]["spans"]).astype(float)
+        multiples = Variable(np.array([-np.inf]), np.array([np.inf]), step)
+        return bool(np.any(multiples.up(ends) != ends))
 
     def _ranges(self, names: list[str]) -> list[str]:
         lines = [self._values(name) for name in names if not self._is_domain(name)]
@@ -94,7 +129,7 @@ class Wording:
 
     def _vary(self, name: str, moves: Any) -> str:
         amounts = [_figure(moves["by"])] * bool(moves["by"] or not moves["share"])
-        amounts += [f"{100 * moves['share']:.12g}% of its value"] * bool(moves["share"])
+        amounts += [f"{_percent(moves['share'])} of its value"] * bool(moves["share"])
         text = f"{name!r} may move by {' plus '.join(amounts)}"
         if "limits" in moves:
             text += " but not out past {} or {}".format(*map(_figure, moves["limits"]))
@@ -147,7 +182,7 @@ class Wording:
 
     def claimed(self) -> str:
         claim, free, within = self.claim, self.statement.free, self.claim.get("within")
-        changing = f"changing only {_listed(map(repr, free))}"
+        changing = f"changing only {_listed(map(self._column, free))}"
         each = "each class's probability" if self.target.labels else self._measure(None)
         other = f"the model with the SHA-256 {self.statement.files[-1].sha256}"
         match self.statement.kind:
@@ -157,7 +192,9 @@ class Wording:
                 return self._range(claim)
             case "order":
                 way = "falls" if claim["sign"] > 0 else "rises"
-                return f"{self._measure(claim['output'])} never {way} as {free[0]!r} rises"
+                return (
+                    f"{self._measure(claim['output'])} never {way} as {self._column(free[0])} rises"
+                )
             case "ignores" if within is None:
                 return f"{changing} never changes the decision"
             case "ignores":
@@ -169,9 +206,7 @@ class Wording:
             case "steady" if within is None:
                 return "the decision is that of the row itself"
             case "steady":
-                most = _figure(within) + f" plus {100 * claim['share']:.12g}%" * bool(
-                    claim["share"]
-                )
+                most = _figure(within) + f" plus {_percent(claim['share'])}" * bool(claim["share"])
                 return f"{self._measure(claim['output'])} is the row's own, to within {most}"
         return self._nearest()
 
@@ -204,7 +239,9 @@ class Wording:
             needed = self.claim["needed"]
             limits = [self._values(name) for name in needed if not self._is_domain(name)]
             where = f", where {'; '.join(limits)}" * bool(limits)
-            return f"It fails if any one of {_listed(map(repr, needed))} may vary too{where}."
+            return (
+                f"It fails if any one of {_listed(map(self._column, needed))} may vary too{where}."
+            )
         which = "A" if len(witnesses) == 1 else "The first"
         other = f"; against the same with {self._row(last, first)}" * bool((first != last).any())
         return f"{which} counterexample: {self._row(first)}{other}."
@@ -212,7 +249,7 @@ class Wording:
     def rounding(self, is_close: bool) -> list[str]:
         kind, is_proved = self.statement.kind, self.statement.is_proved
         if kind == "order":
-            most = f", to within {FALL * self.target.scale:.2g}" * is_proved
+            most = f", to within {allowed_fall(self.statement):.2g}" * is_proved
             return [f"This is in real arithmetic{most}."]
         if self.statement.is_exact:
             return ["This is in real arithmetic. The network's rounding may make it false."]
@@ -226,19 +263,17 @@ class Wording:
 def in_words(statement: Statement, is_close: bool) -> str:
     """`is_close` says that a witness was judged without the network's rounding."""
     words, verdict = Wording(statement), "Proved" if statement.is_proved else "Refuted"
-    name = f" (named {statement.given['name']!r})" if statement.given.get("name") else ""
     where, limits = words.inputs()
-    lines = [
-        f"{verdict}{name}: {words.claimed()}.",
-        f"That is {verdict.lower()} for {where} where:",
-    ]
+    lines = [f"{verdict}: {words.claimed()}.", f"That is {verdict.lower()} for {where} where:"]
     lines += [f"- {limit}" for limit in limits]
-    if unread := [repr(name) for name in statement.free if name not in words.names]:
-        lines.append(f"The model does not read {_listed(unread)}.")
+    lines += words.notes()
     if statement.kind == "order":
         lines += words.orders(statement.free)
     if statement.kind == "nearest" and statement.rows is not None:
         lines += words.distance(statement.rows[0])
     if "witnesses" in statement.arrays:
         lines.append(words.witnesses())
-    return "\n".join(map(_WRAPPER.fill, [*lines, *words.rounding(is_close)]))
+    lines += words.rounding(is_close)
+    if name := statement.given.get("name"):
+        lines.append(f"Its author's name for it, which shows nothing, is {_short(name)!r}.")
+    return "\n".join(map(_WRAPPER.fill, lines))

@@ -107,7 +107,8 @@ def _pass_messages(
     parts: Parts, bound: LowerBound, hints: Hints, is_open: Bools
 ) -> tuple[dict[int, Ints], Floats]:
     """Put TRW-S messages in the hints. Return good slots, and each variable's part of the gap."""
-    paired, costs = sorted({v for pair in bound.pairs for v in pair}), [*pair_costs(bound.pairs)]
+    paired = sorted({v for pair in bound.pairs for v in pair})
+    costs = [(v, w, pair_costs(factors)) for (v, w), factors in bound.pairs.items()]
     chosen = {v: np.zeros(len(parts), int) for v in paired}
     gains = np.zeros(parts.inputs.lower.shape)
     messages = {
