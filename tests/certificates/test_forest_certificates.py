@@ -20,6 +20,7 @@ from tampering import Opened, reason
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.verification.certificates import search
+from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import abduction, splitting
 from glassfold_check.kernel.curves import CURVES
 from glassfold_check.kernel.domains import MISSING
@@ -140,6 +141,15 @@ def test_a_limit_of_one_half_is_built_with_room_for_the_softmax(ends, tmp_path):
     with notes():
         repaired = model.repair(xs.assign(y=ys), claims=claims)
     assert certified("verify", repaired, tmp_path / "c.cert")[0].verdict == "proved"
+
+
+def test_a_search_soon_gives_up_where_an_input_meets_the_case(boosted):
+    model, path, _ = boosted
+    (draft,) = model.verify(range="0:1", timeout=1)._drafts
+    statement = Statement(draft.claiming({"low": 0.99}).given, {}, [read_model(path.read_bytes())])
+    found = search.find_tree(next(cases_of(statement)), Clock(60))
+    assert not found.is_closed.any()
+    assert len(found.tree.kinds) < 300
 
 
 def test_merged_trees_bound_every_row_within_the_distance_and_no_merge_is_unsound(

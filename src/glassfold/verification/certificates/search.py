@@ -69,7 +69,7 @@ class _Search:
         self.margins = [0] * count
         self.hints, self.plans = dict[int, tuple[Ints, Floats]](), dict[int, Plan]()
         self.credit = dict.fromkeys(("margins", "slopes"), _FIRST_CREDIT)
-        self.is_failed = np.zeros(count, bool)
+        self.is_failed, self.next_test = np.zeros(count, bool), 64 * count
         # A margin is a limited value less its upper limit, or its lower limit less the value.
         self.which, sides = np.nonzero(np.isfinite([case.limits.upper[0], case.limits.lower[0]]).T)
         self.signs, ends = 1.0 - 2 * sides, np.array([case.limits.upper, case.limits.lower])
@@ -211,6 +211,14 @@ class _Search:
         )
         return Box(np.minimum(ends.lower, ends.upper), np.maximum(ends.lower, ends.upper))
 
+    def _fail_if_met(self, parts: Parts, last: Attempt, is_open: Bools) -> None:
+        """Give up a root in which some input surely meets the case, since no split can help. This
+        is tested each time that the tree has doubled."""
+        domain = parts.domain
+        if len(self.kinds) >= self.next_test and not (domain.budgets or domain.dependents):
+            self.next_test = 2 * len(self.kinds)
+            self._fail(parts[is_open & (self._values_at(parts, last).upper < 0).all(1)])
+
     def _pays(self, effort: str) -> bool:
         """Tell whether to spend this kind of effort on a batch: it has closed parts, or is due."""
         self.credit[effort] += _RETRIED
@@ -274,6 +282,7 @@ class _Search:
         best = self._bound(parts, is_open, bool(tightens) or self._of(self.depths, parts).min() > 0)
         if not is_open.any():
             return children
+        self._fail_if_met(parts, best, is_open)
         choice = choose_splits(parts, best, self.case.ids)
         left = parts.clipped(best.bound, is_open)
         at = np.flatnonzero(np.isin(parts.tags, left.tags))
