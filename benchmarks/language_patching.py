@@ -121,7 +121,9 @@ def sweep(part: str, folder: Path) -> None:
     timings = {"TransformerLens's sweep of heads": peer["seconds"], "one pass": one_pass}
     timings |= {"confirmed, first call": first, "confirmed, compiled": again}
     for title, seconds in timings.items():
-        shown = (f"{s:.1f} s {clock} ({peer['seconds'][clock] / s:.1f}x)" for clock, s in seconds.items())
+        shown = (
+            f"{s:.1f} s {clock} ({peer['seconds'][clock] / s:.1f}x)" for clock, s in seconds.items()
+        )
         print(f"  {title}:", ", ".join(shown))
 
 
@@ -183,7 +185,9 @@ def hooks(folder: Path) -> None:
         peer = kept(folder / f"hooks-{name.partition('/')[2]}.json", lambda name=name: hooked(name))
         print(f"hooks: {name}, the largest difference in a log-probability")
         for place, (value, *_) in changes(*peer["sizes"]).items():
-            logits = np.asarray(gf.patch(imported(name, folder).net, {place: value})(peer["tokens"]))
+            logits = np.asarray(
+                gf.patch(imported(name, folder).net, {place: value})(peer["tokens"])
+            )
             ours = (logits - np.logaddexp.reduce(logits.astype(float), 1, keepdims=True))[:, ::50]
             gap, effect = (np.abs(ours - peer["found"][key]).max() for key in (place, ""))
             print(f"  {place}: {gap:.1e}, where the patch changes one by {effect:.2g}")

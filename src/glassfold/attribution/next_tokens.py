@@ -102,13 +102,13 @@ def score_tokens(
     method, dtype = method or DeepLift(), precision_of(net)
     with computing_in(dtype):
         start = method.start(net.dom, *_ends(x, baseline, shares, dtype))
-        run = Stagewise(method, _split(net)[0], start, Rows(len(x), dtype), places)
+        run = Stagewise(method, split_head(net)[0], start, Rows(len(x), dtype), places)
         (output, baseline_output, absorbed), seed = _from_head(
             method, net, run.output, target
         )
         at_input, sinks, inner = jax.device_get(run.pull(seed))
     scores = relevance(method, net.dom, start, at_input).values
-    taps = {place: _tap(*both) for place, both in inner.items()}
+    taps = {place: tap_of(*both) for place, both in inner.items()}
     return Runs(output, baseline_output, np.asarray(scores), taps, sum(sinks.values(), absorbed))
 
 
@@ -116,7 +116,7 @@ def target_values(net: Network, x: Ints, target: TokenTarget) -> Floats:
     """Return the value of `target` for each row of tokens."""
     states, dtype = Padded(np.asarray(x, np.int32)), precision_of(net)
     with computing_in(dtype):
-        for _, stage in _split(net)[0]:
+        for _, stage in split_head(net)[0]:
             states = forward(stage, states, len(x), dtype)
     return values_from_states(net, states, target)
 
@@ -152,7 +152,7 @@ def _pull_back(part: Network, b: Value, x: Value, multipliers: Value, dtype: Flo
     return jax.vmap(jax.vjp(point, x)[1])(multipliers)[0]
 
 
-def _tap(value: Value, cotangent: Value) -> Tap:
+def tap_of(value: Value, cotangent: Value) -> Tap:
     def side(pairs: Value, name: str) -> Value:
         def pick(leaf: Any) -> Value:
             return amount(getattr(leaf, name)) if isinstance(leaf, BaselineAndInput) else leaf
@@ -163,7 +163,7 @@ def _tap(value: Value, cotangent: Value) -> Tap:
     return Tap(side(value, "baseline"), point, with_floats(multiplier, point))
 
 
-def _split(net: Network) -> tuple[Stages, Network]:
+def split_head(net: Network) -> tuple[Stages, Network]:
     """Return the stages that run at every position, and the rest as a network of one position."""
 
     def unnamed(path: Path, part: Network) -> tuple[Path, Network]:
@@ -222,7 +222,7 @@ def _precise(net: Network, target: TokenTarget) -> tuple[Network, bool, Float]:
     Logits may all be near −100, where a float32 sum errs by 1e-4, which is more than the rest of
     the pass does. A few are cheap in float64, and under a softmax their common part can go.
     """
-    head, dtype = _split(net)[1], precision_of(net)
+    head, dtype = split_head(net)[1], precision_of(net)
     if not target.needs_softmax:
         return head, False, DOUBLE
     with computing_in(dtype):

@@ -58,7 +58,7 @@ class Stagewise:
         self, method: Rules, stages: Stages, start: Value, rows: Rows, places: Collection[str] = ()
     ) -> None:
         self._method, self._stages, self._rows = method, stages, rows
-        self._trails = [_trail(path) for path, _ in stages]
+        self._trails = [trail_of(path) for path, _ in stages]
         self._between, self._within = _sort_places(self._trails, places)
         self._values = [start]  # before each stage, and after the last
         self._kept: dict[int, tuple[Value, _Saved]] = {}
@@ -108,7 +108,7 @@ class Stagewise:
 def recorded(net: Network, x: Value, places: Collection[str], rows: Rows) -> dict[str, Value]:
     """Run a network forward, no further than the last of `places`, and return the values there."""
     parts, found = stages(net) or [((), net)], dict[str, Value]()
-    trails = [_trail(path) for path, _ in parts]
+    trails = [trail_of(path) for path, _ in parts]
     between, within = _sort_places(trails, places)
     for number, (_, stage) in enumerate(parts):
         found |= {place: x for place, at in between.items() if at == number}
@@ -128,7 +128,8 @@ def _recording(
     return y, {place: probe.seen[place] for place in places}
 
 
-def _trail(path: Path) -> str:
+def trail_of(path: Path) -> str:
+    """Return the trail of a stage, which lies in no graph."""
     return "".join(extend_trail("", key) for key in path)
 
 

@@ -79,6 +79,18 @@ def explain(
         str | None,
         option("DATA|TEXT", "Rows to compare with, or for a language model a second prompt."),
     ] = None,
+    inside: Annotated[
+        str | None, option("layers|heads|neurons", "For a transformer: score each of these too.")
+    ] = None,
+    confirm: Annotated[
+        int | None, option("N", "With --inside: patch the N parts with the largest scores.")
+    ] = None,
+    plot: Annotated[
+        Path | None, option("FILE.svg|png", "With --inside: draw layers against positions.")
+    ] = None,
+    lens: Annotated[
+        bool, switch("--lens", "For a language model: the likeliest tokens after each layer.")
+    ] = False,
     similar_to: Annotated[
         str | None, option("TEXT|PICTURE", "For an embedding: explain its similarity to this.")
     ] = None,
@@ -128,6 +140,9 @@ def explain(
     """Score what each column, word or pixel contributes; or prove what decided one row, or what
     would change it."""
     options: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
+    options |= {"inside": inside, "confirm": confirm, "lens": lens, "plot": plot}
+    if plot is not None:
+        check_writable(plot, [model, data])
     options |= {"against": against, "logits": logits, "tokens": tokens}
     method_options: Any = {
         "method": method,
@@ -146,6 +161,8 @@ def explain(
         "certificate": certificate,
     }
     reasons = load_any_model(model).explain(data, check=check, **options, **method_options)
+    if plot is not None:
+        print_status(f"Wrote the plot to {plot}.")
     print_result(reasons, as_json)
 
 

@@ -1,20 +1,17 @@
 """Fan charts: a series' history, and its forecast within an interval."""
 
-import io
 import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 import pandas as pd
 
-from glassfold.drawing.figures import plot_style, svg_of
+from glassfold.drawing.figures import plot_style, save_figure
 from glassfold.drawing.markup import MODEL, OTHER, printable
-from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, write_atomically
+from glassfold.files import PathLike
 from glassfold.ndarrays import Floats
 
 if TYPE_CHECKING:
@@ -73,19 +70,10 @@ def draw_fan(axes: "Axes", fan: Fan) -> None:
     axes.set_title(label(fan.title), loc="left", fontsize="medium")
 
 
-def check_ending(path: PathLike) -> str:
-    """Return the ending of a plot's file name, which must be .svg or .png."""
-    if (ending := Path(path).suffix.lower()) not in (".svg", ".png"):
-        raise GlassfoldError(
-            f"A plot's file name must end in .svg or .png, but it is {Path(path).name}."
-        )
-    return ending
-
-
 def save_fans(fans: Sequence[Fan], path: PathLike) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    ending, columns = check_ending(path), min(3, math.ceil(len(fans) / 3))
+    columns = min(3, math.ceil(len(fans) / 3))
     rows = math.ceil(len(fans) / columns)
     with plot_style(font_size=10):
         size = max(8, 4.4 * columns), max(3.6, 2.5 * rows)
@@ -94,6 +82,4 @@ def save_fans(fans: Sequence[Fan], path: PathLike) -> None:
             draw_fan(axes := figure.add_subplot(rows, columns, i), fan)
         keys = axes.get_legend_handles_labels()
         figure.legend(*keys, loc="outside upper center", ncols=3, frameon=False)
-        if ending == ".png":
-            figure.savefig(file := io.BytesIO(), format="png", dpi=130)
-        write_atomically(path, file.getvalue() if ending == ".png" else svg_of(figure).encode())
+        save_figure(figure, path)

@@ -1,4 +1,4 @@
-"""Write Matplotlib figures as SVG, in one style whatever the user's settings.
+"""Write Matplotlib figures as SVG or PNG, in one style whatever the user's settings.
 
 Text stays text, and is never read as a formula.
 """
@@ -8,7 +8,11 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,3 +44,21 @@ def svg_of(figure: "Figure") -> str:
     figure.savefig(file := io.StringIO(), format="svg")
     svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
     return svg[svg.index("<svg") :]
+
+
+def check_ending(path: PathLike) -> str:
+    """Return the ending of a plot's file name, which must be .svg or .png."""
+    if (ending := Path(path).suffix.lower()) not in (".svg", ".png"):
+        raise GlassfoldError(
+            f"A plot's file name must end in .svg or .png, but it is {Path(path).name}."
+        )
+    return ending
+
+
+def save_figure(figure: "Figure", path: PathLike) -> None:
+    """Write a figure as SVG or PNG, by the file's ending. Call this inside `plot_style`."""
+    if check_ending(path) == ".svg":
+        write_atomically(path, svg_of(figure).encode())
+    else:
+        figure.savefig(file := io.BytesIO(), format="png", dpi=130)
+        write_atomically(path, file.getvalue())

@@ -21,7 +21,7 @@ from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import Note, adding_up, holding_notes, keeping_notes, warn
 from glassfold.data.writing import as_csv
-from glassfold.errors import GlassfoldError, require_extra
+from glassfold.errors import GlassfoldError, listed, require_extra
 from glassfold.files import PathLike, check_writable, read_unzipped, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.container import MAIN
@@ -346,6 +346,10 @@ class Model:
         logits: bool = False,
         tokens: int | None = None,
         baseline: Data | None = None,
+        inside: str | None = None,
+        confirm: int | None = None,
+        plot: PathLike | None = None,
+        lens: bool = False,
         similar_to: object = None,
         sample: int | None = None,
         check: bool = False,
@@ -387,6 +391,11 @@ class Model:
             baseline: Data whose rows to compare with: up to 100 of them, or all for trees. By
                 default each task has its own, such as stand-ins for the training rows of a table.
                 A language model also takes one prompt. No other model of words takes any.
+            inside: For a transformer, "layers", "heads" or "neurons", to score each of those too,
+                as `parts`. Over several rows, each gets its mean score.
+            confirm: With `inside`, how many parts with the largest scores to measure by patching.
+            plot: With `inside`, a .svg or .png file in which to draw layers against positions.
+            lens: For a language model, whether to add what each layer would answer, as `lens`.
             similar_to: For a model that gives an embedding, a text or a picture. What is explained
                 is then the cosine similarity of each row to it.
             sample: How many random rows to limit the ranking to. By default it is over them all.
@@ -445,6 +454,7 @@ class Model:
             "logits": logits or None,
             "tokens": tokens,
         }
+        for_parts: dict[str, Any] = {"inside": inside, "confirm": confirm, "lens": lens or None}
         for_proof: dict[str, Any] = {"within": within, "radius": radius, "to": to, "where": where}
         for_proof |= {"fixed": fixed, "only_up": only_up, "only_down": only_down}
         for_proof |= {"margin": margin, "max_changes": max_changes, "count": count}
@@ -456,19 +466,51 @@ class Model:
                 from glassfold.review.proved_reasons import explain_with_proof
 
                 for_proof |= {"sufficient": sufficient, "counterfactual": counterfactual}
-                has_score_options = method != "deeplift" or _is_any_given(for_scores | options)
+                has_score_options = method != "deeplift" or _is_any_given(
+                    for_scores | for_parts | options | {"plot": plot}
+                )
                 for_proof |= {"has_score_options": has_score_options, "issuer": self._issuer}
                 return explain_with_proof(self._parts, data, **common, **for_proof)
+            from glassfold.review.inner_scores import Looking
+
+            for_scores["looking"] = Looking(**for_parts, plot=plot).checked(method, self._task)
             if isinstance(self._task, ContinuesTexts):
                 from glassfold.review.prompt_scores import explain_prompts
 
                 for_prompts |= common | for_scores | {"progress": progress}
-                return explain_prompts(self._parts, data, method, options, **for_prompts)
-            from glassfold.review.explaining import score_features
+                reasons = explain_prompts(self._parts, data, method, options, **for_prompts)
+            else:
+                from glassfold.review.explaining import score_features
 
-            return score_features(
-                self._parts, data, method, options, progress=progress, **common, **for_scores
-            )
+                for_scores |= common | {"progress": progress}
+                reasons = score_features(self._parts, data, method, options, **for_scores)
+        if plot is not None:
+            reasons.plot(plot)
+        return reasons
+
+    def patch(self, values: Mapping[Any, Any]) -> Model:
+        """Return a language model with some of its inner values fixed or changed.
+
+        It predicts, explains, saves and exports as this one does, which is left as it is. For the
+        network of any other model, use `gf.patch(model.net, values)`.
+
+        Args:
+            values: The new value for each place, as for `gf.patch`. `{"layer_9.head_9": 0}` removes
+                a head, and `{"layer_6": lambda x: x + vector}` steers the residual stream.
+
+        Returns:
+            A new Model, whose `notes` name the places.
+
+        Example:
+            >>> model = gf.import_model("hf:openai-community/gpt2")  # doctest: +SKIP
+            >>> model.patch({"layer_9.head_9": 0}).save("ablated.gf")  # doctest: +SKIP
+        """
+        from glassfold.patching.patch import patch
+
+        ContinuesTexts.require(self._task, "Model.patch")
+        new = replace(self, net=patch(self.net, values))
+        done = [Note(f"It was patched at {listed(values)}.")] if values else []
+        return new._with_notes([*self._notes, *done])
 
     def circuit(
         self,

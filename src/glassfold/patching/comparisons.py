@@ -67,12 +67,17 @@ def compare_tokens(
     inputs = [runs.inner[key][:2] for key in stage_inputs(body)[1:]]
     scored = np.asarray(target.positions)[np.asarray(target.weights) != 0]
     shared = min([*np.flatnonzero((x != baseline).any(0)), *scored], default=0)
-    both = np.any(target.weights, axis=1).astype(float), runs.output, runs.baseline_output, runs.inner
+    both = (
+        np.any(target.weights, axis=1).astype(float),
+        runs.output,
+        runs.baseline_output,
+        runs.inner,
+    )
     return Comparison(*both, body[1:], inputs, finish, precision_of(net), int(shared)), runs
 
 
 def compare_examples(problem: Problem, keys: Collection[str]) -> Iterator[tuple[Batch, Comparison]]:
-    """Compare each batch of a problem with each of its baselines, and record the values at `keys`."""
+    """Compare each batch of a problem with each baseline, and record the values at `keys`."""
     net, dtype, method = problem.net, problem.dtype, DeepLift()
     parts = stages(net) or [((), net)]
     starts = stage_inputs(parts)

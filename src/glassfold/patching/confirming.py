@@ -1,8 +1,8 @@
 """Activation patching (Vig et al., 2020; Meng et al., 2022) of many parts, in few runs.
 
-Each patch is a row of a batch, so one compiled layer serves them all. A batch starts from the stored
-stream at its first patched layer, and a language model reads the positions that both prompts share
-from its cache of keys and values.
+Each patch is a row of a batch, so one compiled layer serves them all. A batch starts from the
+stored stream at its first patched layer, and a language model reads the positions that both prompts
+share from its cache of keys and values.
 """
 
 import math
@@ -46,13 +46,19 @@ def patching_effects(comparison: Comparison, parts: Parts, chosen: Sequence[int]
     That is the mean of what the input's run loses with the baseline's value there, and of what the
     baseline's run gains with the input's.
     """
-    where = [(b, number) for b, each in enumerate(parts.branches) for number in range(len(each.parts))]
-    grid = np.meshgrid(np.argsort(chosen), np.flatnonzero(comparison.weights), [0, 1], indexing="ij")
+    where = [
+        (b, number) for b, each in enumerate(parts.branches) for number in range(len(each.parts))
+    ]
+    grid = np.meshgrid(
+        np.argsort(chosen), np.flatnonzero(comparison.weights), [0, 1], indexing="ij"
+    )
     which, run, side = (each.ravel() for each in grid)
     patches = _Patches(*np.array([where[part] for part in chosen])[which].T, run, side)
     with computing_in(comparison.dtype):
         values = _Sweep(comparison, parts, len(run)).values(patches)
-    changes = np.where(side, comparison.output[run] - values, values - comparison.baseline_output[run])
+    changes = np.where(
+        side, comparison.output[run] - values, values - comparison.baseline_output[run]
+    )
     return np.bincount(which, comparison.weights[run] * changes / 2)
 
 
@@ -121,7 +127,9 @@ class _Sweep:
             for row in np.flatnonzero(patches.branch == number):
                 entries = slice(patches.part[row] * size, (patches.part[row] + 1) * size)
                 keep[row, :, entries] = 0
-                value[row, :, entries] = sides[1 - patches.side[row]][patches.run[row], span, entries]
+                value[row, :, entries] = sides[1 - patches.side[row]][
+                    patches.run[row], span, entries
+                ]
             lengths = self._comparison.taps[branch.site.key].point.lengths
             lengths = None if lengths is None else lengths[patches.run]
             extras += [Padded(keep, lengths), Padded(value, lengths)]

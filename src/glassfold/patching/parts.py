@@ -13,7 +13,7 @@ import numpy as np
 from glassfold.attribution.blocks import Block, Site, blocks
 from glassfold.attribution.places import layer_name
 from glassfold.core.term import Network
-from glassfold.errors import GlassfoldError, choose
+from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats
 from glassfold.patching.comparisons import Comparison
 
@@ -42,7 +42,7 @@ class Parts:
 
     @staticmethod
     def of(net: Network, kind: str) -> "Parts":
-        names, layers = choose("kind of part", kind, BRANCHES), blocks(net)
+        names, layers = BRANCHES[kind], blocks(net)
         if not layers or any(block.visit.schemes for block in layers):
             raise GlassfoldError(
                 "--inside scores the layers, heads or neurons of a transformer, and no transformer "

@@ -221,7 +221,11 @@ class Explainer:
         return check(problem, self._name(), self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:
-        return Inside(self._whole._problem(np.array([position]), None), DeepLift(), None)
+        return Inside(self.whole_problem(np.array([position])), DeepLift(), None)
+
+    def whole_problem(self, positions: Ints) -> Problem:
+        """Return what is to be explained for these rows, from the network's raw input."""
+        return self._whole._problem(positions, None)
 
     @property
     def _usual(self) -> UsualScores | None:

@@ -15,6 +15,7 @@ from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.pretrained.parts import unit_length
 from glassfold.layers.dense import layer
 from glassfold.review.explainer import MOST_BASELINES, Explainer, overall_of_parts
+from glassfold.review.inner_scores import Looking
 from glassfold.review.origin import name_of
 from glassfold.review.parts import ModelParts
 from glassfold.review.reasons import Reasons
@@ -37,12 +38,17 @@ def score_features(
     similar_to: object,
     sample: int | None,
     check: bool | None,
+    looking: Looking,
 ) -> Reasons:
     check_row_or_sample(row, sample)
     check_baseline(method, method_for(method, **method_options), baseline)
     model = model.at_first_step(step, data, row)
+    if looking.inside is not None:
+        from glassfold.review.looking_inside import check_parts, score_parts_of_rows
+
+        check_parts(model.net, looking.inside)
     is_usual = method == "deeplift" and all(
-        o is None for o in (baseline, sample, similar_to, check)
+        o is None for o in (baseline, sample, similar_to, check, looking.inside)
     )
     if isinstance(model.task, GivesReasons) and row is None and is_usual:
         with adding_up():
@@ -74,6 +80,8 @@ def score_features(
     else:
         positions = np.array([subject.position_of(row)])
         reasons = explainer.one(int(positions[0]))
+    if looking.inside is not None:
+        reasons = replace(reasons, _inner=score_parts_of_rows(explainer, positions, looking))
     return replace(reasons, checks=explainer.checked(positions)) if check else reasons
 
 

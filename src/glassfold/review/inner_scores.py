@@ -2,20 +2,58 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import numpy as np
 
+from glassfold.drawing.figures import check_ending
 from glassfold.drawing.layer_maps import HeatMap, draw_heat_maps, strongest_columns
 from glassfold.drawing.markup import figure
-from glassfold.errors import aligned, counted
+from glassfold.errors import GlassfoldError, aligned, choose, counted, whole_number
+from glassfold.files import PathLike
 from glassfold.ndarrays import Floats
+from glassfold.tasks.capabilities import ContinuesTexts
+from glassfold.tasks.protocol import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LINES = 24
 _TITLES = {"stream": "Residual stream", "attention": "Attention", "mlp": "MLP"}
+
+
+class Looking(NamedTuple):
+    """The options of `explain` that ask what goes on inside the network."""
+
+    inside: str | None = None
+    confirm: int | None = None
+    lens: bool | None = None
+    plot: PathLike | None = None
+
+    def checked(self, method: str, task: Task) -> "Looking":
+        if self.lens:
+            ContinuesTexts.require(task, "The option lens")
+        if self.plot is not None:
+            check_ending(self.plot)
+            if self.inside is None:
+                raise GlassfoldError(
+                    "--plot draws the scores inside a transformer. Add --inside layers, heads or "
+                    "neurons."
+                )
+        if self.inside is not None:
+            choose("kind of part", self.inside, dict.fromkeys(("layers", "heads", "neurons")))
+        if self.confirm is not None:
+            whole_number("confirm", self.confirm, least=0)
+            if self.inside is None:
+                raise GlassfoldError(
+                    "--confirm patches the parts with the highest scores. Say which parts to "
+                    "score, with --inside layers, heads or neurons."
+                )
+        if self.inside is not None and method != "deeplift":
+            raise GlassfoldError(
+                f"--inside scores the parts by deeplift, and not by {method}. Leave out --method."
+            )
+        return self
 
 
 @final

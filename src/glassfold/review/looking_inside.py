@@ -1,14 +1,14 @@
 """Implements `explain --inside`, which scores a transformer's layers, heads or neurons."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from glassfold.attribution.places import layer_name
+from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token
 from glassfold.core.values import lengths_of
-from glassfold.errors import GlassfoldError, whole_number
+from glassfold.errors import GlassfoldError
 from glassfold.layers.causal_transformer import EMBED
 from glassfold.ndarrays import Floats, Ints
 from glassfold.patching.comparisons import Comparison, compare_examples
@@ -16,31 +16,15 @@ from glassfold.patching.confirming import patching_effects
 from glassfold.patching.parts import Parts
 from glassfold.progress import progress_bar
 from glassfold.review.explainer import Explainer
-from glassfold.review.inner_scores import InnerScores
+from glassfold.review.inner_scores import InnerScores, Looking
 
 # One pass over all the rows. It yields each batch with the number of positions of each run.
 Passes = Callable[[], Iterable[tuple[Comparison, Ints]]]
 
 
-class Looking(NamedTuple):
-    """The options of `explain` that ask what goes on inside the network."""
-
-    inside: str | None = None
-    confirm: int | None = None
-    lens: bool = False
-
-    def check(self, method: str) -> None:
-        if self.confirm is not None:
-            whole_number("confirm", self.confirm, least=0)
-            if self.inside is None:
-                raise GlassfoldError(
-                    "--confirm patches the parts with the highest scores. Say which parts to "
-                    "score, with --inside layers, heads or neurons."
-                )
-        if self.inside is not None and method != "deeplift":
-            raise GlassfoldError(
-                f"--inside scores the parts by deeplift, and not by {method}. Leave out --method."
-            )
+def check_parts(net: Network, kind: str) -> None:
+    """Raise an error, before any work is done, unless the network has parts of this kind."""
+    Parts.of(net, kind)
 
 
 def score_parts(
@@ -74,7 +58,9 @@ def score_parts(
             show(count, None, f"{count:,} batches")
     if not np.isfinite([gap, *scores]).all():
         raise GlassfoldError("The output, or the scores of the parts, are NaN or infinite.")
-    entries = [{"part": n, "score": s + 0.0} for n, s in zip(parts.names, scores.tolist(), strict=True)]
+    entries = [
+        {"part": n, "score": s + 0.0} for n, s in zip(parts.names, scores.tolist(), strict=True)
+    ]
     if confirm:
         chosen = np.argsort(-abs(scores), kind="stable")[:confirm].tolist()
         effects = np.zeros(len(chosen))
@@ -90,7 +76,10 @@ def score_parts(
         {"part": layer_name(branch.layer, f"{branch.name}_skip"), "score": float(score)}
         for branch, score in zip(parts.branches, skips, strict=True)
     ]
-    residual, names = float(max(misses, key=abs)), (_common_labels(tokens), stream_names(len(parts.blocks)))
+    residual, names = (
+        float(max(misses, key=abs)),
+        (_common_labels(tokens), stream_names(len(parts.blocks))),
+    )
     return InnerScores(parts.kind, entries, skipping, residual, *names, by_position)
 
 
@@ -122,7 +111,9 @@ def score_parts_of_rows(explainer: Explainer, positions: Ints, asked: Looking) -
             for batch, comparison in compare_examples(problem, parts.keys):
                 lengths = np.asarray(lengths_of(comparison.taps[parts.streams[0].key].point))
                 features = batch.features(dom)
-                for position, length, owners in zip(some[batch.rows], lengths, features, strict=False):
+                for position, length, owners in zip(
+                    some[batch.rows], lengths, features, strict=False
+                ):
                     labels[position] = [f"@{i}" for i in range(length)]
                     if reads_tokens:
                         names = [each.name for each in subject.picture(position).features()]

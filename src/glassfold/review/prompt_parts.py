@@ -12,8 +12,8 @@ from glassfold.ndarrays import Ints
 from glassfold.patching.comparisons import Comparison, compare_tokens
 from glassfold.patching.lens import logit_lens
 from glassfold.patching.parts import Parts
-from glassfold.review.inner_scores import InnerScores
-from glassfold.review.looking_inside import Looking, score_parts, stream_names
+from glassfold.review.inner_scores import InnerScores, Looking
+from glassfold.review.looking_inside import score_parts, stream_names
 from glassfold.tasks.language.questions import Question
 from glassfold.tasks.language.runs import in_batches
 from glassfold.tasks.language.scoring import TokenScores
@@ -25,7 +25,7 @@ _SHORT = 32  # prompts of up to so many tokens share their batches
 def score_prompt_parts(
     net: Network, questions: Sequence[Question], asked: Looking, progress: bool | None
 ) -> tuple[InnerScores, list[TokenScores]]:
-    """Return the mean scores of the parts, and from the same pass each question's tokens' scores."""
+    """Return the mean scores of the parts, and from the same pass those of each one's tokens."""
     assert asked.inside is not None
     parts, by_length = Parts.of(net, asked.inside), defaultdict[int, list[int]](list)
     for number, question in enumerate(questions):
@@ -65,9 +65,17 @@ def _joined(questions: Sequence[Question]) -> tuple[Ints, Ints, TokenTarget]:
     def stacked(arrays: Sequence[Any], width: int) -> Any:
         return np.concatenate([np.pad(a, [(0, 0), (0, width)])[:, :width] for a in arrays])
 
-    length, terms = max(q.length for q in questions), max(q.target.tokens.shape[1] for q in questions)
-    x, baseline = stacked([q.x for q in questions], length), stacked([q.baseline for q in questions], length)
-    positions, tokens, weights = (stacked([q.target[i] for q in questions], terms) for i in range(3))
+    length, terms = (
+        max(q.length for q in questions),
+        max(q.target.tokens.shape[1] for q in questions),
+    )
+    x, baseline = (
+        stacked([q.x for q in questions], length),
+        stacked([q.baseline for q in questions], length),
+    )
+    positions, tokens, weights = (
+        stacked([q.target[i] for q in questions], terms) for i in range(3)
+    )
     return x, baseline, TokenTarget(positions, tokens, weights, questions[0].logits)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,9 @@ from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.progress import progress_bar
 from glassfold.review.explainer import DAMPING
 from glassfold.review.explaining import check_row_or_sample
+from glassfold.review.inner_scores import InnerScores, Looking
 from glassfold.review.parts import ModelParts
+from glassfold.review.prompt_parts import lens_entries, score_prompt_parts
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.language.questions import Asked, Question, questions
 from glassfold.tasks.language.scoring import TokenScores, token_scores
@@ -43,6 +46,7 @@ def explain_prompts(
     baseline: Data | None,
     logits: bool | None,
     tokens: int | None,
+    looking: Looking,
     **others: object,
 ) -> Reasons:
     task, net = model.task, model.net
@@ -63,8 +67,21 @@ def explain_prompts(
         return prompt_reasons(net, question, found, method, scorer.promises_sum)
 
     asked = Asked(output, against, baseline, bool(logits), tokens)
+    if looking.lens and row is None:
+        raise GlassfoldError("--lens shows what each layer makes of one prompt. Add --row.")
+
+    def with_parts(several: list[Question]) -> tuple[list[Reasons], InnerScores]:
+        inner, found = score_prompt_parts(net, several, looking, progress)
+        return [
+            prompt_reasons(net, *each, method) for each in zip(several, found, strict=True)
+        ], inner
+
     if row is not None:
-        return reasons(*questions(task, net, data, row, asked))
+        (question,) = questions(task, net, data, row, asked)
+        (one,), inner = with_parts([question]) if looking.inside else ([reasons(question)], None)
+        return replace(
+            one, _inner=inner, _lens=lens_entries(net, question) if looking.lens else None
+        )
     table = task.read(data)
     positions = np.flatnonzero([bool(text.strip()) for text in task.texts(table)])
     if not len(positions):
@@ -74,12 +91,16 @@ def explain_prompts(
     if sample is not None:
         random = np.random.default_rng(whole_number("seed", seed, least=0))
         positions = np.sort(random.permutation(positions)[: whole_number("The sample", sample)])
+    unit = "the logits" if logits else "the log-probability"
+    if looking.inside:
+        each, inner = with_parts([*questions(task, net, table.rows(positions), None, asked)])
+        return replace(_ranking(each, unit), _inner=inner)
     each = []
     with progress_bar(progress) as show:
         for question in questions(task, net, table.rows(positions), None, asked):
             each.append(reasons(question))
             show(len(each), len(positions), f"{len(each):,} of {len(positions):,} rows")
-    return _ranking(each, "the logits" if logits else "the log-probability")
+    return _ranking(each, unit)
 
 
 def prompt_reasons(

@@ -9,9 +9,12 @@ import pandas as pd
 from markupsafe import Markup
 
 from glassfold.attribution.checks import Checks
+from glassfold.drawing.figures import plot_style, save_figure, svg_of
 from glassfold.drawing.markup import figure
 from glassfold.drawing.notebook import captioned
-from glassfold.errors import aligned, counted, format_ids, shortened
+from glassfold.errors import GlassfoldError, aligned, counted, format_ids, shortened
+from glassfold.files import PathLike
+from glassfold.review.inner_scores import InnerScores, lens_table
 
 MOST_LINES = 20
 
@@ -39,10 +42,34 @@ class Reasons:
     how: str | None = None  # what was computed, for a model that has trees
     _details: dict[str, Any] = field(default_factory=dict)
     _draw: Callable[[], Markup] = field(default=Markup, compare=False)  # its templates are slow
+    _inner: InnerScores | None = None
+    _lens: list[dict[str, Any]] | None = None
+
+    @property
+    def parts(self) -> list[dict[str, Any]] | None:
+        """With `inside`, the `part` and `score` of each, and `confirmed` if it was patched."""
+        return self._inner and self._inner.parts
+
+    @property
+    def lens(self) -> list[dict[str, Any]] | None:
+        """With `lens`, for each layer its `part`, its `output` and the `likeliest` next tokens."""
+        return self._lens
+
+    def plot(self, path: PathLike) -> None:
+        """Draw the scores inside a transformer, layers against positions, as .svg or .png."""
+        if self._inner is None:
+            raise GlassfoldError(
+                "Only the scores inside a transformer have a plot. Add --inside layers, heads or "
+                "neurons."
+            )
+        with plot_style(font_size=9):
+            save_figure(self._inner.figure(self._heading()[0]), path)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `glassfold explain --json` prints."""
         public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        public |= self._inner.to_dict() if self._inner else {}
+        public |= {"lens": self._lens} if self._lens else {}
         return {**public, **self._details, "checks": self.checks and self.checks.to_dict()}
 
     def to_frame(self) -> pd.DataFrame:
@@ -108,8 +135,16 @@ class Reasons:
                 shown = (f"{e['feature']} {self._cell(e, 'score')}" for e in strongest)
                 rows.append([token["token"], ",  ".join(shown)])
             yield aligned(rows, left=2)
+        if self._inner:
+            yield from self._inner.tables(self.rows)
+        if self._lens:
+            yield lens_table(self._lens)
 
     def _repr_html_(self) -> str:
-        return captioned(
-            self._heading() + (self.checks.verdicts if self.checks else []), self._draw()
-        )
+        body = self._draw()
+        if self._inner:
+            with plot_style(font_size=9):
+                body += Markup(svg_of(self._inner.figure("")))
+        if self._lens:
+            body += Markup("<pre>{}</pre>").format(lens_table(self._lens))
+        return captioned(self._heading() + (self.checks.verdicts if self.checks else []), body)
