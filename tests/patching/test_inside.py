@@ -153,12 +153,14 @@ def test_the_command_prints_parts_and_draws_them(model, tmp_path, capsys):
     ROWS.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
     command = ["explain", *(str(tmp_path / name) for name in ("model.gf", "rows.jsonl"))]
     command += ["--row", "1", "--inside", "heads"]
-    assert main([*command, "--json", "--plot", str(tmp_path / "heads.svg")]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--json", "--plot", str(tmp_path / "heads.svg")])
     result = json.loads(capsys.readouterr().out)
     assert set(result["parts"][0]) == {"part", "score"}
     assert [entry["feature"] for entry in result["scores"]] == ROWS.text[0].split()
     assert ">cat<" in (tmp_path / "heads.svg").read_text()
-    assert main(command) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main(command)
     assert "layer_1.head_3" in capsys.readouterr().out
 
 
