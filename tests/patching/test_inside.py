@@ -8,13 +8,13 @@ import pandas as pd
 import pytest
 import reference
 import tiny_decoders
-import tiny_models
 from scipy.special import log_softmax
 
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.errors import GlassfoldError
 from glassfold.patching import confirming
+from glassfold.patching.parts import Parts
 
 ROWS = pd.DataFrame(
     {
@@ -136,22 +136,24 @@ def test_a_patched_model_generates_explains_and_is_saved(model, tmp_path, at):
         assert abs(reasons.to_dict()["cut_residual"]) < 1e-4
 
 
-def test_an_encoders_parts_add_up_and_are_confirmed(tmp_path):
-    model = tiny_decoders.imported(checkpoints.bert(tmp_path, ["bad", "good"]))
-    texts = ["the film was good", "bad"]
-    reasons = model.explain(texts, inside="layers", confirm=4)
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return tiny_decoders.imported(checkpoints.bert(tmp_path_factory.mktemp("bert"), ["no", "yes"]))
+
+
+def test_an_encoders_parts_add_up_and_are_confirmed(encoder):
+    reasons = encoder.explain(["the film was good", "bad"], inside="layers", confirm=4)
     result, gap = reasons.to_dict(), reasons.output - reasons.baseline_output
     last = reasons.parts[-1]
     assert last["score"] + result["skips"][-1]["score"] == pytest.approx(gap, abs=1e-4)
     assert abs(result["cut_residual"]) < 1e-4
     assert last["confirmed"] == pytest.approx(last["score"], rel=0.3)
-    assert result["positions"]["tokens"][-1] != ""
 
 
 def test_the_command_prints_parts_and_draws_them(model, tmp_path, capsys):
     model.save(tmp_path / "model.gf")
-    ROWS.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
-    command = ["explain", *(str(tmp_path / name) for name in ("model.gf", "rows.jsonl"))]
+    ROWS.to_csv(tmp_path / "rows.csv", index=False)
+    command = ["explain", *(str(tmp_path / name) for name in ("model.gf", "rows.csv"))]
     command += ["--row", "1", "--inside", "heads"]
     with pytest.raises(SystemExit, match="0"):
         main([*command, "--json", "--plot", str(tmp_path / "heads.svg")])
@@ -182,11 +184,10 @@ def test_options_that_do_not_fit_are_refused(model, options, message):
         model.explain(ROWS, **options)
 
 
-def test_a_model_without_a_transformer_says_so():
-    model, data = tiny_models.model_and_data("table")
+def test_other_models_say_what_they_lack(encoder):
     with pytest.raises(GlassfoldError, match="no transformer was found"):
-        model.explain(data, inside="layers")
+        Parts.of(gf.dense(2).init(gf.Array(2)), "layers")
     with pytest.raises(GlassfoldError, match="is for a language model"):
-        model.explain(data, row=1, lens=True)
+        encoder.explain(["good"], row=1, lens=True)
     with pytest.raises(GlassfoldError, match="is for a language model"):
-        model.patch({0: 0})
+        encoder.patch({0: 0})

@@ -24,7 +24,6 @@ from glassfold.core.paths import spell
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
-from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import AFTER, BEFORE, Probe, Side
 from glassfold.core.semantics.running import forward_rule, to_row
 from glassfold.core.semantics.walk import Scope, walk
@@ -135,7 +134,7 @@ class Inside:
         self._types = {s.key: s.visit.around(s.whole) for s in sites if any(atoms(s.whole))}
         self._keys = tuple(self._types)
         self._found: dict[str, dict[str, Value]] = {}
-        if not stages(self._net):
+        if len(self._keys) <= _MOST_AT_ONCE:
             _ = self._index  # which checks the output and the baseline, if that is quick
 
     def __getitem__(self, where: Where) -> Triangle:
