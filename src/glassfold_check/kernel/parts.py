@@ -197,12 +197,10 @@ class Parts:
         routes = self.graph.route(ids)
         if all(isinstance(self.graph.nodes[route.node], Polyline) for route in routes):
             return
-        if (
-            len(routes) == 1
-            and not self.domain.budgets
-            and (curves := self.graph.once(_curves, routes[0].node))
-        ):
-            self._tighten_sum(routes[0].node, *curves)
+        nodes = [route.node for route in routes]
+        if not self.domain.budgets and all(self.graph.once(_curves, i) for i in nodes):
+            for i in nodes:
+                self._once(("sum", i), partial(self._tighten_sum, i, *self.graph.once(_curves, i)))
             return
         ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]
         rows = np.arange(len(self))[:, None]
