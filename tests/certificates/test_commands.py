@@ -1,6 +1,7 @@
 """The options --certificate and --certificates, and the two commands that check a certificate."""
 
 import html
+import hashlib
 import json
 import re
 import shlex
@@ -77,6 +78,13 @@ def test_each_answer_writes_a_certificate_that_is_valid_for_its_model_alone(run,
     Path("other.gf").write_bytes(other.with_checksum().content)
     found, said = run("check other.gf c.cert --json")
     assert found == 1 and "another model" in json.loads(said)["reason"]
+
+
+def test_check_takes_the_other_model_of_an_agreement(run):
+    assert run("verify m.gf --agrees-with m.gf --certificate c.cert")[0] == 0
+    assert "own copy" in run("check m.gf c.cert")[1]
+    found, said = run("check m.gf c.cert --other m.gf")
+    assert found == 0 and said.count(hashlib.sha256(Path("m.gf").read_bytes()).hexdigest()) == 2
 
 
 def test_a_model_in_memory_and_its_file_share_their_certificates(trained, run):

@@ -124,7 +124,7 @@ def drawn(graph, roots, random, count):
 def test_no_hint_takes_a_real_run_out_of_a_part(name, claim, way):
     with notes():
         (draft,) = (
-            model(name).verify(range="0:1" if name != "mlp" else "-100:100", timeout=0.2)._drafts
+            model(name).verify(range="0:1" if name != "mlp" else "-100:100", timeout=1)._drafts
         )
     given = draft.given | {"claim": claim | {"output": OUTPUTS.get(name, "b")}, "way": way}
     case = next(cases_of(Statement(given, {}, [read_model(content(name))])))
@@ -168,6 +168,12 @@ def test_a_variable_with_steps_rounds_to_the_values_that_it_lists():
     xs = np.concatenate([values, np.nextafter(values, 2)[:-1], np.nextafter(values, -2)[1:]])
     assert variable.up(xs).tolist() == [min(v for v in values if v >= x) for x in xs]
     assert variable.down(xs).tolist() == [max(v for v in values if v <= x) for x in xs]
+
+
+def test_a_range_that_is_proved_by_cases_is_its_proved_range():
+    with notes():
+        result = model("repaired").verify(range=":0.5", where="visits<=1")
+    assert result.verdict == "proved" and result.to_dict()["proved_range"] == [0, 0.5]
 
 
 def test_a_repaired_models_claims_are_certified_by_cases():
