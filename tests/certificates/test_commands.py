@@ -1,7 +1,7 @@
 """The options --certificate and --certificates, and the two commands that check a certificate."""
 
-import html
 import hashlib
+import html
 import json
 import re
 import shlex

@@ -67,7 +67,7 @@ def test_an_orders_tree_is_the_verifiers(model, tmp_path, column, way):
 
 def test_a_sufficient_reason_lists_like_categories_together(rows, tmp_path):
     data, path = rows.assign(y=rows.x + rows.kind.map(EFFECTS)), tmp_path / "c"
-    model = trained(data, "y", net="mlp", epochs=30)
+    model = trained(data, "y", net="ensemble", epochs=30)
     answer = model.explain(rows, row=3, sufficient=True, within=2.5, timeout=5, certificate=path)
     certificate = opened(model, answer, path)
     listed = certificate.header["statements"][0]["region"]["kind"]["values"]
