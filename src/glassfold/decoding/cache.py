@@ -28,7 +28,8 @@ from glassfold.core.semantics.tuning import dense_on_few_rows
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size, split_context
-from glassfold.core.values import Padded, Value, extent, lengths_of, live_places, select
+from glassfold.core.values import Padded, Value, lengths_of, live_places, select
+from glassfold.decoding.heads import Attention, with_attention_joined
 from glassfold.layers.causal_transformer import CAUSAL_MASK
 
 
@@ -62,8 +63,11 @@ def resumable(net: Network, is_masked: bool = False) -> Network:
             return Resumed(net.dom, net, net.cod)
         case MatMul() if net.is_of_steps and is_masked:
             return Resumed(net.dom, net, net.cod)
+        case Attention() if is_masked:
+            return Resumed(net.dom, replace(net, weigh=resumable(net.weigh)), net.cod)
         case Graph():
             is_masked = any(CAUSAL_MASK in path for path, _ in nodes(net))
+            net = with_attention_joined(net)
             boxes = [*net.boxes]
             for number in {box for box, _ in net.steps}:
                 if _is_running_scan(net, number):
@@ -114,8 +118,9 @@ class Stage:
         calls = [*_resumed_calls(marked)]
         flat = Flat.of(marked)
         constants = [jnp.asarray(each) for each in flat.constants]  # or each call would copy them
-        self._flat = replace(flat, constants=constants)  # type: ignore[arg-type]
-        self._items = [call.dom[1].item.shape for call in calls if isinstance(call, MatMul)]
+        self._flat = Flat(flat.leaves, constants, _first_equal(flat.shape))  # type: ignore[arg-type]
+        products = (call for call in calls if isinstance(call, MatMul | Attention))
+        self._items = [factor.item.shape for call in products for factor in call.dom[1:]]  # type: ignore[index, union-attr]
         self._states = tuple(call.dom[0] for call in calls if isinstance(call, Scan))
 
     @property
@@ -132,6 +137,12 @@ class Stage:
     ) -> tuple[Value, Memory]:
         """Run the positions `x`, which follow so many `read` in each row. It uses `memory` up."""
         return _advance(self._flat, x, memory, read, dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_equal(shape: Any) -> Any:
+    """Return one object for equal structures, so that a call need not compare them in depth."""
+    return shape
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -159,15 +170,19 @@ def _advance(
 ) -> tuple[Value, Memory]:
     caches, states, new = iter(memory.caches), iter(memory.states), Memory([], [])
 
+    def so_far(x: Padded) -> Padded:
+        new.caches.append(_written(next(caches), x, read))
+        return Padded(jnp.moveaxis(new.caches[-1], -2, 1), read + lengths_of(x))
+
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         match part := node.part if isinstance(node, Resumed) else None:
             case Positions():
                 places = part.apply(x, scope.rows)
                 return replace(places, values=select(live_places(x), places.values + read[:, None]))
             case MatMul():  # the second factor is the keys or the values
-                new.caches.append(_written(next(caches), x[1], read))
-                so_far = Padded(jnp.moveaxis(new.caches[-1], -2, 1), read + lengths_of(x[1]))
-                return part.apply((x[0], so_far), scope.rows)
+                return part.apply((x[0], so_far(x[1])), scope.rows)
+            case Attention():
+                return part.by_head((x[0], so_far(x[1]), so_far(x[2])), scope)
             case Scan():
                 state, ys = walk(part, (select(read == 0, x[0], next(states)), *x[1:]), scope)
                 new.states.append(state)
@@ -183,7 +198,6 @@ def _advance(
 
 def _written(cache: jax.Array, x: Padded, read: jax.Array) -> jax.Array:
     """Write each row's new keys or values after those that it has. Padding writes zeros."""
-    rows, count = extent(x)
-    places = read[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    at = cache.at[jnp.arange(rows, dtype=jnp.int32)[:, None], ..., places, :]
-    return at.set(x.values, mode="drop", unique_indices=True)
+    # An index for each head keeps this a scatter. For a plain slice, XLA would copy the cache.
+    row, step, *head = jnp.indices(x.values.shape[:-1], jnp.int32)
+    return cache.at[row, *head, read[row] + step].set(x.values, mode="drop", unique_indices=True)

@@ -74,5 +74,5 @@ def _checksum(document: Any, tensors: Tensors) -> str:
     digest = hashlib.sha256(_text(document).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(np.ascontiguousarray(array).tobytes())
+        digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
     return digest.hexdigest()

@@ -141,11 +141,6 @@ class PretrainedTokenizer:
         return bool(self._tokenizer.id_to_token(token).startswith("##"))
 
 
-def whole_words(text: str) -> list[tuple[int, int]]:
-    """Return where each word or mark of punctuation starts and stops."""
-    return [word.span() for word in WHOLE_WORD.finditer(text)]
-
-
 @contextlib.contextmanager
 def _reporting_bad_tokenizer() -> Iterator[None]:
     """Turn an error of the tokenizers library into a `GlassfoldError` that explains it.

@@ -11,7 +11,8 @@ from typing import final
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.data.schema.pieces import NO_WORD, PretrainedTokenizer, whole_words
+from glassfold.data.schema.pieces import PretrainedTokenizer
+from glassfold.data.schema.word_spans import NO_WORD, WHOLE_WORD, find_words
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 
@@ -128,24 +129,21 @@ class Prompt:
 
     @functools.cached_property
     def _aligned(self) -> tuple[list[str], Ints]:
-        """Find where words end, by tokenizing the text up to each and comparing with the whole."""
         prompts, tokens, text = self._prompts, self.tokens.tolist(), self.text
-        around = prompts._tokens("", "")
-        done = _shared(around, tokens)
-        marks = [] if prompts.is_chat else around[done:]  # which the tokenizer puts after any text
-        closing = prompts.pieces.tokens(prompts.after) + marks
-        stop = len(tokens) - _shared(closing[::-1], tokens[done:][::-1])
-        owners, words, start = np.full(len(tokens), NO_WORD), list[str](), None
-        spans = whole_words(text)
-        for number, (first, last) in enumerate(spans, 1):
-            start = first if start is None else start
-            so_far, is_last = prompts._tokens(text[:last], ""), number == len(spans)
-            count = stop if is_last else len(so_far) - len(marks)
-            if is_last or (done < count < stop and so_far[:count] == tokens[:count]):
-                owners[done:count], done = len(words), count
-                words.append(text[start:last])
-                start = None
-        return words, owners
+        if not prompts.is_chat:
+            return prompts.pieces.words(text)
+        start = _shared(prompts.pieces.tokens(prompts.before), tokens)
+        stop = len(tokens) - _shared(prompts.pieces.tokens(prompts.after)[::-1], tokens[start:][::-1])
+
+        def tokenize(parts: Sequence[str]) -> list[list[int]]:
+            """The message's first token may depend on the text before it."""
+            alone = (prompts._literal if prompts._special.search(text) else prompts.pieces).tokens
+            is_start = bool(parts) and text.startswith(parts[0])
+            first = [prompts._tokens(part, "")[start:] for part in parts[:is_start]]
+            return first + [*map(alone, parts[is_start:])]
+
+        found = find_words(text, tokens[start:stop], tokenize, WHOLE_WORD)
+        return found.words, np.pad(found.owners, (start, len(tokens) - stop), constant_values=NO_WORD)
 
 
 def _shared(one: list[int], other: list[int]) -> int:
