@@ -17,6 +17,7 @@ nav:
       - how-to/images-and-text.md
       - how-to/import.md
       - how-to/trees.md
+      - how-to/language-models.md
       - how-to/explain.md
       - how-to/prove.md
       - how-to/policy.md
@@ -49,6 +50,7 @@ nav:
       - reference/service.md
       - reference/importing.md
       - reference/forests.md
+      - reference/language-models.md
       - reference/model-file.md
       - reference/onnx.md
       - reference/exports.md

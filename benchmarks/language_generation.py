@@ -72,7 +72,9 @@ def speed(model, peer, tokenizer, options):
             prompts = tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, tokenize=False
             )
-        given = tokenizer(prompts, return_tensors="pt", padding=True, add_special_tokens=not is_chat)
+        given = tokenizer(
+            prompts, return_tensors="pt", padding=True, add_special_tokens=not is_chat
+        )
         with torch.inference_mode():
             written = peer.generate(
                 **given, max_new_tokens=tokens, do_sample=False, pad_token_id=tokenizer.pad_token_id
@@ -102,9 +104,14 @@ def start(name):
     with tempfile.TemporaryDirectory() as folder:
         file, data = Path(folder) / "model.gf", Path(folder) / "prompts.csv"
         data.write_text(f"text\n{PROMPTS[0]}\n")
-        for command in ["import", f"hf:{name}", "--out", file], ["predict", file, data, "--tokens=20"]:
+        for command in (
+            ["import", f"hf:{name}", "--out", file],
+            ["predict", file, data, "--tokens=20"],
+        ):
             line = [sys.executable, "-m", "glassfold", *command]
-            _, wall, _ = timed(lambda line=line: subprocess.run(line, check=True, capture_output=True))
+            _, wall, _ = timed(
+                lambda line=line: subprocess.run(line, check=True, capture_output=True)
+            )
             print(f"  glassfold {command[0]}: {wall:.1f} s")
 
 

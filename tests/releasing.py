@@ -235,6 +235,15 @@ def write(folder):
             gf.import_model(checkpoints.bert(Path(scratch) / ".encoder")).save(path)
             write_data(pd.DataFrame({"text": ["the good film", "bad"]}), path)
             record(path, said_by(path))
+        if path := new("options", "language-chat.gf"):
+            import tiny_decoders
+
+            sizes = {"hidden_size": 8, "num_hidden_layers": 1}
+            source = tiny_decoders.qwen2(Path(scratch) / ".qwen2", tiny_decoders.CHAT, **sizes)
+            checkpoints.change(source, "generation_config.json", repetition_penalty=1.1)
+            tiny_decoders.imported(source, system="Hi").save(path)
+            write_data(pd.DataFrame({"text": ["the cat"]}), path)
+            record(path, said_by(path))
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def qwen2(folder, chat=None, **changes):
 
 def imported(folder, **options):
     """Import a model as if transformers were not installed, since it is slow to start."""
-    hidden = mock.patch("glassfold.formats.pretrained.peers._is_installed", return_value=False)
+    hidden = mock.patch("glassfold.formats.pretrained.peers.is_installed", return_value=False)
     with hidden, warnings.catch_warnings(action="ignore", category=gf.GlassfoldWarning):
         return gf.import_model(folder, **options)
 

@@ -2,14 +2,14 @@
 
 import itertools
 
-import jax
 import numpy as np
 import pytest
 import tiny_decoders as tiny
+from scipy.special import log_softmax
 
 import glassfold as gf
 from glassfold.core.semantics import large
-from glassfold.decoding import language_models
+from glassfold.decoding import heads, language_models
 from glassfold.decoding.language_models import language_model, token_log_probabilities
 from glassfold.layers.transformer import step_numbers
 
@@ -58,6 +58,7 @@ def test_a_batch_is_continued_greedily_in_pieces_and_as_its_cache_grows(
     monkeypatch.setattr(large, "_LARGE", 3000)  # so that each layer is a stage
     monkeypatch.setattr(language_models, "_PLACES_AT_ONCE", 32)
     monkeypatch.setattr(language_models, "_ROOM_AT_FIRST", 1)
+    monkeypatch.setattr(heads, "_FEW_PAIRS", 1)
     folder = family(tmp_path, eos_token_id=None)
     net, given = tiny.imported(folder).net, prompts(1, 20, 7)
     assert len(language_model(net)._stages) == 1 + tiny.LAYERS
@@ -98,7 +99,7 @@ def test_a_repetition_penalty_counts_the_prompt_and_the_new_tokens(tmp_path):
     net, (prompt,) = tiny.imported(tiny.llama(tmp_path)).net, prompts(6)
 
     def logits(text):  # padded to one length, which a causal model does not see
-        return net(np.resize(text, 24))[len(text) - 1]
+        return np.asarray(net(np.resize(text, 24)))[len(text) - 1]
 
     plain, penalised = (
         gf.decode(net, [prompt], strategy="greedy", steps=16, repetition_penalty=penalty)[0].best
@@ -117,12 +118,14 @@ def test_a_changed_model_is_decoded_as_it_runs(small, reverse):
     net = (small[0][:2] >> gf.graph(lambda xs: steer(gf.zip(xs, count(xs)))) >> small[0][2:]).init()
     assert bool(language_model(net)._stages) != reverse
     given = prompts(1, 3, count=5)
+
+    def next_logs(text):
+        return log_softmax(np.asarray(net(text))[-1])
+
     for prompt, decoding in zip(given, gf.decode(net, given, width=2, steps=4), strict=True):
         for sentence in decoding.sentences:
             text = [*prompt, *sentence.tokens]
-            logs = [
-                jax.nn.log_softmax(net(text[:n])[-1]) for n in range(len(prompt), len(text) + 1)
-            ]
+            logs = [next_logs(text[:n]) for n in range(len(prompt), len(text) + 1)]
             rest = sentence.log_probability - sum(
                 each[token] for each, token in zip(logs, sentence.tokens, strict=False)
             )
@@ -136,7 +139,7 @@ def test_a_changed_model_is_decoded_as_it_runs(small, reverse):
 def test_a_language_model_of_ones_own_is_decoded(body):
     net = (gf.map(gf.embedding(4)) >> body >> gf.map(gf.dense(6))).init(gf.Seq(gf.Token(6)))
     (decoding,) = gf.decode(net, [[3, 1]], strategy="greedy", steps=5)
-    assert_same(decoding.best, greedy(lambda text: net(text)[-1], [3, 1], 5))
+    assert_same(decoding.best, greedy(lambda text: np.asarray(net(text))[-1], [3, 1], 5))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+import glassfold.limits as limits
 from glassfold.core.types import Mismatch
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
@@ -28,6 +29,8 @@ def document_bytes(networks: Any, model: Any, tensors: Tensors) -> bytes:
 
 
 def write_document(path: PathLike, networks: Any, model: Any, tensors: Tensors) -> None:
+    size = sum(array.nbytes for array in tensors.values())  # or the file would not open again
+    limits.check_limit("This model", size, limits.FILE_BYTES, "bytes of weights to save")
     write_atomically(path, document_bytes(networks, model, tensors))
 
 

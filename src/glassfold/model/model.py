@@ -45,6 +45,7 @@ from glassfold.tasks.capabilities import (
     RanksTranslations,
     ReadsBaselines,
     Tabular,
+    refuse_language_model,
 )
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.policy import NO_POLICY, Policy, Reference
@@ -835,6 +836,7 @@ class Model:
         from glassfold.review.validation.gate import Gate
         from glassfold.verification.guarantees.trails import keeping_trails
 
+        refuse_language_model(self._task, "A report")
         gate = Gate.of(fail_on)
         check_ending(path, HTML)
         given = data, training_data, *claim_files(claims), self._unchanged_file
@@ -895,6 +897,7 @@ class Model:
         from glassfold.review.validation.drift import measure_drift
         from glassfold.review.validation.gate import Gate
 
+        refuse_language_model(self._task, "A check for drift")
         gate = Gate.of(fail_on)
         if (profile := self._profile()) is None:
             raise GlassfoldError(
@@ -973,6 +976,7 @@ class Model:
     ) -> Comparison:
         from glassfold.review.validation import comparing
 
+        refuse_language_model(self._task, "A comparison")
         mine, theirs = map(_as_list, training_data)
         names = paths or ["the first model", "the second model"]
         first = comparing.Contender(names[0], self._task, self.net, self._origin, mine)

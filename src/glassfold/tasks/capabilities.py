@@ -263,6 +263,15 @@ class SwapsWords(Capability):
         """
 
 
+def refuse_language_model(task: Task, request: str) -> None:
+    """Raise an error if the task is a language model's, for a request that needs true labels."""
+    if isinstance(task, ContinuesTexts):
+        raise GlassfoldError(
+            f"{request} is not offered for a language model, which has no labels or training "
+            "data. Use evaluate for its perplexity on your texts, and explain for an answer."
+        )
+
+
 def perturbation_of(task: Task, variation: Variation) -> Perturbation:
     """Convert the changes that the user allows in the data to a region of network inputs.
 

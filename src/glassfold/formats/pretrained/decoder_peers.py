@@ -11,7 +11,6 @@ from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.chat import conversation
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.settings import refuse_unknown
 
 _TOKENS_RUN = 96
 
@@ -30,14 +29,14 @@ def check_language_model(
     prompt's tokens. For a chat, `chat` holds the system message.
     """
     agreement = Agreement("transformers", None)
-    if peers._is_installed("transformers", "torch"):
+    if peers.is_installed("transformers", "torch"):
         count: int = net.dom.item.count  # type: ignore[union-attr]
         tokens = np.random.default_rng(0).integers(count, size=min(longest, _TOKENS_RUN))
         try:
-            with peers._running_source(), peers._quiet_transformers() as transformers:
+            with peers.running_source(), peers.quiet_transformers() as transformers:
                 prompts = _prompts(transformers, checkpoint, chat) if encode else []
                 expected = _logits(transformers, checkpoint, tokens)
-        except peers._SourceFailed as failure:
+        except peers.SourceFailed as failure:
             agreement = Agreement("transformers", None, hindrance=str(failure))
         else:
             for text, accepted in prompts:
@@ -48,18 +47,14 @@ def check_language_model(
                     )
             agreement = Agreement.of("transformers", net(tokens), expected, "made-up tokens")
     if agreement.difference is None:
-        refuse_unknown(
-            checkpoint,
-            unknown,
-            "Where transformers can run the model, the import is checked against that instead. ",
-        )
+        peers.refuse_unchecked(checkpoint, unknown)
     return agreement
 
 
 def _logits(transformers: Any, checkpoint: Checkpoint, tokens: np.ndarray) -> np.ndarray:
     load = transformers.AutoModelForCausalLM.from_pretrained
-    peer = load(checkpoint.folder, use_safetensors=True, **peers._SAFELY).float().eval()
-    return peers._on_one_example(lambda batch: peer(batch).logits)(tokens)
+    peer = load(checkpoint.folder, use_safetensors=True, **peers.SAFELY).float().eval()
+    return peers.on_one_example(lambda batch: peer(batch).logits)(tokens)
 
 
 def _prompts(
@@ -74,7 +69,7 @@ def _prompts(
     kinds += [transformers.PreTrainedTokenizerFast] * (
         checkpoint.folder / "tokenizer.json"
     ).exists()
-    tokenizers = [kind.from_pretrained(checkpoint.folder, **peers._SAFELY) for kind in kinds]
+    tokenizers = [kind.from_pretrained(checkpoint.folder, **peers.SAFELY) for kind in kinds]
 
     def tokens(text: str) -> list[list[int]]:
         if chat is not None:

@@ -62,16 +62,19 @@ _USUAL_WINDOW, _USUAL_FULL_LAYERS = 4096, 28
 _BUFFERS = r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$"  # which older versions saved
 
 
-def unknown_settings(checkpoint: Checkpoint) -> list[str]:
-    """List a language model's unknown settings, and refuse known but unsupported values."""
-    config, file = checkpoint.config, "tokenizer_config.json"
-    settings.refuse_adapter(checkpoint)
-    for made_for in config.get("architectures") or []:
+def refuse_other_heads(checkpoint: Checkpoint) -> None:
+    for made_for in checkpoint.config.get("architectures") or []:
         if "For" in made_for and not made_for.endswith("ForCausalLM"):
             raise checkpoint.refusal(
                 f"the model is a {made_for}, and of this family glassfold reads only the language "
                 "model"
             )
+
+
+def unknown_settings(checkpoint: Checkpoint) -> list[str]:
+    """List a language model's unknown settings, and refuse known but unsupported values."""
+    config, file = checkpoint.config, "tokenizer_config.json"
+    settings.refuse_adapter(checkpoint)
     return [
         *_KNOWN[config["model_type"]].unknown(checkpoint, "config.json", config),
         *_TOKENIZER.unknown(checkpoint, file, checkpoint.settings(file)),
@@ -95,7 +98,7 @@ def _gpt2(checkpoint: Checkpoint, weights: Weights) -> Network:
     epsilon = config.get("layer_norm_epsilon", 1e-5)
     function = get_activation(checkpoint, config.get("activation_function", "gelu_new"))
     heads = whole_number("n_head", config.get("n_head", 12))
-    words, places = lookup(body.array("wte.weight")), body.array("wpe.weight")
+    words, places = _words(weights, body, "wte"), body.array("wpe.weight")
     times, width = parts.position_numbers(len(places)), places.shape[1] // heads
 
     def dense(layer: Weights, name: str, pieces: int = 1) -> list[Network]:
@@ -133,7 +136,7 @@ def _llama(checkpoint: Checkpoint, weights: Weights) -> Network:
     width = config.get("head_dim") or config["hidden_size"] // heads
     longest = whole_number("max_position_embeddings", config["max_position_embeddings"])
     limits.check_limit(checkpoint.name, longest, limits.POSITIONS, "positions")
-    words, times = lookup(body.array("embed_tokens.weight")), parts.position_numbers(longest)
+    words, times = _words(weights, body, "embed_tokens"), parts.position_numbers(longest)
     frequencies = rotary_frequencies(checkpoint, width, longest)
 
     def norm(layer: Weights, name: str) -> Architecture:
@@ -178,6 +181,13 @@ def _window(checkpoint: Checkpoint, layer: int) -> int | None:
     else:
         slides = config["model_type"] == "mistral"
     return whole_number("sliding_window", window) if slides and window is not None else None
+
+
+def _words(weights: Weights, body: Weights, name: str) -> Network:
+    """Return the tokens' embedding. Of two tied tensors, a checkpoint may have kept either."""
+    if name in body or "lm_head" not in weights:
+        return lookup(body.array(f"{name}.weight"))
+    return lookup(weights.array("lm_head.weight"))
 
 
 def _unembedding(weights: Weights, words: Network, is_tied: bool) -> Network:

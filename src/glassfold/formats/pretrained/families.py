@@ -27,6 +27,8 @@ def reads_text(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     if "auto_map" in config:
         raise checkpoint.refusal("the model needs code of its own, which glassfold never runs")
+    if writes_text(checkpoint):
+        decoders.refuse_other_heads(checkpoint)
     if not (is_text := str(config.get("model_type")) in bert.FAMILIES | decoders.FAMILIES):
         _picture_reader(checkpoint)
     return is_text

@@ -28,10 +28,10 @@ _SENTENCE = "It isn't a Bad film: the naïve, unhurried 1970s plot works!"
 _ODD_TEXTS = ["", "  Two\tspaces,  a LINE\nbreak ", "映画 ﬁlm Ünï 😀 [SEP] </s> 3.5%"]
 _RUN = 3  # how many of the user's examples are run through both networks
 _MOST_TOKENS_RUN = 1024  # attention takes memory as the square of the length
-_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
 
-class _SourceFailed(Exception):
+class SourceFailed(Exception):
     """The library that saved a checkpoint could not run it, perhaps being too old or too new."""
 
 
@@ -80,13 +80,13 @@ def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement
         xs = [map_atoms(lambda tokens: tokens[:_MOST_TOKENS_RUN], x) for x in some]
         inputs = _describe_inputs(len(of_data), "text")
     source, needed = ("onnxruntime",) * 2 if model.run_file else ("transformers", "torch")
-    if not _is_installed(source, needed):
+    if not is_installed(source, needed):
         return Agreement(source, None)
     try:
-        with _running_source():
+        with running_source():
             run = model.run_file or _load_in_transformers(model, f"For{model.job}")
             expected = [run(x) for x in xs]
-    except _SourceFailed as failure:
+    except SourceFailed as failure:
         return Agreement(source, None, hindrance=str(failure))
     return Agreement.of(source, [net(x) for x in xs], expected, inputs)
 
@@ -100,21 +100,21 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
 
     Return whether the comparison could be made.
     """
-    if not _is_installed("transformers"):
+    if not is_installed("transformers"):
         return False
     stated = encoder_settings(checkpoint).get("max_seq_length")
     texts = [map_atoms(lambda t: t.encode(errors="replace").decode(), x) for x in given.texts]
     try:
-        with _running_source(), _quiet_transformers() as transformers:
+        with running_source(), quiet_transformers() as transformers:
             kind = "PreTrainedTokenizerFast" if is_bare_tokenizer(checkpoint) else "AutoTokenizer"
-            tokenizer = getattr(transformers, kind).from_pretrained(checkpoint.folder, **_SAFELY)
+            tokenizer = getattr(transformers, kind).from_pretrained(checkpoint.folder, **SAFELY)
             if lowers_texts(checkpoint):
                 _lower_first(tokenizer.backend_tokenizer)
             limit = min(given.capacity, stated or tokenizer.model_max_length)
             # Its version 5 no longer gives the types of a plain tokenizer.json unless it is asked.
             typed = {"return_token_type_ids": isinstance(given.tokens[0], tuple) or None}
             encoded = tokenizer(texts, truncation=True, max_length=limit, **typed)
-    except _SourceFailed:
+    except SourceFailed:
         return False
     for row, (text, ours) in enumerate(zip(given.texts, given.tokens, strict=True)):
         theirs = [encoded[key][row] for key in ("input_ids", "token_type_ids") if key in encoded]
@@ -148,30 +148,35 @@ def check_pictures(
 
 
 def _refuse_unchecked(model: Pretrained) -> None:
+    refuse_unchecked(model.checkpoint, model.unknown_settings)
+
+
+def refuse_unchecked(checkpoint: Checkpoint, unknown: Sequence[str]) -> None:
+    """Refuse a model that could not be compared with its source, if it has unknown settings."""
     remedy = "Where transformers can run the model, the import is checked against that instead. "
-    refuse_unknown(model.checkpoint, model.unknown_settings, remedy)
+    refuse_unknown(checkpoint, unknown, remedy)
 
 
 def _check_picture_outputs(
     model: Pretrained, pairs: Iterable[tuple[Image.Image, Floats]] | None
 ) -> Agreement:
     source = "timm" if "architecture" in model.checkpoint.config else "transformers"
-    if not _is_installed(source, "torch"):
+    if not is_installed(source, "torch"):
         return Agreement(source, None)
     net, xs, count = _compared_part(model), list[Floats](), 0
     try:
-        with _running_source():
+        with running_source():
             run, prepare = (_load_in_timm if source == "timm" else _load_with_processor)(model)
         for count, (picture, ours) in enumerate(pairs or (), 1):
-            with _running_source():
+            with running_source():
                 theirs = np.moveaxis(np.asarray(prepare(picture)), 0, -1)
             Agreement.of(source, ours, theirs, "a picture of {} × {}".format(*picture.size))
             xs += [theirs] * (count <= len(made_up_pictures()) + _RUN)
         if pairs is None and isinstance(net.dom, Array):
             xs = [np.random.default_rng(0).normal(size=net.dom.shape).astype(np.float32)]
-        with _running_source():
+        with running_source():
             ys = [run(np.moveaxis(x, -1, 0)) for x in xs]
-    except _SourceFailed as failure:
+    except SourceFailed as failure:
         return Agreement(source, None, hindrance=str(failure))
     expected = [np.moveaxis(y, 0, -1) if y.ndim == 3 else y for y in ys]
     inputs = (
@@ -191,7 +196,7 @@ def _describe_inputs(count: int, noun: str) -> str:
     return f"made-up {noun}s" + f" and {counted(count, noun)} of the data" * bool(count)
 
 
-def _is_installed(*packages: str) -> bool:
+def is_installed(*packages: str) -> bool:
     return all(map(importlib.util.find_spec, packages))
 
 
@@ -200,16 +205,16 @@ def _compared_part(model: Pretrained) -> Network:
 
 
 @contextlib.contextmanager
-def _running_source() -> Iterator[None]:
+def running_source() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:  # its errors have no class in common
-        raise _SourceFailed(f"that failed with {type(error).__name__}") from error
+        raise SourceFailed(f"that failed with {type(error).__name__}") from error
 
 
 @contextlib.contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     import transformers
 
     logging = transformers.logging
@@ -223,7 +228,7 @@ def _quiet_transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def _on_one_example(module: Callable[..., Any]) -> Callable[[Any], Floats]:
+def on_one_example(module: Callable[..., Any]) -> Callable[[Any], Floats]:
     import torch
 
     def run(x: Any) -> Floats:
@@ -235,9 +240,9 @@ def _on_one_example(module: Callable[..., Any]) -> Callable[[Any], Floats]:
 
 
 def _load_in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray], Floats]:
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         kind = getattr(transformers, "AutoModel" + head * (model.head is not None))
-        peer = kind.from_pretrained(model.checkpoint.folder, use_safetensors=True, **_SAFELY)
+        peer = kind.from_pretrained(model.checkpoint.folder, use_safetensors=True, **SAFELY)
     peer = peer.float().eval()
 
     def outputs(batch: Any, types: Any = None) -> Any:
@@ -246,7 +251,7 @@ def _load_in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray]
         found = peer(batch) if types is None else peer(batch, token_type_ids=types)
         return torch.stack(found[:2], -1) if "start_logits" in found else found[0]
 
-    return _on_one_example(outputs)
+    return on_one_example(outputs)
 
 
 def _load_with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
@@ -254,10 +259,10 @@ def _load_with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floa
 
     @functools.cache
     def processor() -> Any:
-        with _quiet_transformers() as transformers:
+        with quiet_transformers() as transformers:
             # The other backend rounds each pixel in its own way, and needs torchvision.
             load = transformers.AutoImageProcessor.from_pretrained
-            return load(model.checkpoint.folder, use_fast=False, **_SAFELY)
+            return load(model.checkpoint.folder, use_fast=False, **SAFELY)
 
     def prepare(picture: Image.Image) -> Floats:
         return processor()(picture)["pixel_values"][0]
@@ -271,4 +276,4 @@ def _load_in_timm(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], An
 
     peer: Any = timm.create_model(f"local-dir:{model.checkpoint.folder}", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(peer))
-    return _on_one_example(peer.forward_features if model.head is None else peer), prepare
+    return on_one_example(peer.forward_features if model.head is None else peer), prepare

@@ -133,7 +133,9 @@ class Prompt:
         if not prompts.is_chat:
             return prompts.pieces.words(text)
         start = _shared(prompts.pieces.tokens(prompts.before), tokens)
-        stop = len(tokens) - _shared(prompts.pieces.tokens(prompts.after)[::-1], tokens[start:][::-1])
+        stop = len(tokens) - _shared(
+            prompts.pieces.tokens(prompts.after)[::-1], tokens[start:][::-1]
+        )
 
         def tokenize(parts: Sequence[str]) -> list[list[int]]:
             """The message's first token may depend on the text before it."""
@@ -143,7 +145,9 @@ class Prompt:
             return first + [*map(alone, parts[is_start:])]
 
         found = find_words(text, tokens[start:stop], tokenize, WHOLE_WORD)
-        return found.words, np.pad(found.owners, (start, len(tokens) - stop), constant_values=NO_WORD)
+        return found.words, np.pad(
+            found.owners, (start, len(tokens) - stop), constant_values=NO_WORD
+        )
 
 
 def _shared(one: list[int], other: list[int]) -> int:

@@ -1,7 +1,8 @@
 """The task of a language model: to continue each row's prompt."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -10,6 +11,8 @@ import pandas as pd
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
+from glassfold.data.readers.cells import name_key
+from glassfold.data.readers.sources import is_path, read_lines
 from glassfold.data.readers.tables import Table, as_column, read_table
 from glassfold.decoding.decode import Sentence, decode
 from glassfold.errors import GlassfoldError, counted, whole_number
@@ -67,6 +70,11 @@ class LanguageTask(ContinuesTexts):
         return [(self.column, f"{kind}, of up to {self.prompts.longest:,} tokens")]
 
     def read(self, data: Data) -> Table:
+        """Read a table, a list of texts, or a .txt file with a text on each line."""
+        if is_path(data) and str(data).lower().endswith(".txt"):
+            lines, source = read_lines(data)
+            if lines and name_key(self.column) not in map(name_key, re.split("[\t,;]", lines[0])):
+                return replace(read_table(as_column(lines, self.column)), source=source)
         return read_table(as_column(data, self.column))
 
     def texts(self, table: Table, column: str | None = None) -> list[str]:
@@ -173,4 +181,7 @@ class LanguageTask(ContinuesTexts):
         return Deployment(net, metadata | ({"chat": chat} if prompts.is_chat else {}))
 
     def subject(self, net: Network, data: Data) -> Subject:
-        raise GlassfoldError(self.proof_advice)
+        raise GlassfoldError(
+            "That is not offered for a language model. To see what an answer rests on, use "
+            "explain, with --row N and if you like --inside."
+        )
