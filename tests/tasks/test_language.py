@@ -1,4 +1,4 @@
-"""A language model as a user meets it: import, prompts, chat templates, predict, evaluate, export."""
+"""A language model as a user meets it: import, prompts, chats, predict, evaluate and export."""
 
 import json
 
@@ -54,7 +54,7 @@ def test_a_saved_model_follows_the_equations_in_a_padded_batch(family, changes, 
     source = family(tmp_path / "source", **changes)
     tiny.imported(source).save(tmp_path / "model.gf")
     net, random = gf.Model.load(tmp_path / "model.gf").net, np.random.default_rng(0)
-    assert [layer.label for layer in net] == ["embed", "layer_0", "layer_1", "final_norm", "unembed"]
+    assert net.label == "embed >> layer_0 >> layer_1 >> final_norm >> unembed"
     assert net["layer_1"]["heads"].cod.item.shape == (tiny.HEADS, changes.get("head_dim", 4))
     assert net["layer_1"]["neurons"].cod == gf.Seq(gf.Array(tiny.NEURONS))
     texts = [random.integers(tiny.VOCABULARY, size=length) for length in (1, 9, tiny.POSITIONS)]

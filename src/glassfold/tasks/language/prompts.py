@@ -142,7 +142,7 @@ class Prompt:
             alone = (prompts._literal if prompts._special.search(text) else prompts.pieces).tokens
             is_start = bool(parts) and text.startswith(parts[0])
             first = [prompts._tokens(part, "")[start:] for part in parts[:is_start]]
-            return first + [*map(alone, parts[is_start:])]
+            return [*first, *map(alone, parts[is_start:])]
 
         found = find_words(text, tokens[start:stop], tokenize, WHOLE_WORD)
         return found.words, np.pad(
