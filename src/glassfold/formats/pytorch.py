@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import gc
 import inspect
 import io
 import logging
@@ -64,7 +65,7 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
             f"{type(module).__name__}."
         )
     name = type(module).__name__
-    with _evaluating(module):
+    with _evaluating(module), _collecting_seldom():
         call, names, xs = _wrap_module(module, example)
         try:
             ys = call(*xs)
@@ -148,6 +149,17 @@ def _evaluating(module: Any) -> Iterator[None]:
         attention.set_fastpath_enabled(was_fast)
         for part, mode in modes:
             part.training = mode
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Put off garbage collection, which takes a tenth of an import among PyTorch's many objects."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _wrap_module(module: Any, example: Any) -> tuple[Any, list[str], list[Any]]:

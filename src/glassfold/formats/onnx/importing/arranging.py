@@ -30,17 +30,17 @@ def gather_entries(wire: Wire, pattern: Ints) -> Wire:
             raise UnsupportedGraph("it repeats a token")
         return wire
     if isinstance(wire.type, Seq):
-        if item_of(wire.type) == Array(*pattern.shape) and _is_in_order(pattern):
+        if item_of(wire.type) == Array(*pattern.shape) and is_in_order(pattern):
             return wire
         return map_steps(lambda item: gather_entries(item, pattern), [wire], [True])
     size = math.prod(wire.shape)
-    if pattern.size != size or not _is_in_order(pattern):
+    if pattern.size != size or not is_in_order(pattern):
         axes = _strides(pattern.ravel()) if pattern.size > _FEW else None
         wire = _take(wire, pattern) if axes is None else _gather_strided(wire, pattern, axes)
     return reshape_wire(wire, *pattern.shape)
 
 
-def _is_in_order(pattern: Ints) -> bool:
+def is_in_order(pattern: Ints) -> bool:
     return bool(np.array_equal(pattern.ravel(), np.arange(pattern.size)))
 
 
@@ -70,7 +70,7 @@ def _gather_strided(wire: Wire, pattern: Ints, axes: list[tuple[int, int]]) -> W
     distinct = pattern.reshape(sizes)[tuple(slice(None) if step else slice(1) for _, step in axes)]
     stored = np.argsort([-abs(step) for _, step in axes], kind="stable")
     in_storage = distinct.transpose(stored)
-    if in_storage.size != math.prod(wire.shape) or not _is_in_order(in_storage):
+    if in_storage.size != math.prod(wire.shape) or not is_in_order(in_storage):
         wire = _take(wire, in_storage)
     if not np.array_equal(in_storage.ravel(), distinct.ravel()):
         wire = reshape_wire(wire, *in_storage.shape)

@@ -5,6 +5,7 @@ import numpy as np
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.types import Array, Seq
 from glassfold.core.wiring import Wire, graph, record
+from glassfold.formats.onnx.importing.arranging import is_in_order
 from glassfold.formats.onnx.importing.lifting import lift_operator
 from glassfold.formats.onnx.importing.operators import NodeCall
 from glassfold.formats.onnx.importing.ops.arithmetic import as_numbers
@@ -57,6 +58,9 @@ def _to_wire(trace: TraceContext, y: View, outer: int) -> Wire:
 
     The first `outer` axes, such as batch and time, are mapped over.
     """
+    layout = (trace.examples, *[y.steps] * y.is_sequence, *getattr(y.item, "shape", [None]))
+    if not y.queries and outer == 1 + y.is_sequence and y.shape == layout and is_in_order(y.ids):
+        return y.wire
     return lift_operator(trace, lambda wire: wire, [y], [y.ndim - outer]).wire
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core.composition import named
-from glassfold.core.precision import Float
+from glassfold.core.precision import Float, as_weights
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.routing import AsArray, AsSeq, ItemAt, Reshape
 from glassfold.core.term import Term
@@ -47,11 +47,18 @@ class TraceContext:
     floats: Sequence[Float]  # the float types that a Cast may give
     tables: Sequence[tuple[np.ndarray, bool]] = ()  # the file's matrices, and if each is looked up
     exact_indices: bool = False  # whether a number becomes an index by a jump, and not by a ramp
-    # The dense layers' weights, by where in memory they came from, for all the traces of one file.
+    # Weights, by where in memory they came from, for all the traces of one file.
     copies: dict[Hashable, tuple[np.ndarray, Any]] = field(default_factory=dict)
     tied: dict[Hashable, Term] = field(default_factory=dict)
     # The entries that are looked up as whole numbers: the wire, the entry and the table's rows.
     codes: list[tuple[Wire, int, int]] = field(default_factory=list)
+
+    def weights(self, array: np.ndarray) -> Any:
+        """Return a constant of the file as weights, which are copied once for all its traces."""
+        key = array.ctypes.data, array.shape, array.strides, array.dtype
+        if key not in self.copies:  # holding the array keeps its address from being used again
+            self.copies[key] = array, as_weights(array, self.dtype)
+        return self.copies[key][1]
 
 
 @final

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from glassfold.core.composition import frozen
-from glassfold.core.precision import DOUBLE, as_weights
+from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.routing import ItemAt
 from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.term import Term
@@ -79,7 +79,7 @@ def look_up_rows(call: NodeCall, table: Floats, x: View, is_learnt: bool = True)
         part, dtype = table[first : first + count], call.trace.dtype
         if x.is_token:
             layer: Term = Embedding(
-                Token(count), dtype == DOUBLE, part.shape[1], as_weights(part, dtype)
+                Token(count), dtype == DOUBLE, part.shape[1], call.trace.weights(part)
             )
         else:
             layer = _one_hot(count) >> dense(part.T, None, dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.core.precision import DOUBLE, Float, as_weights
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.types import Array
-from glassfold.formats.onnx.importing.arranging import gather_entries
+from glassfold.formats.onnx.importing.arranging import gather_entries, is_in_order
 from glassfold.formats.onnx.importing.lifting import lift_operator
 from glassfold.formats.onnx.importing.operators import NodeCall, OptionalOperand, operator
 from glassfold.formats.onnx.importing.ops.arithmetic import add, multiply, reduce_axes
@@ -17,7 +17,6 @@ from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     MIXES_STEPS,
     Operand,
-    TraceContext,
     UnsupportedGraph,
     View,
     move_entries,
@@ -53,7 +52,8 @@ def matmul(call: NodeCall, a: Operand, b: Operand, bias: Any = None) -> View:
         # The weights follow the order in which the wire holds the inputs, which saves a copy.
         order = np.argsort(a.ids.reshape(-1, len(b))[0] * (call.tie is None), kind="stable")
         start = np.broadcast_to(bias.ravel(), b.shape[1]) if is_layer_bias else None
-        layer = dense(_as_rows(call.trace, b, order), start, call.trace.dtype)
+        rows = call.trace.weights(b.T) if is_in_order(order) else b[order].T
+        layer = dense(rows, start, call.trace.dtype)
         y = lift_operator(
             call.trace, layer, [move_entries(a, lambda ids: ids[..., order])], [1], tie=call.tie
         )
@@ -65,16 +65,6 @@ def matmul(call: NodeCall, a: Operand, b: Operand, bias: Any = None) -> View:
     else:
         y = _multiply_and_sum(call, a, b)
     return y if bias is None else add(call, y, bias)
-
-
-def _as_rows(trace: TraceContext, matrix: np.ndarray, order: Ints) -> Any:
-    """Return `matrix[order].T` as weights. A large file's are copied once, for all its traces."""
-    key = matrix.ctypes.data, matrix.shape, matrix.strides, order.tobytes()
-    if key not in trace.copies:
-        rows = matrix if np.array_equal(order, np.arange(len(order))) else matrix[order]
-        # Holding the matrix keeps its address from being used again.
-        trace.copies[key] = matrix, as_weights(rows.T, trace.dtype)
-    return trace.copies[key][1]
 
 
 def _transpose_last(x: Any) -> Any:
