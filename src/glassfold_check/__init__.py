@@ -1,9 +1,8 @@
 """Checks the certificates of glassfold's proofs. It imports nothing from glassfold, reads the model
 file itself, and searches for nothing.
 
-To read it in order: `boxes`, `domains`, `graph`, `nodes`, `parts` and `trees` check a proof about a
-graph. `columns`, `terms`, `frontier`, `forests` and `runs` build that graph from a model file.
-`statements`, `claims` and `witnesses` say what must be proved of it, and `wording` what was.
+`kernel` checks a proof about a graph, and can be read alone. `tables` and `onnx_proofs` each turn a
+model and a claim into such a graph, and say in words what was checked.
 """
 
 import zlib

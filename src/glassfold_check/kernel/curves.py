@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold_check.kernel.intervals import OWN_ERROR, Box, Floats, hull
+from glassfold_check.kernel.intervals import OWN_ERROR, TINY, Box, Floats, hull
 
 _SAMPLES = 16
 STEEPEST = 1.1  # of every curve that has a finite `bend`
@@ -97,7 +97,7 @@ CURVES = {
     "sigmoid": Curve(sigmoid, lambda x: sigmoid(x) * sigmoid(-x), (), 0.1, (0,)),
     "tanh": Curve(np.tanh, lambda x: 1 - np.tanh(x) ** 2, (), 0.77, (0,)),
     "exp": Curve(np.exp, np.exp, (), np.inf, has_slope_at=lambda m: np.log(m.clip(0))),
-    "log": Curve(np.log, np.reciprocal, (), np.inf, has_slope_at=lambda m: 1 / m.clip(1e-300)),
+    "log": Curve(np.log, np.reciprocal, (), np.inf, has_slope_at=lambda m: 1 / m.clip(TINY)),
     "square": Curve(np.square, lambda x: 2 * x, (0,), np.inf, has_slope_at=lambda m: m / 2),
     "softplus": Curve(lambda x: np.logaddexp(0, x), sigmoid, (), 0.25),
     "silu": Curve(

@@ -10,7 +10,7 @@ import numpy as np
 from glassfold_check.kernel.intervals import Bools, Box, Floats, Ints
 from glassfold_check.reading import require
 
-MISSING = 2.0**1000  # stands for a missing number
+MISSING = 2.0**1000  # a blank cell. It is above every number, so it is one more span, the last
 MOST_LISTED = 2**10  # inputs that one step of a proof may list
 
 

@@ -53,6 +53,7 @@ class Node:
         return len(self.operands[0])
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
+        """Bound the computed result, given the intervals of the operands."""
         raise NotImplementedError
 
     def planes(self, xs: list[Box], slopes: Floats | None) -> Planes | None:
@@ -69,6 +70,7 @@ class Node:
         return functools.reduce(np.logical_or, xs)
 
     def on(self, *operands: Ints) -> Self:
+        """Return the same operation on other operands."""
         return replace(self, operands=operands)
 
 
@@ -92,12 +94,15 @@ class Route(NamedTuple):
 
 
 def as_slice(indices: Ints) -> Ints | slice:
+    """Turn consecutive indices into a slice, which copies nothing."""
     is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
     is_run = is_run and (len(indices) < 3 or (indices[1:] > indices[:-1]).all())
     return slice(indices[0], indices[-1] + 1) if is_run else indices
 
 
 class Graph:
+    """Nodes in the order in which they are computed. `zero` is the id of the constant 0."""
+
     def __init__(self, domain: Domain, rounding: Rounding) -> None:
         self.domain, self.zero = domain, len(domain)
         self.nodes: list[Node] = [Input((), rounding, len(domain))]
@@ -128,6 +133,7 @@ class Graph:
         return self._depths
 
     def span(self, i: int) -> slice:
+        """Return the ids of a node's values."""
         return slice(*self.starts[i : i + 2])
 
     def node_of(self, value: int) -> int:
@@ -141,7 +147,7 @@ class Graph:
         return {node for ids in self.nodes[i].operands for node in self.nodes_of(ids)}
 
     def nodes_of(self, ids: Ints) -> set[int]:
-        if len(ids) <= 16:
+        if len(ids) <= 16:  # then NumPy is the slower
             return {self.node_of(value) for value in ids.tolist()}
         return set((np.searchsorted(self.starts, ids, "right") - 1).tolist())
 

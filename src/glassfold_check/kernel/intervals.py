@@ -17,7 +17,9 @@ Floats: TypeAlias = np.ndarray[Any, Any]  # of float64
 Ints: TypeAlias = np.ndarray[Any, Any]
 Bools: TypeAlias = np.ndarray[Any, Any]
 
-OWN_ERROR = 2.0**-49  # 16 roundings of float64, as a share of the terms of a short formula
+# The checker's own rounding in a short formula, as a share of its terms: 16 roundings of float64.
+OWN_ERROR = 2.0**-49
+TINY = 1e-300  # more than a short formula loses to underflow. It also keeps a divisor from 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class Box:
 
 
 def hull(*points: Floats) -> Box:
+    """Return the least box that holds some points."""
     return Box(functools.reduce(np.minimum, points), functools.reduce(np.maximum, points))
 
 
@@ -88,4 +91,4 @@ class Rounding(NamedTuple):
         return constants.astype(np.float32).astype(float) if self.unit > 1e-9 else constants
 
 
-EXACT = Rounding(0.0, 1e-300, 1e150)  # real arithmetic, for what the checker adds to a network
+EXACT = Rounding(0.0, TINY, 1e150)  # real arithmetic, for what the checker adds to a network

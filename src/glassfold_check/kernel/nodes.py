@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from glassfold_check.kernel.curves import CURVES, Curve
-from glassfold_check.kernel.graph import Graph, Image, Node, Planes
-from glassfold_check.kernel.intervals import EXACT, OWN_ERROR, Bools, Box, Floats, Ints, hull
+from glassfold_check.kernel.graph import Image, Node, Planes
+from glassfold_check.kernel.intervals import OWN_ERROR, TINY, Bools, Box, Floats, Ints, hull
 from glassfold_check.reading import Unsupported
 
 if TYPE_CHECKING:
     from glassfold_check.kernel.parts import Parts
 
-_CURVE_ROUNDINGS, ENTRYWISE, MATRIX = 16, 3, 6  # the last two: of a product before it is added
+_CURVE_ROUNDINGS = 16  # of an activation that is not exact
+ENTRYWISE, MATRIX = 3, 6  # how often a product rounds before it is added, in each kind of layer
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,36 +102,12 @@ class Affine(Node):
         return self.apply(self.is_used, 1.0 * xs[0]) > 0
 
 
-@dataclass(frozen=True, eq=False)
-class Combination(Affine):
-    """A short sum in real arithmetic. Each of its ends is widened only by the size of its own
-    terms, since the other end may be huge."""
-
-    def image(self, xs: list[Box], parts: "Parts") -> Image:
-        terms = xs[0].mapped(lambda end: end.reshape(len(end), len(self), -1) * self.weight[0])
-        terms, y = hull(terms.lower, terms.upper), []
-        for end, outward in (terms.lower, -OWN_ERROR), (terms.upper, OWN_ERROR):
-            is_copy = self.weight.size == 1 and self.weight.item() == 1 and not self.bias.any()
-            y.append(
-                end.sum(2)
-                + self.bias
-                + outward * (abs(end).sum(2) + abs(self.bias)) * (not is_copy)
-            )
-        return Image(Box(*y), 0.0, terms.size.sum(2) + abs(self.bias))
-
-
-def combination(graph: Graph, *terms: tuple[float, Ints], bias: float = 0.0) -> Ints:
-    """Add a node for a sum of multiples of some values, in real arithmetic."""
-    ids, weight = np.column_stack([x for _, x in terms]), np.array([[[c for c, _ in terms]]], float)
-    return graph.add(Combination((ids.ravel(),), EXACT, weight, np.full(len(ids), bias)))
-
-
 def _lines(curve: Curve, x: Box, slopes: Floats | None) -> Planes:
     """Bound a curve by two lines. Each is parallel to the chord or to the tangent at the middle,
     whichever is closer there."""
     if curve is CURVES["relu"]:  # the same, in closed form
         top, bottom = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
-        above, below = top / np.maximum(top + bottom, 1e-300), 1.0 * (top > bottom)
+        above, below = top / np.maximum(top + bottom, TINY), 1.0 * (top > bottom)
         if slopes is not None:
             below = np.where(np.isnan(slopes), below, slopes.clip(0, 1))
         high = np.maximum(above * bottom, (1 - above) * top) * (1 + OWN_ERROR)
@@ -158,6 +135,8 @@ def _is_bent(curve: Curve, x: Box) -> Bools:
 
 @dataclass(frozen=True, eq=False)
 class Activation(Node):
+    """Applies a curve to each entry."""
+
     curve: Curve
 
     def image(self, xs: list[Box], parts: "Parts") -> Image:
@@ -207,16 +186,10 @@ def mixture(unused: int, below: Floats, above: Floats, low: Floats, high: Floats
     return Planes([*zeros, below, 1 - below], [*zeros, above, 1 - above], low, high)
 
 
-def greatest(graph: Graph, values: list[Ints], like: Max) -> Ints:
-    """Add nodes for the maximum of some values, or for their log-sum-exp."""
-    first, *others = values
-    for other in others:
-        first = graph.add(like.on(combination(graph, (1, first), (-1, other)), first, other))
-    return first
-
-
 @dataclass(frozen=True, eq=False)
 class Product(Node):
+    """Multiplies its two operands, entry by entry."""
+
     def image(self, xs: list[Box], parts: "Parts") -> Image:
         p, q = xs
         y = hull(p.lower * q.lower, p.lower * q.upper, p.upper * q.lower, p.upper * q.upper)

@@ -1,8 +1,8 @@
-"""Bounds a graph's values over parts of a region. All the arithmetic of a proof is here.
+"""Bounds a graph's values over parts of a region: by intervals forward, and by planes backward.
 
-A *part* is a set of runs: those in which each value of the graph lies in an interval. The values
-are the computed ones, with their rounding. Every method here only removes what no run of the part
-does, so a part whose intervals become empty holds no run. It is then *closed*.
+A *run* is all that the graph computes on one input, with one way of rounding. A *part* is a set of
+runs: those in which each value lies in an interval. Every method here only removes what no run of
+the part does, so a part whose intervals become empty holds no run. It is then *closed*.
 
 Parts are handled in batches, along the first axis of every array.
 """
@@ -10,22 +10,21 @@ Parts are handled in batches, along the first axis of every array.
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from glassfold_check.kernel.domains import Slots
 from glassfold_check.kernel.graph import Graph, Planes, Route
-from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints
+from glassfold_check.kernel.intervals import OWN_ERROR, TINY, Bools, Box, Floats, Ints
 from glassfold_check.kernel.nodes import Affine, Polyline, Product
 from glassfold_check.kernel.pairs import Factors, pair_terms
+from glassfold_check.kernel.tightening import tighten
 from glassfold_check.reading import require
 
-_AT_ONCE = 2**19  # coefficients on one node
 _MOST_TIGHTENED = 2**15  # values in one step, so that its time grows only as the graph does
 _UNDERFLOW = 1e-160  # more than all that a pass can lose to underflow, on values below 1e150
-_PRICES = 0.6, 0.2, 0.05  # as shares of the greatest price that is of any use
 
 
 @dataclass
@@ -60,26 +59,9 @@ def _dot(a: Floats, x: Floats) -> Floats:
     return (a @ x[..., None])[..., 0]
 
 
-def _curves(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats] | None:
-    """If a node is an affine function of polylines, return what each variable adds to it at each
-    vertex, and a bound on what the polylines' errors add."""
-    node, polylines, errors = graph.nodes[i], dict[int, Floats](), np.zeros(len(graph.nodes[i]))
-    if not isinstance(node, Affine):
-        return None
-    for source, places, entries, _ in graph.routes(i)[0]:
-        if not isinstance(polyline := graph.nodes[source], Polyline):
-            return None
-        x = np.zeros((len(polyline.values) + 1, len(node.operands[0])))
-        x[:-1, places], x[-1, places] = polyline.values[:, entries], polyline.allowance[entries]
-        polylines[polyline.variable] = polylines.get(polyline.variable, 0) + node.apply(
-            node.weight, x[:-1]
-        )
-        errors += node.apply(node.sizes, x[-1]) * (1 + graph.slack)
-    return polylines, errors
-
-
 class Parts:
-    """A batch of parts. `tags` has a number for each, which goes wherever the part goes."""
+    """A batch of parts. `box` is parts × values. `tags` has a number for each part, which goes
+    wherever the part goes: in a proof, that is its node of the tree."""
 
     def __init__(self, graph: Graph, box: Box, tags: Ints) -> None:
         self.graph, self.domain, self.box, self.tags = graph, graph.domain, box, tags
@@ -121,11 +103,9 @@ class Parts:
 
         def made() -> LowerBound:
             terms, limit = self.domain.budgets[budget]
-            polylines = {i: term(self.domain.vertices[i])[:, None] for i, term in terms.items()}
-            margin = self.graph.slack * (
-                limit + sum(polyline.max() for polyline in polylines.values())
-            )
-            costs = {i: self.slots(i).of(polyline) for i, polyline in polylines.items()}
+            spent = {i: term(self.domain.vertices[i])[:, None] for i, term in terms.items()}
+            margin = self.graph.slack * (limit + sum(each.max() for each in spent.values()))
+            costs = {i: self.slots(i).of(each) for i, each in spent.items()}
             return LowerBound(np.full((len(self), 1), -limit - margin), costs)
 
         return self._once(("budget", budget), made)
@@ -154,6 +134,7 @@ class Parts:
         return self.narrowed(inputs)
 
     def within_budgets(self) -> "Parts":
+        """Cut off the inputs that are no values of the variables, or that spend too much."""
         parts = self.narrowed(self.inputs)
         for budget in range(len(self.domain.budgets)):
             parts = parts.clipped(parts.spending(budget)) if len(parts) else parts
@@ -188,74 +169,9 @@ class Parts:
             if tightens > 0 and 0 < self.graph.depths[i] <= tightens:
                 for ids, is_loose in node.loose(self.operands(i)):
                     if (room := room - len(ids)) >= 0:
-                        self.tighten(ids, is_loose)
+                        tighten(self, ids, is_loose)
             self.compute(i)
         return self.are_open()
-
-    def tighten(self, ids: Ints, is_chosen: Bools) -> None:
-        """Narrow the chosen intervals of some values, by a backward pass for each end (CROWN)."""
-        routes = self.graph.route(ids)
-        if all(isinstance(self.graph.nodes[route.node], Polyline) for route in routes):
-            return
-        nodes = [route.node for route in routes]
-        if not self.domain.budgets and all(self.graph.once(_curves, i) for i in nodes):
-            for i in nodes:
-                self._once(("sum", i), partial(self._tighten_sum, i, *self.graph.once(_curves, i)))
-            return
-        ranked = np.argsort(~is_chosen, axis=1, kind="stable")[:, : is_chosen.sum(1).max()]
-        rows = np.arange(len(self))[:, None]
-        each = max(1, _AT_ONCE // (2 * len(self) * len(ids)))
-        for start in range(0, ranked.shape[1], each):
-            entries = ranked[:, start : start + each]
-            ones = entries[..., None] == np.arange(len(ids))
-            bound = self.backward(routes, np.hstack([1.0 * ones, -1.0 * ones])).bound
-            least = self._least(bound)
-            least[~(np.tile(is_chosen[rows, entries], 2) & np.isfinite(least))] = -np.inf
-            lower, negated = np.hsplit(least, 2)
-            np.maximum.at(self.box.lower, (rows, ids[entries]), lower)
-            np.minimum.at(self.box.upper, (rows, ids[entries]), -negated)
-
-    def _tighten_sum(self, i: int, polylines: dict[int, Floats], error: Floats) -> None:
-        """Narrow an affine function of polylines to the sum of its range in each variable."""
-        node, span = self.graph.nodes[i], self.graph.span(i)
-        assert isinstance(node, Affine)
-        margin = error + self.errors[:, span] + self.graph.slack * self.sizes[:, span]
-        lower, upper = node.bias - margin, node.bias + margin
-        for variable, polyline in polylines.items():
-            slots, which = self._once(("distinct", variable), partial(self._distinct, variable))
-            values = slots.of(polyline)
-            lower += values.min(1)[which]
-            upper += values.max(1)[which]
-        np.fmax(self.box.lower[:, span], lower, out=self.box.lower[:, span])
-        np.fmin(self.box.upper[:, span], upper, out=self.box.upper[:, span])
-
-    def _distinct(self, variable: int) -> tuple[Slots, Ints]:
-        """Return the slots of each distinct range of a variable, and which each part has."""
-        ends = self.box[:, variable]
-        ranges, which = np.unique(ends.lower + 1j * ends.upper, return_inverse=True)
-        return self.domain.slots(variable, Box(ranges.real, ranges.imag)), which
-
-    def _least(self, bound: LowerBound) -> Floats:
-        """Return a bound's least value. Any price times what is overspent may be added to it."""
-        least = bound.least
-        if not self.domain.budgets:
-            return least
-        spending, highest = self.spending(0), np.zeros(least.shape)
-        both = {
-            i: cost for i, cost in bound.costs.items() if i in spending.costs and cost.shape[1] > 1
-        }
-        extras = {i: spending.costs[i] - spending.costs[i].min(1, keepdims=True) for i in both}
-        for i, extra in extras.items():
-            staying = both[i][np.arange(len(self)), extra[..., 0].argmin(1)][:, None]
-            rates = (staying - both[i]) * np.divide(1, extra, 0 * extra, where=extra > 1e-9)
-            np.maximum(highest, rates.max(1), out=highest)
-        rest = sum(
-            (costs.min(1) for i, costs in bound.costs.items() if i not in both), bound.constant
-        )
-        for price in (share * highest for share in _PRICES):
-            priced = ((both[i] + price[:, None] * extra).min(1) for i, extra in extras.items())
-            least = np.fmax(least, sum(priced, rest + price * spending.least))
-        return least
 
     def planes(self, i: int, slopes: Floats | None = None) -> Planes | None:
         """Return planes that hold for a node's computed value, despite a pass's own rounding."""
@@ -263,7 +179,7 @@ class Parts:
             return self._known["planes", i]
         xs = self.operands(i)
         if (planes := self.graph.nodes[i].planes(xs, slopes)) is not None:
-            error, sizes = self.errors[:, self.graph.span(i)] + 1e-300, [x.size for x in xs]
+            error, sizes = self.errors[:, self.graph.span(i)] + TINY, [x.size for x in xs]
             down, up = (
                 error + self.graph.slack * sum(map(np.multiply, map(abs, side), sizes), abs(offset))
                 for side, offset in ((planes.below, planes.low), (planes.above, planes.high))
@@ -298,6 +214,7 @@ class Parts:
             bound.add(node.variable, self.at_slots(node)[..., entries] @ a.mT)
 
         def send(routes: list[Route], a: Floats) -> None:
+            """Add coefficients to those that wait at each node."""
             for node, places, entries, has_repeats in routes:
                 size, some = len(graph.nodes[node]), a[..., places]
                 if slopes is None and isinstance(graph.nodes[node], Polyline):

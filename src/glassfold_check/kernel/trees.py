@@ -20,13 +20,14 @@ from glassfold_check.kernel.intervals import Box, Floats, Ints
 from glassfold_check.kernel.nodes import Polyline
 from glassfold_check.kernel.pairs import pair_costs
 from glassfold_check.kernel.parts import BackwardPass, LowerBound, Parts
-from glassfold_check.reading import Arrays, Rejected, require
+from glassfold_check.reading import Rejected, require
 
+# A node has no child; one for what is left; one leaf, for each input that is left; or two halves.
 LEAF, AGAIN, EACH, SPLIT = range(4)
 UNBOUNDED = -1  # in place of how much a node tightens: it skips the first two steps
 _IN_A_BATCH, _MOST_WAITING = 2**19, 2**25  # intervals
-_MOST_NODES = _MOST_HINTS = 2**23  # of a tree, and of a batch
-_MOST_BUDGETS, _LARGEST_HINT, DEEPEST = 2, 1e30, 2048
+_MOST_HINTS, _MOST_BUDGETS = 2**23, 2
+DEEPEST = 2048
 
 
 class Case(NamedTuple):
@@ -44,11 +45,11 @@ class Case(NamedTuple):
         """How many parts to take at once."""
         polylines = sum(node.values.size for node in self.graph.nodes if isinstance(node, Polyline))
         is_narrow = np.mean(self.roots.lower[0] < self.roots.upper[0]) < 0.2
-        return int(
-            np.clip(_IN_A_BATCH / (len(self.graph) + polylines / (64 if is_narrow else 8)), 1, 4096)
-        )
+        size = len(self.graph) + polylines / (64 if is_narrow else 8)
+        return int(np.clip(_IN_A_BATCH / size, 1, 4096))
 
     def batches(self) -> Iterator[Parts]:
+        """Yield the parts of the roots."""
         count, width = len(self.roots.lower), self.width
         limits = self.limits.mapped(lambda end: np.broadcast_to(end, (count, len(self.ids))))
         for rows in np.split(np.arange(count), range(width, count, width)):
@@ -78,6 +79,7 @@ def first_price(graph: Graph) -> int:
 
 
 def first_message(graph: Graph, v: int, w: int) -> int:
+    """The pair of the variables v and w has a message for each vertex of v."""
     most = max(map(len, graph.domain.vertices))
     return first_price(graph) + _MOST_BUDGETS + (v * len(graph.domain) + w) * most
 
@@ -120,6 +122,7 @@ def without_pairs(parts: Parts, bound: LowerBound, hints: Hints) -> LowerBound:
 
 
 def hinted_bound(parts: Parts, hints: Hints) -> LowerBound:
+    """Return a cost for each variable, whose sum is at most 0 in every run, for any hints."""
     count = len(parts.graph)
     given = hints(0, count, 0), hints(count, count, np.nan)
     prices = hints(first_price(parts.graph), _MOST_BUDGETS, 0)
@@ -168,47 +171,13 @@ class Tree(NamedTuple):
     """A proof. Each of the first six arrays has an entry for each node. The roots come first."""
 
     kinds: Ints
-    tightens: Ints  # how many nonlinear layers
+    tightens: Ints  # how many nonlinear layers get tighter operands, or UNBOUNDED
     ids: Ints  # the value that a node splits
     cuts: Floats
     children: Ints  # a node's first child. Its second is the next node
     ends: Ints  # where a node's hints end, among the `places` and the `hints`
     places: Ints
     hints: Floats
-
-    @staticmethod
-    def read(arrays: Arrays, prefix: str, case: Case) -> "Tree":
-        """Take a tree from a certificate's tensors, and check that it is a tree."""
-        if prefix + "kinds" not in arrays:  # then intervals alone must close each root
-            zeros = np.zeros(len(case.roots.lower), int)
-            return Tree(zeros, zeros, zeros, 0.0 * zeros, zeros, zeros, zeros[:0], np.zeros(0))
-        tree = Tree(*(arrays[prefix + name] for name in Tree._fields))
-        require(tree.kinds.size <= _MOST_NODES, "the tree is too large")
-        for name, array in zip(Tree._fields, tree, strict=True):
-            types, count = "f" if name in ("cuts", "hints") else "iu", len(tree.kinds)
-            count = len(tree.places) if name in ("places", "hints") else count
-            require(array.dtype.kind in types and array.shape == (count,), f"{name} is malformed")
-        kinds, children, ends, roots = tree.kinds, tree.children, tree.ends, len(case.roots.lower)
-        require(len(kinds) >= roots and 0 <= kinds.min() <= kinds.max() <= SPLIT, "no such step")
-        parents, twins = np.flatnonzero(kinds != LEAF), np.flatnonzero(kinds == SPLIT)
-        born = np.sort(np.append(children[parents], children[twins] + 1))
-        is_tree = np.array_equal(born, np.arange(roots, len(kinds)))
-        require(is_tree and np.all(children[parents] > parents), "the steps do not form a tree")
-        level = np.arange(roots)
-        for _ in range(DEEPEST):
-            level = level[kinds[level] != LEAF]
-            if not len(
-                level := np.append(children[level], children[level[kinds[level] == SPLIT]] + 1)
-            ):
-                break
-        require(not len(level), "the tree is too deep")
-        require(np.all(kinds[children[kinds == EACH]] == LEAF), "a listed input is split")
-        is_known = (tree.ids[twins] >= 0) & (tree.ids[twins] < len(case.graph))
-        require(np.all(is_known & np.isfinite(tree.cuts[twins])), "a split is of no value")
-        is_sorted = np.all(ends[1:] >= ends[:-1]) and ends[0] >= 0 and ends[-1] == len(tree.places)
-        is_small = tree.hints.dtype == np.float32 and np.all(abs(tree.hints) < _LARGEST_HINT)
-        require(is_sorted and is_small, "a hint is malformed")
-        return tree
 
     def hints_of(self, nodes: Ints) -> Hints | None:
         ends = self.ends[nodes].astype(int)
@@ -265,5 +234,6 @@ def open_leaves(case: Case, tree: Tree) -> Iterator[Parts]:
 
 
 def replay(case: Case, tree: Tree) -> None:
+    """Reject a tree unless it shows that no run is in a case."""
     for leaves in filter(len, open_leaves(case, tree)):
         raise Rejected(f"step {leaves.tags.min()} ends a branch, but its bound does not hold")

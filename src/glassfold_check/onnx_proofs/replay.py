@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold_check.kernel.graph import Planes
-from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints
+from glassfold_check.kernel.intervals import OWN_ERROR, TINY, Bools, Box, Floats, Ints
 from glassfold_check.kernel.parts import BackwardPass
 from glassfold_check.kernel.trees import DEEPEST, start
 from glassfold_check.onnx_proofs.goals import Goals
@@ -259,7 +259,7 @@ class _Bounds:
         terms = a * np.where(a > 0, box.lower, box.upper)
         least, is_exact = terms.sum(2) + constants, np.count_nonzero(a, 2) == 1
         is_exact &= abs(a).sum(2) == 1
-        error = self.net.graph.slack * (abs(terms).sum(2) + abs(constants)) + 1e-200
+        error = self.net.graph.slack * (abs(terms).sum(2) + abs(constants)) + TINY
         return np.where(is_exact, (least >= 0) if allows_ties else (least > 0), least > error)
 
 
@@ -275,7 +275,7 @@ def _clip(box: Box, slopes: Floats, least: Floats) -> Bools:
     for _ in range(_CLIPS):
         moves = np.where(slopes > 0, box.lower - before.lower, before.upper - box.upper)
         room = -least - np.vecdot(rates, moves) * (1 - 1e-9)
-        reach = room[..., None] / rates * (1 + OWN_ERROR) + OWN_ERROR * before.size + 1e-300
+        reach = room[..., None] / rates * (1 + OWN_ERROR) + OWN_ERROR * before.size + TINY
         reach = np.where(np.isfinite(reach), reach, np.inf)
         lower = np.where(slopes < 0, box.upper - reach, -np.inf).max(0)
         upper = np.where(slopes > 0, box.lower + reach, np.inf).min(0)

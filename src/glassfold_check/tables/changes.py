@@ -6,7 +6,7 @@ import numpy as np
 
 from glassfold_check.kernel.curves import CURVES, Curve
 from glassfold_check.kernel.graph import Image, Node, Planes
-from glassfold_check.kernel.intervals import OWN_ERROR, Bools, Box, Floats, Ints, hull
+from glassfold_check.kernel.intervals import OWN_ERROR, TINY, Bools, Box, Floats, Ints, hull
 from glassfold_check.kernel.nodes import mixture
 from glassfold_check.kernel.parts import Parts
 
@@ -40,7 +40,7 @@ class Change(Node):
         """The least `s·Δz` is concave in Δz and the greatest is convex, so chords bound them."""
         s, x, zeros = self.slopes(*xs[:2]), xs[2], [np.zeros(xs[2].lower.shape)] * 2
         rise, fall = np.maximum(x.upper, 0), np.maximum(-x.lower, 0)
-        share, spread = rise / np.maximum(rise + fall, 1e-300), s.upper - s.lower
+        share, spread = rise / np.maximum(rise + fall, TINY), s.upper - s.lower
         height = spread * share * fall + 2 * OWN_ERROR * s.size * x.size * (spread > 0)
         below, above = s.upper - share * spread, s.lower + share * spread
         return Planes([*zeros, below], [*zeros, above], -height, height)

@@ -15,10 +15,11 @@ from glassfold_check.kernel.curves import CURVES
 from glassfold_check.kernel.domains import MISSING, Variable
 from glassfold_check.kernel.graph import Graph
 from glassfold_check.kernel.intervals import EXACT, OWN_ERROR, Box, Floats, Ints
-from glassfold_check.kernel.nodes import Activation, combination
+from glassfold_check.kernel.nodes import Activation
 from glassfold_check.kernel.trees import Case
 from glassfold_check.reading import Rejected, number, require
 from glassfold_check.tables.columns import with_copies
+from glassfold_check.tables.combinations import combination
 from glassfold_check.tables.first_layers import FirstLayers
 from glassfold_check.tables.forests import Leaves
 from glassfold_check.tables.merging import merged

@@ -10,10 +10,12 @@ import numpy as np
 from glassfold_check.kernel.curves import CURVES, sigmoid
 from glassfold_check.kernel.graph import Graph
 from glassfold_check.kernel.intervals import EXACT, Box, Floats, Ints, hull
-from glassfold_check.kernel.nodes import Max, combination, greatest
+from glassfold_check.kernel.nodes import Max
+from glassfold_check.kernel.tightening import tighten
 from glassfold_check.kernel.trees import start
 from glassfold_check.reading import ModelFile, number, require, require_known
 from glassfold_check.tables.columns import Region, input_type
+from glassfold_check.tables.combinations import combination, greatest
 from glassfold_check.tables.first_layers import FirstLayers
 from glassfold_check.tables.forests import Leaves, leaves_of
 from glassfold_check.tables.runs import Run
@@ -153,6 +155,6 @@ def enclose(run: Run, ids: Ints, points: Floats, is_tight: bool = True) -> Box:
         parts = start(run.graph, Box(some, some), np.arange(len(some)))
         require(parts.forward().all(), "an input has no prediction")
         if is_tight:
-            parts.tighten(ids, np.ones((len(some), len(ids)), bool))
+            tighten(parts, ids, np.ones((len(some), len(ids)), bool))
         found.append(parts.box[:, ids])
     return Box(np.vstack([box.lower for box in found]), np.vstack([box.upper for box in found]))

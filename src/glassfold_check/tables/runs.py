@@ -8,18 +8,20 @@ import numpy as np
 
 from glassfold_check.kernel.graph import Graph, Node
 from glassfold_check.kernel.intervals import EXACT, Bools, Ints
-from glassfold_check.kernel.nodes import Activation, Affine, Max, Polyline, Product, combination
+from glassfold_check.kernel.nodes import Activation, Affine, Max, Polyline, Product
 from glassfold_check.reading import Unsupported
 from glassfold_check.tables.changes import Change, MaxChange, RoundingChange
+from glassfold_check.tables.combinations import combination
 from glassfold_check.tables.first_layers import FirstLayers
 from glassfold_check.tables.forests import Axis, Leaves, packed, unpacked
 
 
 class Substitute(NamedTuple):
-    """How a run reads one of the network's variables from a `variable` of the graph.
+    """The `variable` of the graph that a run reads in place of one of the network's.
 
-    With `rows`, that one has vertices of its own, which stand for these vertices of the network's.
-    Until its next vertex, the network's then lies between the vertices `lows` and `highs`.
+    In the proof of an order, that one says which step is taken. Then each of its vertices stands
+    for one of the network's, which `rows` gives. From there until its next vertex, the network's
+    variable lies between the vertices `lows` and `highs`.
     """
 
     variable: int
@@ -52,16 +54,11 @@ class Run:
         substitutes: Mapping[int, Substitute],
         earlier: "Run | None" = None,
     ) -> None:
-        self.graph, self.first_layers, self.forests, self.substitutes = (
-            graph,
-            first_layers,
-            forests,
-            substitutes,
-        )
+        self.graph, self.first_layers = graph, first_layers
+        self.forests, self.substitutes = forests, substitutes
         net, self.varies = first_layers.net, np.asarray(first_layers.reads[[*substitutes]].any(0))
-        self.ids: Ints = (
-            np.full(len(net), -1) if earlier is None else np.where(self.varies, -1, earlier.ids)
-        )
+        known = np.full(len(net), -1) if earlier is None else earlier.ids
+        self.ids: Ints = np.where(self.varies, -1, known)  # −1 until a value is in the graph
         self.ids[net.zero] = graph.zero
         computed = (net.nodes[i] for i in first_layers.body if i not in forests)
         read = np.concatenate([[net.zero], *(ids for node in computed for ids in node.operands)])
@@ -69,11 +66,10 @@ class Run:
         for i in first_layers.body:
             node, known = net.nodes[i], self.ids[net.span(i)]
             if known.min() < 0:
-                made = (
-                    forests[i].on_axes(self.axes(i))
-                    if i in forests
-                    else node.on(*map(self, node.operands))
-                )
+                if i in forests:
+                    made: Node = forests[i].on_axes(self.axes(i))
+                else:
+                    made = node.on(*map(self, node.operands))
                 known[:] = np.where(known < 0, graph.add(made), known)
 
     def __call__(self, ids: Ints) -> Ints:
@@ -83,30 +79,22 @@ class Run:
         return self.ids[ids]
 
     def polyline(self, variable: int, ids: Ints) -> Polyline:
-        first_layers, substitute = (
-            self.first_layers,
-            self.substitutes.get(variable, Substitute(variable)),
-        )
-        values, errors = first_layers.at_vertices(variable, ids)
-        values = np.ascontiguousarray(
-            values if substitute.rows is None else values[substitute.rows]
-        )
-        return Polyline((), EXACT, substitute.variable, values, errors)
+        read = self.substitutes.get(variable, Substitute(variable))
+        values, errors = self.first_layers.at_vertices(variable, ids)
+        values = np.ascontiguousarray(values if read.rows is None else values[read.rows])
+        return Polyline((), EXACT, read.variable, values, errors)
 
     def axes(self, forest: int) -> dict[int, Axis]:
-        axes = {}
+        """Return a forest's axes, by the values of the graph that this run reads for them."""
+        axes, domain = {}, self.first_layers.domain
         for i, axis in self.forests[forest].axes.items():
-            is_variable = i < len(self.first_layers.domain)
-            substitute = (
-                self.substitutes.get(i, Substitute(i))
-                if is_variable
-                else Substitute(self(np.array([i])).item())
-            )
-            if substitute.rows is not None:
-                cells = axis.starts.searchsorted(self.first_layers.domain.vertices[i], "right") - 1
+            own = i if i < len(domain) else self(np.array([i])).item()
+            read = self.substitutes.get(i, Substitute(own))
+            if read.rows is not None:
+                cells = axis.starts.searchsorted(domain.vertices[i], "right") - 1
                 starts = self.graph.domain.vertices[i]
-                axis = Axis(starts, cells[substitute.lows], cells[substitute.highs], axis.sets)
-            axes[substitute.variable] = axis
+                axis = Axis(starts, cells[read.lows], cells[read.highs], axis.sets)
+            axes[read.variable] = axis
         return axes
 
 
@@ -122,10 +110,8 @@ class Changes:
     def __init__(
         self, first: Run, second: Run, varies: Bools, counterparts: Ints | None = None
     ) -> None:
-        self.first = first
-        self.second = second
-        self.graph = first.graph
-        self.first_layers = first.first_layers
+        self.first, self.second = first, second
+        self.graph, self.first_layers = first.graph, first.first_layers
         net = self.first_layers.net
         self.counterparts = np.arange(len(net)) if counterparts is None else counterparts
         self.ids = np.where(varies, -1, self.graph.zero)
@@ -140,9 +126,8 @@ class Changes:
         return self.ids[ids]
 
     def subtracted(self, ids: Ints) -> Ints:
-        return combination(
-            self.graph, (1, self.second(self.counterparts[ids])), (-1, self.first(ids))
-        )
+        after = self.second(self.counterparts[ids])
+        return combination(self.graph, (1, after), (-1, self.first(ids)))
 
     def of_polylines(self, ids: Ints) -> Ints:
         return self.subtracted(ids)
@@ -249,7 +234,8 @@ class StepChanges(Changes):
 
 
 class ErrorChanges(Changes):
-    """The changes that the errors in one variable's polylines can cause."""
+    """The changes from a run on one variable's polylines to the real one, which is only within
+    their errors of them."""
 
     def of_polylines(self, ids: Ints) -> Ints:
         polyline = self.first.polyline(next(iter(self.first.substitutes)), ids)

@@ -10,17 +10,10 @@ import numpy as np
 from glassfold_check.kernel.curves import CURVES
 from glassfold_check.kernel.graph import Graph, Node
 from glassfold_check.kernel.intervals import EXACT, Bools, Floats, Ints, Rounding
-from glassfold_check.kernel.nodes import (
-    ENTRYWISE,
-    MATRIX,
-    Activation,
-    Affine,
-    Max,
-    Product,
-    greatest,
-)
+from glassfold_check.kernel.nodes import ENTRYWISE, MATRIX, Activation, Affine, Max, Product
 from glassfold_check.reading import Allowance, ModelFile, Unsupported, require, require_known
 from glassfold_check.tables.columns import Entry
+from glassfold_check.tables.combinations import greatest
 
 _STEP = 128  # how many numbers it counts as to visit a layer
 _WIRING = "named", "frozen", "chain", "parallel", "graph"
