@@ -19,7 +19,7 @@ TARGET = TokenTarget([[3, 4], [4, 0]], [[3, 6], [2, 0]], [[1.0, 1.0], [1.0, 0.0]
 
 @pytest.fixture(scope="module")
 def net():
-    blocks = gf.transformer(2, heads=2, causal=True, positions=False).init(gf.Seq(gf.Array(8)))
+    blocks = gf.transformer(1, heads=2, causal=True, positions=False).init(gf.Seq(gf.Array(8)))
     layers = gf.map(gf.embedding(8)) >> blocks["transformer"] >> gf.map(gf.dense(WORDS))
     return layers.init(gf.Seq(gf.Token(WORDS)))
 
@@ -68,10 +68,10 @@ def test_inner_values_are_those_of_inspect_whether_kept_or_computed_again(net, m
 
 
 def test_multipliers_go_back_through_a_part_as_in_the_whole_pass(net):
-    trail = next(visit.trail for visit in visits(net) if visit.path == (3,))
+    trail = next(visit.trail for visit in visits(net) if visit.path == (2,))
     runs = score_tokens(net, X, BASELINE, TARGET, places=[trail + BEFORE, trail + AFTER])
     before, after = runs.inner[trail + BEFORE], runs.inner[trail + AFTER]
     both = gf.Padded(np.stack([after.multiplier.values, -2 * after.multiplier.values]))
-    found = pull_back(net[3], before.baseline, before.point, both).values
+    found = pull_back(net[2], before.baseline, before.point, both).values
     expected = np.multiply.outer([1, -2], before.multiplier.values)
     np.testing.assert_allclose(found, expected, atol=1e-5)
