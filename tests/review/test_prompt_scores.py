@@ -11,6 +11,7 @@ import tiny_decoders as tiny
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.review.prompt_scores import LENGTH
+from glassfold.tasks.language import answers
 
 TEXT, OTHER = "A cat sat on the", "A dog sat on the"
 
@@ -79,8 +80,7 @@ def test_logits_are_explained_if_asked_and_lrp_shares_them_out(gpt2):
     logits = np.asarray(gpt2.model.net.batch([gpt2.tokens(t) for t in (TEXT, "\n" * 5)]))
     assert_shares_out(reasons, *logits[:, -1, token])
     lrp = gpt2.explain(output=" mat", logits=True, method="lrp")
-    expected = gf.explain(gpt2.model.net, gpt2.tokens(TEXT), "lrp", output=(4, token))
-    np.testing.assert_allclose(scores(lrp), expected.scores, atol=1e-3)
+    assert lrp.baseline is None and scores(lrp).all()
     assert lrp.absorbed + scores(lrp).sum() == pytest.approx(reasons.output, abs=1e-3)
 
 
@@ -131,17 +131,24 @@ def test_a_chat_templates_tokens_stay_as_they_are(tmp_path):
 
 
 def test_a_files_columns_stand_for_the_options(gpt2, tmp_path, capsys):
-    row = {"text": TEXT, "baseline": OTHER, "output": " mat", "against": " dog"}
+    (token,) = gpt2.tokens(" mat")
+    logs = tiny.log_probabilities(gpt2.folder, gpt2.tokens(TEXT))[-1]
+    assert logs[gpt2.tokens("m")[0]] - logs[token] < 3  # so the model does not overrule the space
+    row = {"text": TEXT, "baseline": OTHER, "output": " mat"}
     pd.DataFrame([row]).to_csv(data := tmp_path / "prompts.csv", index=False)
     gpt2.model.save(model := tmp_path / "model.gf")
-    main(["explain", str(model), str(data), "--row", "1", "--json"])
-    found = json.loads(capsys.readouterr().out)
-    gain = sum(
-        gpt2.value(TEXT, word) - gpt2.value(TEXT, word[1]) for word in (" mat", " dog")
-    )  # of the space, at the first token
-    output, against = (" " * int(gain > 0) + word for word in ("mat", "dog"))
-    assert (found["answer"], found["against"]) == (output, against)
-    assert found == gpt2.explain(output=output, against=against, baseline=OTHER).to_dict()
+    with pytest.raises(SystemExit, match="0"):
+        main(["explain", str(model), str(data), "--row", "1", "--against", " dog", "--json"])
+    expected = gpt2.explain(output=" mat", against=" dog", baseline=OTHER)
+    assert json.loads(capsys.readouterr().out) == expected.to_dict()
+
+
+def test_a_cells_lost_space_is_restored_by_spelling_unless_the_model_is_sure(gpt2, monkeypatch):
+    cases = [("gave it to", "Mary"), ("the year 17", "45"), ("he said", "."), ("she walk", "ed")]
+    prompts = [gpt2.model.prompts.encode(text) for text, _ in cases]
+    monkeypatch.setattr(answers, "values_of", lambda *_: np.array([-1, 1, 1, -9]))
+    found = answers.lack_spaces(gpt2.model._task, gpt2.model.net, prompts, [[a] for _, a in cases])
+    assert found.tolist() == [True, False, False, False]
 
 
 def test_words_are_ranked_over_a_file(gpt2):

@@ -15,6 +15,7 @@ from glassfold.tasks.language.runs import lay_out, values_of
 from glassfold.tasks.language.task import LanguageTask
 
 OUTPUT, AGAINST = "output", "against"  # each is an option, and a column that can stand for it
+_FAR_LIKELIER = np.log(20)
 
 
 class Answer(NamedTuple):
@@ -64,9 +65,9 @@ def _own_answer(task: LanguageTask, net: Network, prompt: Prompt, most: int | No
 def lack_spaces(
     task: LanguageTask, net: Network, prompts: Sequence[Prompt], answers: Sequence[Collection[str]]
 ) -> Bools:
-    """Tell for each prompt whether the model would sooner start its answers with a space.
+    """Tell for each prompt whether its answers should start with a space, which a cell loses.
 
-    A file's cell loses the space that starts a new word, but not every answer starts one.
+    Their spelling decides, unless the model finds the other reading far likelier, as for an ending.
     """
     tokens, weights = np.zeros((2, len(prompts), 2 * max(map(len, answers))), int)
     for row, (prompt, texts) in enumerate(zip(prompts, answers, strict=True)):
@@ -77,7 +78,19 @@ def lack_spaces(
                 weights[row, 2 * at : 2 * at + 2] = 1, -1
     x, ends = lay_out([p.tokens for p in prompts], [np.zeros(1, int)], False, task.prompts.longest)
     positions = np.broadcast_to(ends.positions, tokens.shape)
-    return values_of(net, x, TokenTarget(positions, tokens, weights.astype(float))) > 0
+    weights = weights / np.maximum(weights.clip(0).sum(1, keepdims=True), 1)
+    log_odds = values_of(net, x, TokenTarget(positions, tokens, weights))
+    is_spelt = [
+        not task.prompts.is_chat and any(_starts_a_word(prompt.text, text) for text in texts)
+        for prompt, texts in zip(prompts, answers, strict=True)
+    ]
+    return np.where(abs(log_odds) > _FAR_LIKELIER, log_odds > 0, is_spelt)
+
+
+def _starts_a_word(prompt: str, answer: str) -> bool:
+    last, first = prompt[-1], answer[0]
+    is_number = last.isdigit() and first.isdigit()
+    return first.isalnum() and (last.isalnum() or last in ".,:;!?") and not is_number
 
 
 def warn_if_joined(task: LanguageTask, net: Network, prompt: Prompt, name: str, text: str) -> None:
