@@ -16,7 +16,7 @@ SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py t
 	$(addprefix model/test_, importing.py mlflow.py models.py) \
 	$(addprefix review/test_, claims.py cleaning.py drift_and_compare.py explaining_claims.py \
 		explaining_trees.py findings.py gates.py guarantees.py privacy.py proofs.py \
-		long_tables.py report_faults.py score_columns.py weak_slices.py) \
+		long_tables.py prompt_scores.py report_faults.py score_columns.py weak_slices.py) \
 	$(addprefix tasks/test_, many_series.py records.py table_answers.py table_networks.py \
 		table_roles.py table_sql.py))
 EXAMPLES ?= 30

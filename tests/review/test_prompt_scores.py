@@ -119,6 +119,15 @@ def test_integrated_gradients_add_up_with_enough_steps(gpt2):
     assert_shares_out(reasons, gpt2.value(TEXT, " mat"), gpt2.value(OTHER, " mat"))
 
 
+def test_a_patch_of_the_last_position_is_not_lost_in_the_padding(gpt2):
+    steered = gpt2.model.patch({"layer_0.mlp@-1": np.arange(tiny.WIDTH)})
+    reasons = steered.explain([TEXT], row=1, output=" mat", against=" dog", baseline=OTHER)
+    logits = np.asarray(steered.net.batch([gpt2.tokens(TEXT), gpt2.tokens(OTHER)]))[:, -1]
+    mat, dog = gpt2.tokens(" mat dog")
+    assert_shares_out(reasons, *(logits[:, mat] - logits[:, dog]))
+    assert abs(reasons.output - gpt2.value(TEXT, " mat") + gpt2.value(TEXT, " dog")) > 0.01
+
+
 def test_a_chat_templates_tokens_stay_as_they_are(tmp_path):
     chat = Case(tiny.llama(tmp_path, tiny.CHAT))
     reasons = chat.explain("Hi cat", output="Ok")
@@ -131,15 +140,13 @@ def test_a_chat_templates_tokens_stay_as_they_are(tmp_path):
 
 
 def test_a_files_columns_stand_for_the_options(gpt2, tmp_path, capsys):
-    (token,) = gpt2.tokens(" mat")
-    logs = tiny.log_probabilities(gpt2.folder, gpt2.tokens(TEXT))[-1]
-    assert logs[gpt2.tokens("m")[0]] - logs[token] < 3  # so the model does not overrule the space
-    row = {"text": TEXT, "baseline": OTHER, "output": " mat"}
+    word = max((f" {word}" for word in tiny.WORDS), key=lambda word: gpt2.value(TEXT, word))
+    row = {"text": TEXT, "baseline": OTHER, "output": word}
     pd.DataFrame([row]).to_csv(data := tmp_path / "prompts.csv", index=False)
     gpt2.model.save(model := tmp_path / "model.gf")
     with pytest.raises(SystemExit, match="0"):
-        main(["explain", str(model), str(data), "--row", "1", "--against", " dog", "--json"])
-    expected = gpt2.explain(output=" mat", against=" dog", baseline=OTHER)
+        main(["explain", str(model), str(data), "--row", "1", "--against", "!", "--json"])
+    expected = gpt2.explain(output=word, against="!", baseline=OTHER)
     assert json.loads(capsys.readouterr().out) == expected.to_dict()
 
 

@@ -15,13 +15,13 @@ from glassfold.attribution.blends import Blend, amount
 from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
 from glassfold.attribution.stagewise import Sinks, Stages, Stagewise
 from glassfold.core.batches.padding import power_of_two
-from glassfold.core.combinators import Chain, Frozen, Map, Named, chain
+from glassfold.core.combinators import Chain, Frozen, Map, Named, Scan, chain
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Dense, precision_of
-from glassfold.core.recursion import cache_per_network
+from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.running import forward, forward_rule
@@ -95,17 +95,18 @@ def score_tokens(
 ) -> Runs:
     """Share out the difference in `target` between two batches of rows × tokens, by DeepLIFT.
 
-    Rows are padded on the right with any token, which no earlier position reads. `places` are
+    Rows are padded on the right with any token, past their last scored position. `places` are
     inner values to record, as in `Stagewise`, anywhere before the last layer. With `shares`, each
     row's input lies that share of the way from the baseline's embeddings to those of `x`.
     """
     method, dtype = method or DeepLift(), precision_of(net)
     with computing_in(dtype):
-        start = method.start(net.dom, *_ends(x, baseline, shares, dtype))
-        run = Stagewise(method, split_head(net)[0], start, Rows(len(x), dtype), places)
-        (output, baseline_output, absorbed), seed = _from_head(
-            method, net, run.output, target
+        ends = (
+            Padded(each, needed_lengths(net, target)) for each in _ends(x, baseline, shares, dtype)
         )
+        start = method.start(net.dom, *ends)
+        run = Stagewise(method, split_head(net)[0], start, Rows(len(x), dtype), places)
+        (output, baseline_output, absorbed), seed = _from_head(method, net, run.output, target)
         at_input, sinks, inner = jax.device_get(run.pull(seed))
     scores = relevance(method, net.dom, start, at_input).values
     taps = {place: tap_of(*both) for place, both in inner.items()}
@@ -114,7 +115,7 @@ def score_tokens(
 
 def target_values(net: Network, x: Ints, target: TokenTarget) -> Floats:
     """Return the value of `target` for each row of tokens."""
-    states, dtype = Padded(np.asarray(x, np.int32)), precision_of(net)
+    states, dtype = Padded(np.asarray(x, np.int32), needed_lengths(net, target)), precision_of(net)
     with computing_in(dtype):
         for _, stage in split_head(net)[0]:
             states = forward(stage, states, len(x), dtype)
@@ -180,11 +181,25 @@ def split_head(net: Network) -> tuple[Stages, Network]:
     return [*body, (path, last)], Chain((), net.cod.item)
 
 
-def _ends(x: Ints, baseline: Ints, shares: Floats | None, dtype: Float) -> Iterator[Padded]:
+def needed_lengths(net: Network, target: TokenTarget) -> Ints | None:
+    """Return where each row ends, if the network counts from there, as a patch at `@-1` does."""
+    if not _reads_backward(net):
+        return None
+    scored = np.where(np.asarray(target.weights) != 0, target.positions, 0)
+    lengths: Ints = scored.max(1).astype(np.int32) + 1
+    return lengths
+
+
+@cache_per_network
+def _reads_backward(net: Network) -> bool:
+    return any(isinstance(node, Scan) and node.reverse for _, node in nodes(net))
+
+
+def _ends(x: Ints, baseline: Ints, shares: Floats | None, dtype: Float) -> Iterator[Blend]:
     """Yield the baseline and the input, as blends of their tokens."""
     tokens: Any = [np.asarray(each, np.int32) for each in (x, baseline)]
     for share in (0, 1 if shares is None else shares[:, None]):
-        yield Padded(Blend(*tokens, np.full(tokens[0].shape, share, dtype)))
+        yield Blend(*tokens, np.full(tokens[0].shape, share, dtype))
 
 
 def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
@@ -213,7 +228,8 @@ def _from_head(
             np.add.at(total, rows, weights * output)
         for whole, part in zip(jax.tree.leaves(seed), jax.tree.leaves(back), strict=True):
             np.add.at(whole, (rows, positions), weights[:, None] * part)
-    return totals, Padded(seed)
+    lengths = None if states.lengths is None else np.zeros(len(totals[0]), jax.dtypes.float0)
+    return totals, Padded(seed, lengths)
 
 
 def _precise(net: Network, target: TokenTarget) -> tuple[Network, bool, Float]:

@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from glassfold.attribution.next_tokens import TokenTarget, split_head, values_from_states
+from glassfold.attribution.next_tokens import (
+    TokenTarget,
+    needed_lengths,
+    split_head,
+    values_from_states,
+)
 from glassfold.attribution.stagewise import recorded, trail_of
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.families import Rows
@@ -23,7 +28,7 @@ def logit_lens(net: Network, x: Ints, target: TokenTarget, position: int) -> tup
     keys, last = [site.key for site in parts.streams], parts.blocks[-1].visit.trail + "/"
     end = max(n for n, (path, _) in enumerate(body) if (trail_of(path) + "/").startswith(last))
     with computing_in(dtype):
-        seen = recorded(net, Padded(x), keys, Rows(len(x), dtype))
+        seen = recorded(net, Padded(x, needed_lengths(net, target)), keys, Rows(len(x), dtype))
         states = Padded(np.concatenate([seen[key].values for key in keys]))
         for _, stage in body[end + 1 :]:
             states = forward(stage, states, len(keys) * len(x), dtype)
