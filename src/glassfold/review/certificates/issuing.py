@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from glassfold.files import PathLike, check_writable
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from glassfold_check.reading import ModelFile
 
 R = TypeVar("R")
+_PATIENCE = 10  # seconds for a certificate, for each second of its proof
 
 
 def why_not(task: Task) -> str | None:
@@ -53,13 +55,18 @@ class Issuer(NamedTuple):
             path, [x for x in (*inputs, self.source) if isinstance(x, str | os.PathLike)]
         )
         file = self.checked_file()
+        started = monotonic()
         with keeping_trails():
             result = work()
-        return replace(result, certificate=write_for(result, file, path))
+        return replace(result, certificate=write_for(result, file, path, monotonic() - started))
 
 
-def write_for(result: Any, model_file: "ModelFile", path: PathLike) -> status.Status:
+def write_for(
+    result: Any, model_file: "ModelFile", path: PathLike, proving: float = 0.0
+) -> status.Status:
+    """Write a result's certificate. One whose `proving` took many seconds gets more time."""
     from glassfold.review.certificates import writing
 
-    data, left_out = writing.certify(model_file, result)
+    seconds = max(writing.SECONDS, _PATIENCE * proving)
+    data, left_out = writing.certify(model_file, result, seconds)
     return status.write_certificate(path, data or None, left_out)
