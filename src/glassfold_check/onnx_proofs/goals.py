@@ -63,8 +63,8 @@ class Goals:
         for terms, (constant, is_strict) in case.conditions.items():
             for at, scale in self._by_terms.get(terms, ()):
                 work.spend(_IN_PYTHON)
-                limit = max(-2 * _LARGEST, min(constant * scale, _LARGEST))
-                greatest[at] = rounded(Fraction(limit), -1, greatest.dtype)
+                limit = max(Fraction(-2 * _LARGEST), min(constant * scale, Fraction(_LARGEST)))
+                greatest[at] = rounded(limit, -1, greatest.dtype)
                 if self.allows_ties and not is_strict and float(greatest[at]) == limit:
                     greatest[at] = np.nextafter(greatest[at], -np.inf)
         return bool((self.constants[boxes] <= greatest).all(2).any())

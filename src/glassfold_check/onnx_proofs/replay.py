@@ -7,7 +7,7 @@ a run in which an open goal fails, so the goals hold if no part is left.
 import math
 import zlib
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -186,7 +186,7 @@ class _Bounds:
                 return None
             reach -= 1
             if i not in self._planes:  # its lower plane's offset then holds for any slope
-                self._planes[i] = self.parts.planes(i, np.ones((1, 1)))
+                self._planes[i] = cast(Planes, self.parts.planes(i, np.ones((1, 1))))
             own = slopes[..., self.net.units_of[self.net.sources[i]]]
             return self._planes[i]._replace(below=[own.swapaxes(0, 1)])
 

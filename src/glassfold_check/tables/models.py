@@ -77,7 +77,7 @@ class Target:
             return self.scores(edge)
         # To add the origin rounds again, so a prediction a little further out may print as the end.
         further = abs(np.spacing(near)) + 2 * np.spacing(abs(float(end)))
-        return hull(np.float64(edge), edge + outward * np.float64(further))
+        return hull(*np.array([edge, edge + outward * further]))
 
 
 class Models:

@@ -98,7 +98,7 @@ def _picked(wires: list[Any], pattern: Any) -> Any:
 def precision_of(model: ModelFile) -> Any:
     """A network computes in float64 if a layer says so, or has such weights and is not frozen."""
 
-    waiting = [(model.term, False)]
+    waiting: list[tuple[Any, bool]] = [(model.term, False)]
     for value, is_frozen in waiting:
         if isinstance(value, dict):
             is_weights = value["is"] == "weights" and not is_frozen
@@ -106,7 +106,8 @@ def precision_of(model: ModelFile) -> Any:
                 is_weights and model.tensors[value["tensor"]].dtype == float
             ):
                 return np.float64
-            value, is_frozen = value.values(), is_frozen or value["is"] == "frozen"
+            is_frozen |= value["is"] == "frozen"
+            value = value.values()
         waiting += [(part, is_frozen) for part in value if isinstance(part, (dict, list))]
     return np.float32
 

@@ -81,9 +81,9 @@ class Judge:
             case "ignores" | "agrees":
                 return self.differ(first, last, self.statement.kind == "agrees")
             case "steady":
-                return self.differ(
-                    np.broadcast_to(self.statement.rows, witnesses[:, 0].shape)[at], first
-                )  # type: ignore[arg-type]
+                assert self.statement.rows is not None
+                rows = np.broadcast_to(self.statement.rows, witnesses[:, 0].shape)
+                return self.differ(rows[at], first)
             case "nearest" if "class" in (goal := claim["goal"]):
                 may_be = self.decisions(first)
                 may_be_it = may_be[:, self.target.label(goal["class"])]

@@ -86,4 +86,4 @@ class ReportCertificates(NamedTuple):
         ]
 
     def command(self, issued: Issued) -> str:
-        return f"python -m glassfold_check MODEL {shlex.quote(f'{self.folder}/{issued.file}')}"
+        return f"python -I -m glassfold_check MODEL {shlex.quote(f'{self.folder}/{issued.file}')}"
