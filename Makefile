@@ -11,7 +11,7 @@ SOUNDNESS := tests/verification/test_soundness.py
 SLOW := $(addprefix tests/, test_dependencies.py test_docs.py test_released.py test_sklearn.py test_without_jax.py \
 	cli/test_cli.py circuits/test_circuits.py $(addprefix certificates/test_, commands.py forest_certificates.py) \
 	training/test_scaling.py patching/test_inside.py layers/test_transformer.py \
-	$(addprefix formats/test_, decoders.py from_torch.py pretrained.py) tasks/test_language.py \
+	$(addprefix formats/test_, decoders.py from_torch.py pretrained.py pretrained_heads.py) tasks/test_language.py \
 	$(addprefix serve/test_, page.py service.py) \
 	$(addprefix model/test_, importing.py mlflow.py models.py) \
 	$(addprefix review/test_, claims.py cleaning.py drift_and_compare.py explaining_claims.py \

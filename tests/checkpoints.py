@@ -31,12 +31,12 @@ class Drawn(dict):
         return folder
 
 
-def bert(folder, labels=None, **changes):
+def bert(folder, labels=None, layers=2, **changes):
     weights, start = Drawn(), "bert." * bool(labels)
     for name, count in [("word", len(WORDS.split())), ("position", 16), ("token_type", 2)]:
         weights.draw(f"{start}embeddings.{name}_embeddings.weight", count, 8)
     weights.norm(f"{start}embeddings.LayerNorm", 8), weights.dense(f"{start}pooler.dense", 8, 8)
-    for layer in (f"{start}encoder.layer.{i}." for i in range(2)):
+    for layer in (f"{start}encoder.layer.{i}." for i in range(layers)):
         for name in ("self.query", "self.key", "self.value", "output.dense"):
             weights.dense(f"{layer}attention.{name}", 8, 8)
         (
@@ -49,7 +49,7 @@ def bert(folder, labels=None, **changes):
         )
     config = {"model_type": "bert", "vocab_size": len(WORDS.split()), "max_position_embeddings": 16}
     config |= {"hidden_size": 8, "intermediate_size": 12}
-    config |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"num_hidden_layers": layers, "num_attention_heads": 2}
     if labels:
         weights.dense("classifier", len(labels), 8)
         config |= {

@@ -82,3 +82,20 @@ def test_the_stored_tokenizer_is_in_the_format_that_every_version_reads(tmp_path
 def test_a_tokenizer_that_the_library_refuses_gives_its_reason():
     with pytest.raises(gf.GlassfoldError, match="cannot use this model's tokenizer"):
         PretrainedTokenizer('{"version": "1.0", "model": {"type": "Other"}}', 9).encode(["a"])
+
+
+def test_a_pair_is_set_among_the_special_tokens_of_its_family(tmp_path):
+    template = pieces_of(checkpoints.bert(tmp_path / "bert")).pair_template
+    assert template.fill([7], [8, 6]).tolist() == [2, 7, 3, 8, 6, 3]
+    assert template.fill_types([7], [8, 6]).tolist() == [0, 0, 0, 1, 1, 1]
+    template = pieces_of(checkpoints.roberta(tmp_path / "roberta")).pair_template
+    assert template.fill([7], [8, 6]).tolist() == [0, 7, 2, 2, 8, 6, 2]
+
+
+def test_the_tokenizers_own_words_have_their_places_in_the_text(tmp_path):
+    found = pieces_of(checkpoints.bert(tmp_path / "bert")).own_words(" Films  isn't 😀😀 😀")
+    assert found.spans == [[1, 6], [8, 11], [11, 12], [12, 13], [14, 16], [17, 18]]
+    assert found.owners.tolist() == [0, 0, 1, 2, 3, 4, 5]
+    found = pieces_of(checkpoints.roberta(tmp_path / "roberta")).own_words("good\nbad.. go")
+    assert found.words == ["good", "bad", "..", "go"]
+    assert found.owners.tolist() == [0, 0, -1, 1, 1, 2, 3]
