@@ -4,10 +4,12 @@
 it also runs among the tests of an earlier release.
 """
 
+import contextlib
 import json
 import pickle
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import checkpoints
@@ -243,6 +245,25 @@ def write(folder):
             checkpoints.change(source, "generation_config.json", repetition_penalty=1.1)
             tiny_decoders.imported(source, system="Hi").save(path)
             write_data(pd.DataFrame({"text": ["the cat"]}), path)
+            record(path, said_by(path))
+        write_encoders(partial(new, "options"), Path(scratch))
+
+
+def write_encoders(new, scratch):
+    """Store a model of each job of an imported encoder, wherever `new` gives a path for it."""
+    bert, with_head = partial(checkpoints.bert, layers=1), checkpoints.with_head
+    rows = pd.DataFrame({"a": ["the film", "bad"], "b": ["good films.", "the unhurried film"]})
+    for name, folder in {
+        "pairs": bert(scratch / ".pairs", ["score"]),
+        "similarity": bert(scratch / ".similarity"),
+        "tags": with_head(bert(scratch / ".tags"), "TokenClassification", ["O", "B-X", "I-X"]),
+        "answers": with_head(bert(scratch / ".answers"), "QuestionAnswering"),
+    }.items():
+        if path := new(f"text-{name}.gf"):
+            with notes(), contextlib.chdir(scratch):
+                model = gf.import_model(folder.name, text="b" if name == "tags" else ["a", "b"])
+            model.save(path)
+            write_data(rows, path)
             record(path, said_by(path))
 
 

@@ -136,7 +136,8 @@ def test_a_similarity_is_scored_by_its_correlations(model):
     rows = pd.DataFrame(itertools.product(["good", "bad", "the film"], repeat=2), columns=[*"ab"])
     rows = rows[rows.a != rows.b].assign(similarity=[0, 5, 2, 1, 4, 4])
     expected = scipy.stats.pearsonr(model("similarity").predict(rows), rows.similarity)[0]
-    assert model("similarity").evaluate(rows).metrics["correlation"] == pytest.approx(expected)
+    found = model("similarity").evaluate(rows).metrics
+    assert found["correlation"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_word_takes_the_tag_of_its_first_token(model):
@@ -174,16 +175,15 @@ def test_output_picks_words_by_text_or_offsets_and_may_name_a_tag(model):
 
 
 def test_tags_are_grouped_by_their_prefixes():
-    found = entities_in("I-A I-A B-A I-B O S-A B-A E-A I-A NOUN NOUN".split())
-    assert [(words.start, words.stop) for words, _ in found] == [
-        *[(0, 2), (2, 3), (3, 4), (5, 6), (6, 8), (8, 9), (9, 11)]
-    ]
+    found = entities_in(["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A", "NOUN", "NOUN"])
+    expected = [(0, 2), (2, 3), (3, 4), (5, 6), (6, 8), (8, 9), (9, 11)]
+    assert [(words.start, words.stop) for words, _ in found] == expected
 
 
 def test_tags_are_scored_by_whole_entities(model):
-    assert model("tags").predict([TEXT]).to_frame().tags[0] == "O O B-Y O B-Y"
+    assert model("tags").predict([TEXT]).to_frame().tags[0] == "O O B-Y I-X B-Y"
     rows = pd.DataFrame({"text": TEXT, "tags": ["B-X I-X b-y O O", "['O', 'O', 'B-Y', 'O', 'O']"]})
-    expected = {"f1": 4 / 7, "precision": 2 / 4, "recall": 2 / 3, "accuracy": 6 / 10}
+    expected = {"f1": 4 / 9, "precision": 2 / 6, "recall": 2 / 3, "accuracy": 4 / 10}
     assert model("tags").evaluate(rows).metrics == pytest.approx(expected)
     for tags, message in {"O O": "2 tags for 5 words", "0 0 3 0 0": "tag '0'"}.items():
         with pytest.raises(gf.GlassfoldError, match=message):

@@ -64,7 +64,7 @@ def explain(
     ] = "deeplift",
     output: Annotated[
         str | None,
-        option("CLASS|TEXT", "The class, index or continuation; by default the predicted one."),
+        option("CLASS|TEXT", "The class, index, words or continuation; by default the predicted."),
     ] = None,
     against: Annotated[
         str | None, option("TEXT", "For a language model: why --output, and not this.")

@@ -385,6 +385,8 @@ class Model:
                 their exact Shapley values.
             output: A class to explain in place of the predicted one. For a language model, a text
                 that follows the prompt, such as " Paris", in place of the model's own answer.
+                For a model that tags words or answers questions, some words of the row, or their
+                offsets as "START:END".
             against: For a language model, another text. What is explained is then the
                 log-probability of `output` less that of this.
             logits: For a language model, whether to explain logits, and not log-probabilities.

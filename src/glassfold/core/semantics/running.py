@@ -10,19 +10,21 @@ from glassfold.core.combinators import Graph
 from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, Float, computing_in, to_caller, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
-from glassfold.core.primitives.weighted import Conv, precision_of
+from glassfold.core.primitives.weighted import Conv, Dense, precision_of
 from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics import direct
 from glassfold.core.semantics.compiling import Flat, program, sealed
 from glassfold.core.semantics.large import batch_limits, is_run_in_steps, stages
-from glassfold.core.semantics.tuning import tune_network
+from glassfold.core.semantics.tuning import dense_on_few_rows, tune_network
 from glassfold.core.semantics.walk import Scope, route, walk
 from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value
 from glassfold.deferred import jax
+
+_MANY_WEIGHTS = 2**17  # of a dense layer, from which copying them is a large part of its time
 
 
 def forward_rule(node: Primitive, x: Value, scope: Scope) -> Value:
@@ -31,6 +33,8 @@ def forward_rule(node: Primitive, x: Value, scope: Scope) -> Value:
 
 def _apply_sealed(node: Primitive, x: Value, scope: Scope) -> Value:
     """Apply a primitive without fusing it with its neighbours, so it rounds as proofs assume."""
+    if isinstance(node, Dense) and node.weight.size >= _MANY_WEIGHTS:
+        return sealed(dense_on_few_rows(node, x, scope.rows))
     y = forward_rule(node, x, scope)
     return sealed(y) if node.rounds else y
 

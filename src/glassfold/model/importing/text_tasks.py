@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from glassfold.core.term import Network
-from glassfold.core.types import expect_array, expect_seq
+from glassfold.core.types import Array, expect_array, expect_seq
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import name_key
 from glassfold.data.schema.targets import Quantity
 from glassfold.errors import GlassfoldError
-from glassfold.formats.pretrained.parts import ANSWERS, CLASSES, TAGS, Pretrained, read_labels
+from glassfold.formats.pretrained.parts import ANSWERS, TAGS, Pretrained, read_labels
 from glassfold.formats.pretrained.sentences import similarity_function, stated_activation
 from glassfold.formats.pretrained.settings import SIGMOID
 from glassfold.layers.activations import sigmoid
@@ -45,14 +45,10 @@ class TextModel(NamedTuple):
 def text_task(
     model: Pretrained, columns: list[str], target: str | None, wanted: HeadOptions
 ) -> TextModel:
-    if not wanted.head and model.head is not None:
-        if model.run_file:
-            raise GlassfoldError(
-                "The head of an ONNX file cannot be left off. Leave out --no-head."
-            )
-        model = replace(model, head=None)
-    elif model.head is None or model.job != CLASSES:
-        _has_sigmoid(model, outputs=0)
+    has_sigmoid = wanted.head and _has_sigmoid(model, is_pair=len(columns) == 2)
+    if not wanted.head and model.head is not None and model.run_file:
+        raise GlassfoldError("The head of an ONNX file cannot be left off. Leave out --no-head.")
+    model = model if wanted.head else replace(model, head=None)
     job = None if model.head is None else model.job
     if wanted.allow_no_answer and job != ANSWERS:
         raise GlassfoldError(
@@ -65,14 +61,17 @@ def text_task(
         return _tagging(model, columns or ["text"], target or "tags")
     if job is None and len(columns) == 2:
         return _comparing(model, columns, target or "similarity")
-    return _scoring(model.for_pairs() if len(columns) == 2 else model, columns or ["text"], target)
+    model = model.for_pairs() if len(columns) == 2 else model
+    return _scoring(model, columns or ["text"], target, has_sigmoid)
 
 
-def _scoring(model: Pretrained, columns: list[str], name: str | None) -> TextModel:
+def _scoring(
+    model: Pretrained, columns: list[str], name: str | None, has_sigmoid: bool
+) -> TextModel:
     """Import a classifier, a model of one number or an encoder."""
     checkpoint, is_pair = model.checkpoint, len(columns) == 2
     net, target = heads.with_original_head(model, name)
-    if model.head is not None and _has_sigmoid(model, target.outputs, is_pair):
+    if has_sigmoid:
         note(
             f"The score of {checkpoint.name} is the sigmoid of its logit, from 0 to 1, as in the "
             "CrossEncoder of sentence-transformers."
@@ -89,13 +88,14 @@ def _scoring(model: Pretrained, columns: list[str], name: str | None) -> TextMod
     return TextModel(task.of(checkpoint, net, target, columns), net, model)
 
 
-def _has_sigmoid(model: Pretrained, outputs: int, is_pair: bool = False) -> bool:
+def _has_sigmoid(model: Pretrained, is_pair: bool) -> bool:
     """Tell whether a sigmoid follows the logit. By default a cross-encoder's does."""
-    checkpoint = model.checkpoint
+    checkpoint, head = model.checkpoint, model.head
+    gives_one = head is not None and (model.encoder >> head).init().cod == Array(1)
     if (stated := stated_activation(checkpoint)) is None:
-        return is_pair and outputs == 1 and checkpoint.config.get("problem_type") != "regression"
+        return is_pair and gives_one and checkpoint.config.get("problem_type") != "regression"
     setting, activation = stated
-    if activation in SIGMOID and outputs != 1:
+    if activation in SIGMOID and not gives_one:
         raise checkpoint.unreadable(
             f"the model's {setting} is a sigmoid, which glassfold applies only to a head that "
             "gives one number"

@@ -201,7 +201,8 @@ class TwoTextTask(TokenizedTask):
 
     def _as_table(self, data: Data) -> Data:
         """Convert a list of pairs of texts to a table. Leave anything else as it is."""
-        if (rows := as_column(data.tolist() if isinstance(data, np.ndarray) else data, "")) is data:
+        data = data.tolist() if isinstance(data, np.ndarray) else data
+        if (rows := as_column(data, "")) is data:
             return data
         assert isinstance(rows, pd.DataFrame)
         for number, row in enumerate(rows[""], 1):
