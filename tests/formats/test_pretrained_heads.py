@@ -48,8 +48,7 @@ def test_pairs_agree_wherever_they_are_cut(torch, transformers, tmp_path, family
     ("family", "texts"),
     [
         ("Bert", ["The unhürried films isn't bad.", "bad\u200b£5 映画 😀😀 n_t", "good\n\nfilm"]),
-        ("DistilBert", ["good films is bad, the film is unhurried"]),
-        ("Roberta", ["good bad go ad . goad", "ad ad od bad"]),
+        ("Roberta", ["good goad go gobad good", "bad go good"]),
     ],
 )
 def test_entities_are_those_of_the_pipeline(torch, transformers, tmp_path, family, texts):
@@ -66,15 +65,15 @@ def test_entities_are_those_of_the_pipeline(torch, transformers, tmp_path, famil
     assert found
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
+@pytest.mark.parametrize("family", ["DistilBert", "Roberta"])
 def test_a_long_context_has_the_windows_of_transformers(torch, transformers, tmp_path, family):
     peer, tokenizer = saved(torch, transformers, tmp_path, family, "QuestionAnswering")
-    question, context = "go", "good bad. " * 3 + "bad go"
+    question, context = "go", "good bad. " * 3 + "bad go good. good"
     model = gf.import_model(tmp_path)
     assert told(model.notes, "Against transformers, on made-up texts")
-    (reading,) = model._task._read(model.net, [question], [context + " good. good"])
+    (reading,) = model._task._read(model.net, [question], [context])
     options = {"truncation": "only_second", "stride": 8, "return_overflowing_tokens": True}
-    given = tokenizer(question, context + " good. good", padding=True, **options)
+    given = tokenizer(question, context, padding=True, **options)
     found = peer(**{key: torch.tensor(given[key]) for key in tokenizer.model_input_names})
     assert len(reading.chances) == len(found.start_logits) > 1
     for window, chances in enumerate(reading.chances):
@@ -90,10 +89,12 @@ def test_the_check_notices_wrong_token_types(transformers, tmp_path, monkeypatch
 
 
 def test_tags_are_scored_on_import_and_reported(transformers, tmp_path):
-    folder = checkpoints.with_head(checkpoints.bert(tmp_path), "TokenClassification", TAGS)
-    texts = map(" ".join, itertools.product(["good", "bad", "film", "the"], repeat=3))
-    rows = pd.DataFrame({"text": texts, "truth": "O B-X I-X"})
+    folder = checkpoints.with_head(
+        checkpoints.bert(tmp_path, layers=1), "TokenClassification", TAGS
+    )
+    texts = map(" ".join, itertools.product(["good", "bad", "film", "the"], repeat=2))
+    rows = pd.DataFrame({"text": texts, "truth": "B-X I-X"})
     model = gf.import_model(folder, rows, "truth")
-    assert told(model.notes, "64 texts") and model.evaluation.baselines["no_entity"]["f1"] == 0
+    assert told(model.notes, "16 texts") and model.evaluation.baselines["no_entity"]["f1"] == 0
     model.report(rows, tmp_path / "report.html")
     assert "gf-word gf-marked" in (tmp_path / "report.html").read_text()

@@ -175,7 +175,7 @@ def test_output_picks_words_by_text_or_offsets_and_may_name_a_tag(model):
 
 
 def test_tags_are_grouped_by_their_prefixes():
-    found = entities_in(["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A", "NOUN", "NOUN"])
+    found = entities_in(["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A", "N", "N"])
     expected = [(0, 2), (2, 3), (3, 4), (5, 6), (6, 8), (8, 9), (9, 11)]
     assert [(words.start, words.stop) for words, _ in found] == expected
 
@@ -183,7 +183,12 @@ def test_tags_are_grouped_by_their_prefixes():
 def test_tags_are_scored_by_whole_entities(model):
     assert model("tags").predict([TEXT]).to_frame().tags[0] == "O O B-Y I-X B-Y"
     rows = pd.DataFrame({"text": TEXT, "tags": ["B-X I-X b-y O O", "['O', 'O', 'B-Y', 'O', 'O']"]})
-    expected = {"f1": 4 / 9, "precision": 2 / 6, "recall": 2 / 3, "accuracy": 4 / 10}
+    expected = {
+        "f1": 4 / 9,
+        "entity_precision": 2 / 6,
+        "entity_recall": 2 / 3,
+        "word_accuracy": 4 / 10,
+    }
     assert model("tags").evaluate(rows).metrics == pytest.approx(expected)
     for tags, message in {"O O": "2 tags for 5 words", "0 0 3 0 0": "tag '0'"}.items():
         with pytest.raises(gf.GlassfoldError, match=message):

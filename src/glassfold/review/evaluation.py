@@ -23,6 +23,7 @@ _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 # The metrics for which more is better.
 RATES = {"accuracy", "auc", "gini", "ks", "bleu", "average_precision", "precision", "recall", "r2"}
 RATES |= {"f1", "exact_match", "rank_correlation", "correlation"}
+RATES |= {"entity_precision", "entity_recall", "word_accuracy"}
 _TITLES = {"brier": "Brier score", "gini": "Gini", "r2": "R²", "smape": "sMAPE"} | {
     m: m.upper() for m in ("auc", "ks", "bleu", "rmse", "mae", "mase", "f1")
 }

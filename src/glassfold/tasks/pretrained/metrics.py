@@ -61,9 +61,9 @@ def tag_metrics(counts: pd.DataFrame) -> dict[str, float]:
     found, expected, matched, words, right = counts.drop(columns="text").sum()
     shares = {
         "f1": (2 * matched, found + expected),
-        "precision": (matched, found),
-        "recall": (matched, expected),
-        "accuracy": (right, words),
+        "entity_precision": (matched, found),
+        "entity_recall": (matched, expected),
+        "word_accuracy": (right, words),
     }
     return {name: float(part / max(1, whole)) for name, (part, whole) in shares.items()}
 
