@@ -165,7 +165,7 @@ def in_turn(clock, *calls, rounds=2):
 
 def predict(job, model, peer, rows, clock):
     figures = {}
-    for name, parts in [("together", [rows]), ("one by one", [[row] for row in rows[:8]])]:
+    for name, parts in [("together", [rows]), ("one by one", [[row] for row in rows[:4]])]:
         calls = [
             lambda run=run, parts=parts: [*map(run, parts)] for run in (model.predict, peer.run)
         ]
@@ -198,7 +198,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
-    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--cpu", action="store_true", help="time the processor, and not the clock")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

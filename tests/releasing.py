@@ -252,11 +252,12 @@ def write(folder):
 def write_encoders(new, scratch):
     """Store a model of each job of an imported encoder, wherever `new` gives a path for it."""
     bert, with_head = partial(checkpoints.bert, layers=1), checkpoints.with_head
+    tags = ["B-X", "O", "I-X"]
     rows = pd.DataFrame({"a": ["the film", "bad"], "b": ["good films.", "the unhurried film"]})
     for name, folder in {
         "pairs": bert(scratch / ".pairs", ["score"]),
         "similarity": bert(scratch / ".similarity"),
-        "tags": with_head(bert(scratch / ".tags"), "TokenClassification", ["O", "B-X", "I-X"]),
+        "tags": with_head(bert(scratch / ".tags"), "TokenClassification", tags),
         "answers": with_head(bert(scratch / ".answers"), "QuestionAnswering"),
     }.items():
         if path := new(f"text-{name}.gf"):

@@ -180,6 +180,29 @@ def test_an_onnx_file_that_embeds_a_text_is_no_classifier(tmp_path, onnxruntime,
     assert told(model.notes, "Against onnxruntime, on made-up texts")
 
 
+def test_an_onnx_cross_encoder_is_given_the_token_types(tmp_path, onnxruntime):
+    path = exported(tmp_path, ["logits"]) / "onnx/model.onnx"
+    change(tmp_path, "config.json", problem_type="regression")
+    nodes = [
+        helper.make_node("Gather", ["table", "input_ids"], ["words"]),
+        helper.make_node("Gather", ["table", "token_type_ids"], ["types"]),
+        helper.make_node("Add", ["words", "types"], ["sums"]),
+        helper.make_node("ReduceMean", ["sums"], ["logits"], axes=[1], keepdims=0),
+    ]
+    given = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "length"])
+        for name in ("input_ids", "token_type_ids")
+    ]
+    found = [helper.make_tensor_value_info("logits", TensorProto.FLOAT, None)]
+    table = numpy_helper.from_array(TABLE[:, :1], "table")
+    graph = helper.make_graph(nodes, "g", given, found, [table])
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+    expected = TABLE[[2, 7, 3, 6, 3], 0].mean() + TABLE[[0, 0, 0, 1, 1], 0].mean()
+    model = imported(path, text=["a", "b"])
+    assert_close(list(model.predict([("good", "film")])), [expected], 1e-6)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A folder that stands for hf:owner/model. Fetched files are links to blobs, as in a cache."""

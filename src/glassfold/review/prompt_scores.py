@@ -13,7 +13,7 @@ from glassfold.attribution.scoring import LARGE_RESIDUAL, check_baseline, method
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, warn
-from glassfold.data.schema.pieces import NO_WORD
+from glassfold.data.schema.word_spans import NO_WORD
 from glassfold.drawing.pictures import Columns, Feature, Words
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.progress import progress_bar

@@ -18,7 +18,6 @@ from glassfold.data.schema.word_spans import (
     WordSpans,
     find_words,
 )
-from glassfold.data.schema.word_spans import NO_WORD as NO_WORD
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.ndarrays import Ints
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.attribution.blends import ABSENT
 from glassfold.data.kinds import Data
-from glassfold.data.schema.pieces import NO_WORD
+from glassfold.data.schema.word_spans import NO_WORD
 from glassfold.errors import GlassfoldError, shortened
 from glassfold.files import STANDARD_INPUT
 from glassfold.ndarrays import Ints

@@ -12,7 +12,7 @@ from glassfold.attribution.gradients import Gradient, IntegratedGradients, quadr
 from glassfold.attribution.next_tokens import Runs, TokenTarget, score_tokens
 from glassfold.attribution.shapley import CooperativeGame, GameMethod
 from glassfold.core.term import Network
-from glassfold.data.schema.pieces import NO_WORD
+from glassfold.data.schema.word_spans import NO_WORD
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.language.questions import Question
 from glassfold.tasks.language.runs import in_batches
