@@ -2,8 +2,8 @@
 
     python benchmarks/language_patching.py [hooks] [indirect-object] [greater-than] [smollm2]
 
-It needs transformer-lens. `--keep FOLDER` stores the imported models and the peer's answers, with
-its seconds, and a later run reads them from there.
+By default it runs all but smollm2. It needs transformer-lens. `--keep FOLDER` stores the imported
+models and the peer's answers, with its seconds, and a later run reads them from there.
 """
 
 import argparse
@@ -29,7 +29,7 @@ SWEEPS = {  # the model, the task and the number of prompts
     "greater-than": (GPT2, "greater-than", 4),
     "smollm2": (SMOL, "indirect-object", 2),
 }
-CONFIRMED = 20
+CONFIRMED = 36  # a quarter of GPT-2's heads
 TEXT = "When Mary and John went to the store, John gave a drink to"
 
 
@@ -113,11 +113,14 @@ def sweep(part: str, folder: Path) -> None:
     mlps = [entry["score"] for entry in explain("layers") if entry["part"].endswith("mlp")]
     pairs = zip(heads, peer["heads"], strict=True)
     gap = max(abs(ours["confirmed"] - theirs) for ours, theirs in pairs if "confirmed" in ours)
-    best = [entry.get("confirmed", entry["score"]) for entry in heads]
     print(f"{part}: {name}, {count} prompts")
     print("  correlation, MLP layers:", correlation(mlps, peer["mlps"]))
     print("  correlation, heads:", correlation([e["score"] for e in heads], peer["heads"]))
-    print(f"  with {CONFIRMED} confirmed:", correlation(best, peer["heads"]), f"(gap {gap:.1e})")
+    ranks = np.argsort(np.argsort([-abs(entry["score"]) for entry in heads]))
+    for most in (10, 20, CONFIRMED):
+        best = [e["confirmed" if r < most else "score"] for e, r in zip(heads, ranks, strict=True)]
+        print(f"  with the {most} highest confirmed:", correlation(best, peer["heads"]))
+    print(f"  the largest difference between a confirmed effect and the peer's: {gap:.1e}")
     timings = {"TransformerLens's sweep of heads": peer["seconds"], "one pass": one_pass}
     timings |= {"confirmed, first call": first, "confirmed, compiled": again}
     for title, seconds in timings.items():
@@ -195,7 +198,7 @@ def hooks(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["indirect-object"])
+    parser.add_argument("parts", nargs="*", default=["hooks", "indirect-object", "greater-than"])
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
