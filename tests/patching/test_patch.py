@@ -16,6 +16,7 @@ from glassfold.attribution.visits import visits
 from glassfold.core.primitives.families import Rows
 from glassfold.core.types import atoms
 from glassfold.errors import GlassfoldError
+from glassfold.patching.parts import Parts
 
 STEPS = gf.Seq(gf.Array(2))
 XS = np.arange(8.0).reshape(4, 2)
@@ -181,7 +182,7 @@ def test_many_neurons_cost_one_layer_and_a_later_patch_wins():
     assert gf.patch(net, {0: 1, "neuron_0": 5})([1.0, 2.0])[:2].tolist() == [5, 1]
 
 
-def test_a_patched_network_is_saved_exported_explained_proved_and_trained(tmp_path):
+def test_a_patched_network_is_saved_exported_explained_and_proved(tmp_path):
     net = (gf.fold(gf.gru(3)) >> gf.dense(1)).init(STEPS)
     x = (XS / 8).astype(np.float32)
     patched = gf.patch(net, {"cell@-1": lambda h, y: (h / 2, y), "cell": ([[0.5, 0, 0]], None)})
@@ -220,6 +221,18 @@ def test_the_parts_of_a_transformer_are_found_and_stay_so_after_a_patch(encoder)
         seen = recorded(patched, gf.Padded(x[None]), keys, Rows(1, np.dtype("float64")))
     for key, (name, place) in zip(keys, places.items(), strict=True):
         assert np.all(place.read(place.sites[0], jax.device_get(seen[key])) == new[name]), name
+
+
+def test_a_transformer_that_reads_two_inputs_is_patched_in_both():
+    tower = (gf.transformer(1, heads=2, hidden=3) >> gf.reduce("mean")).init(STEPS)
+    both = gf.graph(lambda a, b: (tower(a), tower(b))).init((STEPS, STEPS))
+    patches, xs = {"layer_0.head_1": 3}, (XS / 8, -XS[:2])
+    expected = [reference.run(gf.patch(tower, patches), x) for x in xs]
+    assert_close(reference.run(gf.patch(both, patches), xs), expected)
+    with pytest.raises(GlassfoldError, match="has 1 layer"):
+        gf.patch(both, {"layer_1": 0})
+    with pytest.raises(GlassfoldError, match="each layer to run once"):
+        Parts.of(both, "heads")
 
 
 def test_inspect_reads_neurons_and_positions():

@@ -15,7 +15,7 @@ from glassfold.attribution.blocks import Block, Site, blocks
 from glassfold.attribution.visits import Where, resolve, visits
 from glassfold.core.batches.entries import flat, over, unflat
 from glassfold.core.batches.padding import example
-from glassfold.core.paths import spell
+from glassfold.core.paths import Path, spell
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.probe import AFTER
 from glassfold.core.term import Network
@@ -148,15 +148,20 @@ class Places:
         return Place(spell(path), tuple(Site(visit, AFTER) for visit in calls))
 
 
-def _in_transformer(layers: list[Block], name: str) -> Place:
+def _in_transformer(found: list[Block], name: str) -> Place:
+    by_path: dict[Path, list[Block]] = {}  # a shared layer has several calls
+    for block in found:
+        by_path.setdefault(block.visit.path, []).append(block)
+    layers = [*by_path.values()]
     if name == EMBED:
-        return Place(name, (layers[0].entry,))
+        return Place(name, tuple(call.entry for call in layers[0]))
     layer, _, part = name.removeprefix("layer_").partition(".")
-    block = layers[_checked(int(layer), len(layers), "layer", "The network")]
+    calls = layers[_checked(int(layer), len(layers), "layer", "The network")]
+    block = calls[0]
     if not part:
-        return Place(name, (block.stream,))
+        return Place(name, tuple(call.stream for call in calls))
     if part in block.summands:
-        return Place(name, (block.summands[part],))
+        return Place(name, tuple(call.summands[part] for call in calls))
     kind, _, number = part.partition("_")
     if kind not in ("head", "neuron") or not number.isdecimal():
         numbered = (f"{kind}_{''.join(filter(str.isdecimal, part)) or 0}" for kind in _UNITS)
@@ -164,8 +169,8 @@ def _in_transformer(layers: list[Block], name: str) -> Place:
     count = block.head_count if kind == "head" else block.neuron_count
     index, size = _checked(int(number), count, kind, f"layer_{layer}"), block.head_size
     if kind == "neuron":
-        return Place(name, (block.neurons,), index)
-    return Place(name, (block.heads,), slice(index * size, (index + 1) * size))
+        return Place(name, tuple(call.neurons for call in calls), index)
+    return Place(name, tuple(call.heads for call in calls), slice(index * size, (index + 1) * size))
 
 
 _UNITS = "head", "neuron"

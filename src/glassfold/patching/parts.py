@@ -43,11 +43,18 @@ class Parts:
     @staticmethod
     def of(net: Network, kind: str) -> "Parts":
         names, layers = BRANCHES[kind], blocks(net)
-        if not layers or any(block.visit.schemes for block in layers):
+        if not layers:
             raise GlassfoldError(
                 "--inside scores the layers, heads or neurons of a transformer, and no transformer "
                 "was found in this model. To see inside any network, draw it with `glassfold show "
                 "--data --row`, or use gf.inspect."
+            )
+        paths = {block.visit.path for block in layers}
+        if len(paths) < len(layers) or any(block.visit.schemes for block in layers):
+            raise GlassfoldError(
+                "--inside needs each layer to run once for a row, and this model's run several "
+                "times. For the similarity of two texts, import the model with one --text, and "
+                "give the other text as --similar-to."
             )
 
         def branch(layer: int, block: Block, name: str) -> Branch:

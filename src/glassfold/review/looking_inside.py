@@ -6,7 +6,7 @@ import numpy as np
 
 from glassfold.attribution.places import layer_name
 from glassfold.core.term import Network
-from glassfold.core.types import Seq, Token
+from glassfold.core.types import Seq, Token, atoms
 from glassfold.core.values import lengths_of
 from glassfold.errors import GlassfoldError
 from glassfold.layers.causal_transformer import EMBED
@@ -102,7 +102,8 @@ def score_parts_of_rows(explainer: Explainer, positions: Ints, asked: Looking) -
     subject = explainer.subject
     parts, tokens = Parts.of(subject.outputs.net, asked.inside), list[list[str]]()
     dom = subject.outputs.net.dom
-    reads_tokens = isinstance(dom, Seq) and isinstance(dom.item, Token)
+    first = next(atoms(dom))  # the tokens, which their types or other inputs may follow
+    reads_tokens = isinstance(first, Seq) and isinstance(first.item, Token)
 
     def passes() -> Iterator[tuple[Comparison, Ints]]:
         labels: dict[int, list[str]] = {}
@@ -117,7 +118,7 @@ def score_parts_of_rows(explainer: Explainer, positions: Ints, asked: Looking) -
                     labels[position] = [f"@{i}" for i in range(length)]
                     if reads_tokens:
                         names = [each.name for each in subject.picture(position).features()]
-                        for i in np.flatnonzero((owners >= 0) & (owners < len(names))):
+                        for i in np.flatnonzero(np.isin(owners[:length], range(len(names)))):
                             labels[position][i] = names[owners[i]]
                 yield comparison, lengths * (comparison.weights > 0)
         tokens[:] = labels.values()
