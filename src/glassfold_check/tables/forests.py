@@ -157,11 +157,12 @@ class Leaves(Node):
                     is_read |= (axis.sets != axis.at(self.firsts[self.trees]).sets).any(0)
         trees = np.unique(self.trees[is_read])
         old, new = self.pairs(trees, trees)
-        for i in before.keys() & after.keys():
+        for i in sorted(before.keys() & after.keys(), key=lambda i: len(before[i].sets)):
             meets = np.zeros(len(old), bool)
             for first, second in zip(before[i].sets, after[i].sets, strict=True):
-                meets |= (first[old] & second[new]) != 0
-            old, new = old[meets], new[meets]
+                meets |= (first.take(old) & second.take(new)) != 0
+            kept = np.flatnonzero(meets)
+            old, new = old.take(kept), new.take(kept)
         axes = {i: axis.at(old) for i, axis in before.items()}
         for i, axis in after.items():
             sets = axis.at(new).sets

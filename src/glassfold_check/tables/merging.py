@@ -34,37 +34,39 @@ def _spent(ranked: list[tuple[Sets, Floats]]) -> Floats:
     return total
 
 
+def _shared(sets: Sets, ours: Ints, theirs: Ints) -> Sets:
+    return sets.take(ours, 1) & sets.take(theirs, 1)
+
+
 def merged(forest: Leaves, domain: Domain, merges: Ints) -> Leaves:
     """Each row of `merges` has a round, a tree, and the tree that is merged into it."""
-    limit, ranked = domain.budgets[0].limit * (1 + 1e-9), []
+    limit, ranked = domain.budgets[0].limit * (1 + 1e-9), list[tuple[Sets, Floats]]()
     require(merges.dtype.kind == "i" and merges.shape[1:] == (3,), "its merges are malformed")
+    leaves, spent = np.arange(len(forest.trees)), np.zeros(len(forest.trees))
     for i, axis in forest.axes.items():
         costs = _costs(domain, i, axis.starts) if i < len(domain) else 0 * axis.firsts
         order = np.argsort(costs)[: max(1, np.count_nonzero(costs <= limit))]
-        sets = packed(unpacked(axis.sets, len(costs)).take(order, 1))
+        sets = packed(unpacked(axis.at(leaves).sets, len(costs)).take(order, 1))
         ranked.append((sets, np.append(costs[order], np.inf)))
-    trees, size = len(forest.firsts), forest.size
-    if not ranked or not (is_near := _spent(ranked) <= limit).any():
+        kept = np.flatnonzero((spent := spent + _spent(ranked[-1:])) <= limit)
+        leaves, spent = leaves[kept], spent[kept]
+        ranked = [(sets.take(kept, 1), costs) for sets, costs in ranked]
+    if not ranked or not len(leaves):
         return forest
-    near, ranked = (
-        forest.at(np.flatnonzero(is_near)),
-        [(sets[:, is_near], costs) for sets, costs in ranked],
-    )
+    near, trees, size = forest.at(leaves), len(forest.firsts), forest.size
     for number in range(_MOST_ROUNDS):
         firsts, seconds = pairs = merges[merges[:, 0] == number, 1:].T.astype(int)
         is_valid = len(np.unique(pairs)) == pairs.size and np.isin(pairs, near.trees).all()
         if not (pairs.size and is_valid and np.all(near.outputs[firsts] == near.outputs[seconds])):
             continue
         ours, theirs = near.pairs(firsts, seconds, _MOST_PAIRS)
-        is_near = _spent([(sets[:, ours] & sets[:, theirs], c) for sets, c in ranked]) <= limit
+        is_near = _spent([(_shared(sets, ours, theirs), c) for sets, c in ranked]) <= limit
         alone = np.flatnonzero(~np.isin(near.trees, pairs))
         ours, theirs = np.append(ours[is_near], alone), np.append(theirs[is_near], alone)
         order = np.argsort(near.trees[ours], kind="stable")
         ours, theirs = ours[order], theirs[order]
-        ranked = [(sets[:, ours] & sets[:, theirs], costs) for sets, costs in ranked]
-        axes = {
-            i: x._replace(sets=x.sets[:, ours] & x.sets[:, theirs]) for i, x in near.axes.items()
-        }
+        ranked = [(_shared(sets, ours, theirs), costs) for sets, costs in ranked]
+        axes = {i: x._replace(sets=_shared(x.sets, ours, theirs)) for i, x in near.axes.items()}
         values = near.values[ours] + near.values[theirs] * (ours != theirs)[:, None]
         near = replace(near, axes=axes, trees=near.trees[ours], values=values)
     # If a tree lost all its leaves, then no input keeps within the budget, and any bound is right.
