@@ -13,6 +13,8 @@ from stored_certificates import FOLDER, GRID, predictions
 from tampering import Opened, reason
 
 import glassfold as gf
+from glassfold.review.certificates.drafts import Columns
+from glassfold.verification.guarantees.trails import Guide
 from glassfold_check.kernel.trees import SPLIT, UNBOUNDED
 
 EFFECTS = dict(zip("abcdef", [0, 3, 0.1, 3.1, 0.2, 3.2], strict=True))
@@ -73,6 +75,14 @@ def test_a_sufficient_reason_lists_like_categories_together(rows, tmp_path):
     listed = certificate.header["statements"][0]["region"]["kind"]["values"]
     assert {"a", "c", "e"} in ({*listed[:3]}, {*listed[3:6]})
     assert f"'kind' = {rows.kind[2]!r}" in " ".join(model.check(path).statement.split())
+
+
+def test_a_guides_cuts_of_a_renumbered_category_are_places_in_its_list(model):
+    columns = Columns(model._task.input_space(None, None, None), [model._task])
+    place, cuts = columns.places["kind"], np.arange(5.0)
+    columns.rankings = {place: np.array([4.0, 0, 2, 5, 3, 1])}
+    (guide,) = columns.guides([Guide(np.arange(5), np.full(5, place), cuts)])
+    assert guide.values.tolist() == cuts.tolist()
 
 
 def test_a_row_that_rounding_decides_is_certified_in_real_arithmetic(tmp_path):

@@ -146,6 +146,8 @@ class Columns:
             values = guide.values.copy()
             for place in self.places.values():
                 x = values[at := guide.variables == place]
+                if (ranked := self.rankings.get(place)) is not None:  # which the proof renumbered
+                    x = ranked[np.sort(ranked).searchsorted(x)]
                 is_category = place in self._keys
                 values[at] = (
                     self._values(place)[1][x.astype(int)] if is_category else x * self.unit(place)
