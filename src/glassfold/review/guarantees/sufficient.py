@@ -210,7 +210,7 @@ def sufficient_pixels(
         return str(verifier.verify(region, keeps_class(label), **how).verdict)
 
     order = np.argsort(harms, axis=None, kind="stable").tolist()
-    kept, needed, _ = free_features(order, ask, clock)
+    kept, needed, *_ = free_features(order, ask, clock)
     features, classes = subject.picture(position).features(), subject.outputs.labels
     prediction = label if classes is None else classes.values()[label]
     return SufficientReason(
