@@ -108,6 +108,17 @@ def test_a_pair_is_one_input_with_token_types_and_a_sigmoid(model):
         pairs.predict(["the film"])
 
 
+def test_each_text_of_a_pair_is_blanked_beside_the_other(model):
+    (ids, types), places = JOINED, np.arange(len(JOINED[0]))
+    halves = [
+        gf.explain(model("pairs").net, JOINED, baseline=(np.where(is_blank, -1, ids), types))
+        for is_blank in ((places >= 1) & (places <= 2), (places >= 4) & (places <= 9))
+    ]
+    found = model("pairs").explain([PAIR], row=1)
+    assert found.baseline_output == pytest.approx(np.mean([h.baseline_output for h in halves]))
+    assert found.scores[0]["score"] == pytest.approx(halves[0].scores[0][1] / 2, abs=1e-6)
+
+
 def test_the_longer_text_of_a_pair_is_cut_with_a_note(model):
     with notes() as said:
         long, cut = model("pairs").predict([("good " * n, "bad film") for n in (30, 11)])

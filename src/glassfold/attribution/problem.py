@@ -72,6 +72,7 @@ class Problem:
     is_background: bool
     groups: Store | None  # for every row, or one for them all
     index: NDArray[np.int32]
+    further: tuple[Store, ...] = ()  # baselines that are averaged with `against`, if it is one
 
     @staticmethod
     def of(
@@ -109,18 +110,24 @@ class Problem:
         index = _indices(net.cod, output, size(store))
         return Problem(net, dtype, store, against, background is not None, groups, index)
 
+    def against_each(self, baselines: Iterable[Value]) -> "Problem":
+        """Return this problem averaged over several baselines, each with an example for a row."""
+        dom, dtype = self.net.dom, self.dtype
+        first, *further = (_against(dom, self.xs, each, None, dtype) for each in baselines)
+        return replace(self, against=first, is_background=False, further=tuple(further))
+
     def __len__(self) -> int:
         return len(self.index)
 
     @property
     def baseline_count(self) -> int:
-        return size(self.against) if self.is_background else 1
+        return size(self.against) if self.is_background else 1 + len(self.further)
 
     @functools.cached_property
     def baselines(self) -> list[Store]:
         """The baselines to average over. Each holds an example for every row, or one for all."""
         if not self.is_background:
-            return [self.against]
+            return [self.against, *self.further]
         dom, rows = self.net.dom, range(self.baseline_count)
         return [_typed(dom, _repack_row(dom, self.against, row), self.dtype) for row in rows]
 

@@ -321,12 +321,10 @@ class Explainer:
     def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
         xs, groups = self._view.inputs(positions)
         net, baselines_of = self._view.outputs.net, self._view.own_baselines
-        against = (
-            {"baseline": baselines_of(positions)}
-            if baselines_of
-            else {"background": self._view.background}
-        )
-        return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
+        background = None if baselines_of else self._view.background
+        output = outputs or self._output()
+        problem = Problem.of(net, xs, background=background, groups=groups, output=output)
+        return problem.against_each(baselines_of(positions)) if baselines_of else problem
 
     def _method(self, problem: Problem) -> AttributionMethod:
         if self.method == "deeplift":

@@ -103,7 +103,8 @@ class Subject:
     usual: UsualScores | None = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
-    own_baselines: Callable[[Ints], Value] | None = None  # by position, if each has its own
+    # By position, if each row has its own: one batch of baselines, or several to average over.
+    own_baselines: Callable[[Ints], list[Value]] | None = None
     originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
     rows_before: int = 0  # in the file, if these are only a part of it
     most_proved: int | None = None  # a cap on the rows that a report proves, if each is slow

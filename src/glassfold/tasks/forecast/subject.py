@@ -187,7 +187,7 @@ def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
         at_once=max(1, min(_ROWS_AT_ONCE, limits.WINDOW_ENTRIES // 16 // layout.dom.size)),
         most_proved=max(3, _ENTRIES_PROVED // layout.dom.size) if task.is_direct else None,
         originals=originals if task.needed < task.window else None,
-        own_baselines=own_baselines if task.naming else None,
+        own_baselines=(lambda rows: [own_baselines(rows)]) if task.naming else None,
     )
 
 

@@ -21,7 +21,7 @@ from glassfold.tasks import outputs
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.pretrained.metrics import match_answers
-from glassfold.tasks.pretrained.pairs import BOTH_BLANKED, JoinedTask
+from glassfold.tasks.pretrained.pairs import JoinedTask
 from glassfold.tasks.pretrained.readouts import Readout, log_odds_weights, quoted, readout_subject
 from glassfold.tasks.pretrained.tokenized import tally_rows
 from glassfold.tasks.protocol import Examples
@@ -189,7 +189,8 @@ class AnswerTask(JoinedTask):
 
         readouts = made_once(lambda rows: (self._readout(row, chosen(row)) for row in read(rows)))
         of = "each row's answer" if output is None else f"the answer {quoted(output)}"
-        subject = readout_subject(net, table, readouts, f"the log-odds of {of}", BOTH_BLANKED)
+        baseline = "the same texts with every word blanked out"
+        subject = readout_subject(net, table, readouts, f"the log-odds of {of}", baseline)
         return replace(subject, unusable=unusable, choose=lambda x: self.subject(net, table, x))
 
     def _readout(self, row: Reading, span: Span) -> Readout:

@@ -6,6 +6,7 @@ from typing import Any, Self, final
 
 import numpy as np
 
+from glassfold.attribution.blends import ABSENT
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms
 from glassfold.core.values import Value
@@ -18,7 +19,7 @@ from glassfold.data.schema.word_spans import NO_WORD, WordSpans
 from glassfold.drawing.pictures import Passage, Passages
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import baselines
 from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.pretrained import heads
@@ -28,7 +29,7 @@ from glassfold.tasks.pretrained.tokenized import TwoTextTask, tally_rows
 from glassfold.tasks.protocol import Examples
 from glassfold.tasks.subject import Subject, made_once
 
-BOTH_BLANKED = "the same texts with every word blanked out"
+EACH_BLANKED = "the average of the two pairs in which one text has every word blanked out"
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ class PairTask(JoinedTask, ScoresRows):
         return [lengths("tokens", _tokens(examples.xs))]
 
     def subject(self, net: Network, data: Data) -> Subject:
+        """Prepare to explain each text beside the other as it is, with half of the weight each.
+
+        Two blank texts match, so a baseline of both blanked would score as a relevant pair.
+        """
         table = self.read(data)
         xs, columns = self._encode(table), self._texts(table)
         words = made_once(lambda rows: (self._words([c[row] for c in columns]) for row in rows))
@@ -101,12 +106,20 @@ class PairTask(JoinedTask, ScoresRows):
             both = zip(self.columns, *words([row]), strict=True)
             return Passages([Passage(name, found.text, found.spans) for name, found in both])
 
+        def blanked(rows: Ints) -> list[Value]:
+            tokens = [(first.tokens, second.tokens) for first, second in words(rows)]
+            return [
+                [self._joined([ABSENT] * len(first), second) for first, second in tokens],
+                [self._joined(first, [ABSENT] * len(second)) for first, second in tokens],
+            ]
+
         return Subject(
             heads.outputs_to_explain(self.target, net),
             table.index.to_numpy(),
             lambda rows: ([xs[row] for row in rows], [self._groups(*two) for two in words(rows)]),
             picture,
-            BOTH_BLANKED,
+            EACH_BLANKED,
+            own_baselines=blanked,
         )
 
     def describe_inputs(self) -> list[tuple[str, str]]:

@@ -21,6 +21,7 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines
 from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.pretrained.metrics import correlations
+from glassfold.tasks.pretrained.pairs import EACH_BLANKED
 from glassfold.tasks.pretrained.readouts import Readout, dot, layers_of, readout_subject
 from glassfold.tasks.pretrained.text import ScoresRows
 from glassfold.tasks.pretrained.tokenized import TwoTextTask
@@ -90,8 +91,7 @@ class SimilarityTask(TwoTextTask, ScoresRows):
                 *map(readout, rows, np.asarray(embeddings.batch(take_rows(xs, np.array(rows)))))
             ]
 
-        baseline = "the average of the two pairs in which one text has every word blanked out"
-        return readout_subject(embeddings, table, readouts, meaning, baseline)
+        return readout_subject(embeddings, table, readouts, meaning, EACH_BLANKED)
 
     def _encode(self, table: Table) -> Value:
         return tuple(self._cut_tokens(table, texts) for texts in self._texts(table))
