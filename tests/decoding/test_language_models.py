@@ -60,14 +60,17 @@ def test_a_batch_is_continued_greedily_in_pieces_and_as_its_cache_grows(
     monkeypatch.setattr(language_models, "_ROOM_AT_FIRST", 1)
     monkeypatch.setattr(heads, "_FEW_PAIRS", 1)
     folder = family(tmp_path, eos_token_id=None)
-    net, given = tiny.imported(folder).net, prompts(1, 20, 7)
+    monkeypatch.setattr(language_models, "_WORTH_SHARING", 2)
+    start = [5, 6] * (family is tiny.qwen2)
+    net, given = tiny.imported(folder).net, [start + each for each in prompts(1, 20, 7)]
     assert len(language_model(net)._stages) == 1 + tiny.LAYERS
     decodings = gf.decode(net, given, strategy="greedy", steps=[200, 200, 3])
     for prompt, decoding, steps in zip(given, decodings, [96, 77, 3], strict=True):
+        steps = min(steps, 97 - len(prompt))
         expected = greedy(lambda text: tiny.log_probabilities(folder, text)[-1], prompt, steps)
         assert_same(decoding.best, expected)
     scored = token_log_probabilities(net, [np.array(given[1])])[0]
-    expected = tiny.log_probabilities(folder, given[1])[np.arange(19), given[1][1:]]
+    expected = tiny.log_probabilities(folder, given[1])[range(len(scored)), given[1][1:]]
     np.testing.assert_allclose(scored, expected, atol=1e-4)
 
 

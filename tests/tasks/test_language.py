@@ -10,8 +10,10 @@ import pytest
 import tiny_decoders as tiny
 from safetensors.numpy import load_file, save_file
 from samples import notes, told
+from serving import call
 
 import glassfold as gf
+from glassfold.decoding.language_models import language_model
 from glassfold.formats.pretrained import chat
 
 START, END = 1, 2  # of a turn in the chat
@@ -234,3 +236,23 @@ def test_an_older_checkpoint_is_read_alike(model, tmp_path):
     older, text = tiny.imported(source), "<|endoftext|>Is the cat naïve?"
     assert older.net == model.net and as_text(older.prompts, text) == text
     assert np.array_equal(older.prompts.encode(text).tokens, model.prompts.encode(text).tokens)
+
+
+def test_a_patched_model_generates_with_its_cache(model):
+    net = gf.patch(model.net, {"layer_0.head_1": 2.0, "layer_1.mlp@3:": 0})
+    prompt, written = model.prompts.encode("the cat").tokens, []
+    for _ in range(6):
+        logits = np.asarray(net(np.resize([*prompt, *written], 16)))
+        written.append(logits[len(prompt) + len(written) - 1].argmax())
+    ours, plain = (gf.decode(n, [prompt], strategy="greedy", steps=6)[0] for n in (net, model.net))
+    assert ours.best.tokens == tuple(written) != plain.best.tokens
+    assert language_model(net)._stages
+
+
+def test_it_is_served(model):
+    pytest.importorskip("uvicorn")
+    with model.serve(port=0, wait=False) as service:
+        status, answer = call(service.url, "/predict", {"rows": ["the cat "], "tokens": 5})
+        assert (status, answer["predictions"]) == (200, list(model.predict(["the cat "], tokens=5)))
+        status, answer = call(service.url, "/predict", {"rows": [" cat" * 97]})
+        assert status == 422 and "97 tokens" in json.dumps(answer)

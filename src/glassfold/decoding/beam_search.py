@@ -17,7 +17,7 @@ from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import forward
 from glassfold.core.semantics.xla_options import for_rows
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.layers.encoder_decoder import END
 
 
@@ -89,8 +89,8 @@ class Sampling:
 class Decoder(NamedTuple):
     """A decoder that has read its sources, and has a row of state for each hypothesis."""
 
-    step: Callable[[Value, jax.Array], tuple[Value, jax.Array]]  # gives the next token's logs
-    take: Callable[[Value, jax.Array], Value]  # gives a copy of some rows of a state
+    step: Callable[[Value, Any], tuple[Value, jax.Array]]  # reads a token, and scores the next
+    take: Callable[[Value, Any], Value]  # gives a copy of some rows of a state
     state: Value
     first: jax.Array  # the token that each row reads first
     ends: tuple[int, ...]  # the tokens that end a sentence
@@ -108,7 +108,7 @@ def unfold(
     capacity: int,
     dtype: Float,
     decoder: Decoder,
-    limits: jax.Array,
+    limits: Numeric,
     key: jax.Array,
     while_loop: Callable[..., Any] = jax.lax.while_loop,
 ) -> Hypotheses:

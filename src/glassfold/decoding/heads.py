@@ -65,19 +65,19 @@ class Attention(Primitive):
 def with_attention_joined(graph: Graph) -> Graph:
     """Replace the steps of a graph that weigh keys and then mix values by one `Attention`."""
     read = [*atoms((graph.result, *(pattern for _, pattern in graph.steps)))]
-    wire, patterns = len([*atoms(graph.dom)]), {}
-    boxes, steps = [*graph.boxes], [*graph.steps]
+    wire, patterns = len([*atoms(graph.dom)]), dict[int, Any]()
+    boxes: list[Any] = [*graph.boxes]
+    steps: list[Any] = [*graph.steps]
     if len({box for box, _ in steps}) < len(steps):
         return graph
-    for number, (box, given) in enumerate(graph.steps):
+    for number, (box, given) in enumerate(steps):
         if _is_pattern(boxes[box]) and read.count(wire) == 1:
             patterns[wire] = box, given
-        elif isinstance(mix := boxes[box], MatMul) and given[0] in patterns:  # type: ignore[index]
-            (weights, values), (earlier, (_, keys)) = given, patterns[given[0]]  # type: ignore[index, misc]
-            scores, *weigh = boxes[earlier].layers
-            types = (*scores.dom, mix.cod)  # type: ignore[misc]
-            boxes[earlier] = Graph((), (), (), 0, scores.dom, types[0])  # it passes the queries on
-            boxes[box] = Attention(types, scores, chain(*weigh, dom=scores.cod), mix.cod)  # type: ignore[arg-type]
+        elif isinstance(boxes[box], MatMul) and given[0] in patterns:
+            (weights, values), (earlier, (_, keys)) = given, patterns[given[0]]
+            (scores, *weigh), cod = boxes[earlier].layers, boxes[box].cod
+            boxes[earlier] = Graph((), (), (), 0, scores.dom, scores.dom[0])  # gives the queries
+            boxes[box] = Attention((*scores.dom, cod), scores, chain(*weigh, dom=scores.cod), cod)
             steps[number] = box, (weights, keys, values)
         wire += len([*atoms(graph.boxes[box].cod)])
     return replace(graph, boxes=tuple(boxes), steps=tuple(steps))

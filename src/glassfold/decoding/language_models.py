@@ -31,6 +31,7 @@ from glassfold.ndarrays import Floats, Ints
 Tokens = NDArray[np.int32]
 _MOST_ROWS, _MOST_CACHED = 32, 2**28  # in a batch; the second counts the numbers in its caches
 _PLACES_AT_ONCE = 256  # of prompts: enough for a product of matrices to reach its full speed
+_WORTH_SHARING = 64  # tokens that need not be read again
 _ROOM_AT_FIRST = 128  # for new tokens. A text often ends early, and a step reads the whole cache
 
 
@@ -59,7 +60,7 @@ class LanguageModel:
         layers = [stage for _, stage in stages(net)] or [*net.layers]
         cut = 1 + max((i for i, each in enumerate(layers) if not _is_map(each)), default=0)
         # A copy of each, since a cached value must not keep its own network alive.
-        body = [replace(layer) for layer in layers[:cut]]  # type: ignore[type-var]
+        body = [replace(layer) for layer in layers[:cut]]
         self._body, self._head = chain(*body), Stage(chain(*layers[cut:], dom=body[-1].cod))
         try:
             self._stages = [*map(Stage, body if stages(net) else [self._body])]
@@ -102,9 +103,15 @@ class LanguageModel:
         self, prompts: Sequence[Tokens], width: int, steps: int, penalty: float | None
     ) -> Decoder:
         """Read all of each prompt but its last token, and copy the state for `width` hypotheses."""
-        state = self._empty(len(prompts), max(map(len, prompts)) + min(steps, _ROOM_AT_FIRST) - 1)
-        for piece in _pieces([prompt[:-1] for prompt in prompts]):
-            state = self._read(state, piece)[0] if self._stages else _kept(state, piece)
+        length = max(map(len, prompts)) + min(steps, _ROOM_AT_FIRST) - 1
+        starts = [prompt[:-1] for prompt in prompts]
+        shared = _shared_length(starts)  # as of a chat's system message, which is read once
+        if shared * (len(prompts) - 1) >= _WORTH_SHARING:
+            state = self._after(self._empty(1, length), [starts[0][:shared]])
+            state = _take(state, np.zeros(len(prompts), np.int32))
+            state = self._after(state, [start[shared:] for start in starts])
+        else:
+            state = self._after(self._empty(len(prompts), length), starts)
         if penalty not in (None, 1):
             seen = np.zeros((len(prompts), self.token.count), bool)
             for row, prompt in enumerate(prompts):
@@ -117,7 +124,7 @@ class LanguageModel:
 
     def log_probabilities(self, texts: Sequence[Tokens]) -> list[Floats]:
         """Return the log-probability of each token but the first, given those before it."""
-        results = {}
+        results: dict[int, Floats] = {}
         for rows, filled in self.batches(texts, 1, 0):
             inputs, following = ([texts[i][part] for i in filled] for part in np.s_[:-1, 1:])
             state, logs = self._empty(len(filled), max(map(len, inputs))), []
@@ -134,6 +141,11 @@ class LanguageModel:
         memories = [stage.empty(rows, capacity, self.dtype) for stage in self._stages]
         tokens = None if self._stages else np.zeros((rows, capacity), np.int32)
         return _State(memories, tokens, None, np.zeros(rows, np.int32), capacity)
+
+    def _after(self, state: _State, texts: Sequence[Tokens]) -> _State:
+        for piece in _pieces(texts):
+            state = self._read(state, piece)[0] if self._stages else _kept(state, piece)
+        return state
 
     def _read(self, state: _State, x: Padded) -> tuple[_State, Padded]:
         """Read the next tokens of each row. Return the body's values there, or with no cache at
@@ -178,6 +190,13 @@ def _is_map(layer: Network) -> bool:
     return isinstance(layer.body if isinstance(layer, Named) else layer, Map)
 
 
+def _shared_length(texts: Sequence[Tokens]) -> int:
+    """Return how many tokens all the texts begin with alike."""
+    shortest = min(map(len, texts))
+    starts = np.stack([text[:shortest] for text in texts])
+    return int(np.cumprod((starts == starts[0]).all(axis=0)).sum())
+
+
 def _rounded(length: int, least: int, step: int) -> int:
     """Round a length up to a power of two, or past `step` to a multiple of that."""
     return max(least, power_of_two(length)) if length <= step else -(-int(length) // step) * step
@@ -189,7 +208,7 @@ def _pieces(texts: Sequence[Tokens], most: int | None = None) -> Iterator[Padded
     for start in range(0, max(map(len, texts)), most):
         parts = [text[start : start + most] for text in texts]
         lengths = np.array([*map(len, parts)], np.int32)
-        values = np.zeros((len(texts), min(most, _rounded(lengths.max(), 8, 32))), np.int32)
+        values = np.zeros((len(texts), min(most, _rounded(lengths.max(), 8, 16))), np.int32)
         for row, part in enumerate(parts):
             values[row, : len(part)] = part
         yield Padded(values, lengths)

@@ -20,7 +20,7 @@ from glassfold.core.composition import in_series, named
 from glassfold.core.precision import SINGLE, as_weights
 from glassfold.core.primitives.affine import Add, Tokens
 from glassfold.core.primitives.routing import Broadcast, Positions
-from glassfold.core.primitives.weighted import Embedding
+from glassfold.core.primitives.weighted import Embedding, token_count
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Architecture, Network, Term
 from glassfold.core.types import Array, Seq, Token
@@ -165,7 +165,7 @@ def embedding(words: Network, places: Network | None, ends: Sequence[int]) -> Ne
     if places is None:
         embed = graph(lambda xs: tokens(xs))
     else:
-        position = positions(places.dom.count) >> map_(places)  # type: ignore[union-attr]
+        position = positions(token_count(places.dom)) >> map_(places)
         embed = graph(lambda xs: _add(zip_(tokens(xs), position(xs))))
     body = embed.init(Seq(token))
     assert isinstance(body, Graph)

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from glassfold.data.readers.toml import Entries
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import ShapeFunction
-    from glassfold.tasks.language.prompts import Prompts
     from glassfold.tasks.spaces.space import Space
 
 
@@ -159,7 +158,7 @@ class ContinuesTexts(Capability):
     """A task that writes the continuation of each prompt, a token at a time."""
 
     offered_by = "a language model"
-    prompts: Prompts
+    prompts: Any  # its tokenizer, with any chat template
 
     @abc.abstractmethod
     def continue_texts(self, net: Network, data: Data, tokens: int | None) -> Predictions:

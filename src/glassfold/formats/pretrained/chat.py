@@ -49,8 +49,8 @@ def conversation(message: str, system: str | None) -> list[dict[str, str]]:
 
 def read_frame(checkpoint: Checkpoint, template: str, system: str | None) -> Frame:
     """Return the frame of a template, or refuse one that does more than frame a message."""
-    common = read_special_tokens(checkpoint) | {"add_generation_prompt": True}
-    common |= {"tools": None, "documents": None}
+    common: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
+    common |= read_special_tokens(checkpoint)
     variables = [common | {"messages": conversation(text, system)} for text in _MESSAGES]
     texts = _render(checkpoint, {"template": template, "variables": variables})
     before, _, after = texts[0].partition(_MARK)

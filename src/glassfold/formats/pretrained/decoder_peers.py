@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from glassfold.core.primitives.weighted import token_count
 from glassfold.core.term import Network
+from glassfold.core.types import expect_seq
 from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
@@ -30,7 +32,7 @@ def check_language_model(
     """
     agreement = Agreement("transformers", None)
     if peers.is_installed("transformers", "torch"):
-        count: int = net.dom.item.count  # type: ignore[union-attr]
+        count = token_count(expect_seq(net.dom).item)
         tokens = np.random.default_rng(0).integers(count, size=min(longest, _TOKENS_RUN))
         try:
             with peers.running_source(), peers.quiet_transformers() as transformers:

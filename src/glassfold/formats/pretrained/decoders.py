@@ -8,7 +8,7 @@ import numpy as np
 
 import glassfold.limits as limits
 from glassfold.core.composition import in_series
-from glassfold.core.primitives.weighted import Dense, Embedding, ScaleShift
+from glassfold.core.primitives.weighted import Dense, Embedding, ScaleShift, token_count
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array
 from glassfold.errors import whole_number
@@ -203,7 +203,7 @@ def _unembedding(weights: Weights, words: Network, is_tied: bool) -> Network:
 def _end_tokens(checkpoint: Checkpoint, words: Network) -> list[int]:
     stated = generation_settings(checkpoint).get("eos_token_id")
     ends = stated if isinstance(stated, list) else [] if stated is None else [stated]
-    count = words.dom.count  # type: ignore[union-attr]
+    count = token_count(words.dom)
     return [end for end in ends if whole_number("eos_token_id", end, least=0) < count]
 
 

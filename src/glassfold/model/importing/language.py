@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from glassfold.core.primitives.weighted import token_count
+from glassfold.core.types import expect_seq
 from glassfold.data.notes import note
 from glassfold.data.schema.pieces import PretrainedTokenizer
 from glassfold.errors import GlassfoldError, in_prose
@@ -65,7 +67,7 @@ def load_language_model(checkpoint: Checkpoint, options: Options, asked: Prompti
     encode = prompts.tokens_of if has_tokenizer else None
     system = None if frame is None else (asked.system,)
     agreement = check_language_model(checkpoint, net, longest, unknown, encode, system)
-    target = NextToken(net.dom.item.count)  # type: ignore[union-attr]
+    target = NextToken(token_count(expect_seq(net.dom).item))
     return LoadedSource(net, agreement, LanguageTask(target, column, prompts, penalty))
 
 
