@@ -162,7 +162,9 @@ def test_the_report_says_of_each_claim_whether_its_certificate_was_checked(run, 
     written = sorted(path.stem for path in Path("the proofs").iterdir())
     assert written == ["claim-1", "claim-2", "claim-8", "near-rows"]
     for row in claims_on("r.html"):
-        again = re.search(r"was checked\. To check it again: python -m glassfold_(.*cert')", row)[1]
+        again = re.search(
+            r"was checked\. To check it again: python -I -m glassfold_(.*cert')", row
+        )[1]
         assert run(again.replace("MODEL", "m.gf"))[0] == 0
 
     certify = writing.certify
