@@ -11,7 +11,7 @@ logits.
 
 import heapq
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -188,28 +188,22 @@ def greedy(model: Gpt2, scored: np.ndarray, count: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def evaluator(model: Gpt2, rows: Sequence[dict[str, str]]) -> Callable[[np.ndarray], float]:
-    """Return the function that gives the faithfulness of a circuit on these rows.
+def evaluate(
+    model: Gpt2, rows: Sequence[dict[str, str]], masks: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Return each row's logit difference for the text, for the baseline, and for each circuit.
 
-    An edge outside the circuit carries what it does for the baseline.
+    An edge outside a circuit carries what it does for the baseline. The rows come in any order.
     """
-    runs = [(batch, model.run(model.embed(batch.baseline))) for batch in model.batches(rows)]
-    at_baseline = sum(model.logit_difference(x, batch).sum() for batch, (x, _) in runs)
-    at_text = sum(
-        model.logit_difference(model.run(model.embed(batch.text))[0], batch).sum()
-        for batch, _ in runs
-    )
-
-    @torch.no_grad()
-    def faithfulness(mask: np.ndarray) -> float:
-        kept = torch.tensor(mask, dtype=torch.float32)
-        total = sum(_patched(model, kept, batch, seen).sum() for batch, (_, seen) in runs)
-        return float((total - at_baseline) / (at_text - at_baseline))
-
-    return faithfulness
+    found = []
+    for batch in model.batches(rows):
+        runs = [model.run(model.embed(tokens)) for tokens in (batch.text, batch.baseline)]
+        patched = [_patched(model, mask, batch, runs[1][1]) for mask in masks]
+        found.append(torch.stack([*(model.logit_difference(x, batch) for x, _ in runs), *patched]))
+    return [*torch.cat(found, 1).numpy()]
 
 
-def _patched(model: Gpt2, mask: Tensor, batch: Batch, seen: list[Tensor]) -> Tensor:
+def _patched(model: Gpt2, mask: np.ndarray, batch: Batch, seen: list[Tensor]) -> Tensor:
     x, count = seen[0], 3 * model.heads  # x is the baseline's residual stream
     changes = {0: model.embed(batch.text) - x}
 

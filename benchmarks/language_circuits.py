@@ -2,8 +2,8 @@
 
     python benchmarks/language_circuits.py [indirect-object] [greater-than] [llama]
 
-Both methods choose on the same rows. Their circuits are judged on other rows by glassfold's edge
-patching, which is checked against the one in eap_ig.py. A time is for the scores and the search
+Both methods choose on the same rows. Their circuits are judged on other rows by the edge patching
+in eap_ig.py, against which glassfold's own is checked. A time is for the scores and the search
 for one circuit, and the first is with compiling. The part `llama` has no peer.
 """
 
@@ -20,6 +20,7 @@ from language_tasks import TASKS, rows
 
 import glassfold as gf
 from glassfold.circuits.choosing import Faithfulness, most_faithful
+from glassfold.circuits.edges import Edges
 from glassfold.circuits.search import Search
 from glassfold.circuits.splitting import SplitModel
 from glassfold.tasks.language.pairs import read_pairs
@@ -48,27 +49,21 @@ def find(model: gf.Model, choosing: list[dict[str, str]], others: list[Any]) -> 
     return search
 
 
-def judge(search: Search, pairs: list[Any], circuits: dict[str, list[np.ndarray]]) -> list[Any]:
-    masks = [mask for each in circuits.values() for mask in each]
-    outputs = search.outputs(pairs, masks)
-    cells = (
-        "{:5.2f} ± {:.2f} ({:4})".format(*Faithfulness.of(*each), mask.sum())
-        for each, mask in zip(outputs, masks, strict=True)
-    )
+def print_table(circuits: dict[str, list[np.ndarray]], found: list[Faithfulness]) -> None:
     print(f"  faithfulness ± standard error (edges kept), for {SIZES} edges")
-    for name in circuits:
-        print(f"  {name:34}", *(next(cells) for _ in SIZES), sep="  ")
-    return [*zip(masks, outputs, strict=True)]
+    results = iter(found)
+    for name, masks in circuits.items():
+        cells = ("{:5.2f} ± {:.2f} ({:4})".format(*next(results), mask.sum()) for mask in masks)
+        print(f"  {name:36}", *cells, sep="  ")
 
 
-def compare(model: gf.Model, peer: eap_ig.Gpt2, task: str, count: int, is_first: bool) -> None:
-    choosing, judging = rows(task, count), rows(task, count * 2 // 3, "judging")
-    held = pairs_of(model, judging)
-    print(f"{task}: {len(choosing)} rows choose, and {len(judging)} judge")
-    if is_first:
-        print("  glassfold, first:", timed(lambda: find(model, choosing, held))[1])
-    search, seconds = timed(lambda: find(model, choosing, held))
-    print("  glassfold:" if is_first else "  glassfold, first:", seconds)
+def compare(model: gf.Model, peer: eap_ig.Gpt2, task: str, count: int) -> None:
+    choosing, judging = rows(task, count), rows(task, count, "judging")
+    checked = pairs_of(model, judging[:CHECKED_ROWS])
+    print(f"{task}: {count} rows choose, and {count} others judge")
+    for when in "first", "again":
+        search, seconds = timed(lambda: find(model, choosing, checked))
+        print(f"  glassfold, {when}: {seconds}")
 
     def theirs() -> np.ndarray:
         eap_ig.greedy(peer, scores := eap_ig.scores(peer, choosing), TIMED_SIZE)
@@ -76,7 +71,7 @@ def compare(model: gf.Model, peer: eap_ig.Gpt2, task: str, count: int, is_first:
 
     scores, seconds = timed(theirs)
     print("  EAP-IG:", seconds)
-    edges = SplitModel.of(model.net).edges
+    edges = Edges(peer.layers, peer.heads)
     circuits = {
         "glassfold": [*map(search.most_faithful, SIZES)],
         "EAP-IG": [eap_ig.greedy(peer, scores, size) for size in SIZES],
@@ -85,21 +80,26 @@ def compare(model: gf.Model, peer: eap_ig.Gpt2, task: str, count: int, is_first:
             most_faithful(edges, scores.astype(float), size, search.try_out) for size in SIZES
         ],
     }
-    evaluate, few = eap_ig.evaluator(peer, judging[:CHECKED_ROWS]), slice(CHECKED_ROWS)
-    gaps = [
-        abs(evaluate(mask) - Faithfulness.of(*(each[few] for each in outputs)).share)
-        for mask, outputs in judge(search, held, circuits)[: 2 * len(SIZES)]
-    ]
-    print(f"  the two evaluators differ by at most {max(gaps):.1e}")
+
+    def by_peer(given: list[dict[str, str]], masks: list[np.ndarray]) -> list[Faithfulness]:
+        text, baseline, *outputs = eap_ig.evaluate(peer, given, masks)
+        return [Faithfulness.of(each, text, baseline) for each in outputs]
+
+    print_table(circuits, by_peer(judging, [m for masks in circuits.values() for m in masks]))
+    masks = [circuits["glassfold"][1], circuits["EAP-IG"][2]]
+    both = search.outputs(checked, masks), by_peer(judging[:CHECKED_ROWS], masks)
+    gaps = [abs(Faithfulness.of(*a).share - b.share) for a, b in zip(*both, strict=True)]
+    print(f"  glassfold's edge patching differs from that by at most {max(gaps):.1e}", flush=True)
 
 
-def llama(count: int) -> None:
-    model, task = gf.import_model(f"hf:{LLAMA}", chat=False), "indirect-object"
+def llama(model: gf.Model, count: int, task: str = "indirect-object") -> None:
     held = pairs_of(model, rows(task, count, "judging"))
     search, seconds = timed(lambda: find(model, rows(task, count), held))
-    print(f"{LLAMA}, {task}: {count} rows choose, and {count} judge\n  glassfold, first: {seconds}")
-    ways = {"glassfold": search.most_faithful, "glassfold, --largest": search.largest}
-    judge(search, held, {name: [*map(way, SIZES)] for name, way in ways.items()})
+    print(f"{LLAMA}, {task}: {count} rows choose, and {count} others judge")
+    print(f"  glassfold, first: {seconds}")
+    masks = [*map(search.most_faithful, SIZES)]
+    found = [Faithfulness.of(*each) for each in search.outputs(held, masks)]
+    print_table({"glassfold": masks}, found)
 
 
 def main() -> None:
@@ -113,9 +113,9 @@ def main() -> None:
         model = gf.Model.load(arguments.model) if arguments.model else gf.import_model(f"hf:{GPT2}")
         peer = eap_ig.Gpt2(GPT2)
         for task in tasks:
-            compare(model, peer, task, arguments.rows, task == tasks[0])
+            compare(model, peer, task, arguments.rows)
     if "llama" in arguments.parts:
-        llama(arguments.rows // 3)
+        llama(gf.import_model(f"hf:{LLAMA}", chat=False), arguments.rows // 3)
 
 
 if __name__ == "__main__":

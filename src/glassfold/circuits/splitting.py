@@ -44,7 +44,7 @@ class Layer(NamedTuple):
     heads: Network
     output: Network
     mlp: Network
-    split_projections: Network  # from the normalised copies to the queries, keys and values
+    split_projections: tuple[Network, ...]  # from normalised copies to queries, keys and values
     split_heads: Network  # from the copies to what `heads` gives
     split_output: Network  # from that to what each head adds to the stream, less the bias
 
@@ -75,25 +75,25 @@ class SplitModel:
 def _split(block: Network) -> Layer:
     norm, heads, output = (block.parts[ATTENTION][name] for name in (NORM, HEADS, OUTPUT))
     (count, size), width, pattern = _item(heads).shape, _item(output).size, heads.parts[PATTERN]
-    copies = Seq(Array(3 * count, width))
-    query, key, value = (
-        _split_projection(heads.parts[name], count, port * count) for port, name in enumerate(PORTS)
+    projections = tuple(
+        _split_projection(heads.parts[port], count).init(Seq(Array(count, width))) for port in PORTS
     )
-    projections = graph(lambda xs: (query(xs), key(xs), value(xs))).init(copies)
-    stack = Architecture("as_array", lambda dom, _: AsArray(dom, 3 * count))
-    split_heads = in_series(
-        named(NORM, map_(as_sequence() >> norm >> stack)),
-        named("projections", projections),
-        graph(lambda q, k, v: matmul(pattern(q, k), v)),
-    ).init(copies)
+    stack = Architecture("as_array", lambda dom, _: AsArray(dom, count))
+    each_norm = named(NORM, map_(as_sequence() >> norm >> stack))
+    query, key, value = (
+        map_(graph(lambda x, at=port * count: x[at : at + count])) >> each_norm >> projection
+        for port, projection in enumerate(projections)
+    )
+    attend = graph(lambda xs: matmul(pattern(query(xs), key(xs)), value(xs)))
+    split_heads = attend.init(Seq(Array(3 * count, width)))
     dense = _dense_in(output)
     by_head = dense.weight.reshape(width, count, size).swapaxes(0, 1)
     split_output = map_(_side_by_side(by_head, None, dense.double)).init(heads.cod)
     return Layer(norm, heads, output, block.parts[MLP], projections, split_heads, split_output)
 
 
-def _split_projection(projection: Network, heads: int, first: int) -> Architecture:
-    """Make one projection read a row for each head, starting at row `first`.
+def _split_projection(projection: Network, heads: int) -> Architecture:
+    """Make one projection read a row for each head.
 
     Heads that share their keys and values get a copy each. So the projection runs once for the
     first heads of all the groups, once for the second, and so on.
@@ -104,7 +104,7 @@ def _split_projection(projection: Network, heads: int, first: int) -> Architectu
     apart = _side_by_side(dense.weight.reshape(groups, size, -1), dense.bias, dense.double)
 
     def for_member(member: int) -> Architecture:
-        read = graph(lambda x: apart(x[first + member : first + heads : members]))
+        read = graph(lambda x: apart(x[member::members]))
         return in_series(map_(read), *rest, map_(graph(lambda y: y[member::members])))
 
     if members == 1:
