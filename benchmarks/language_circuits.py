@@ -115,7 +115,7 @@ def main() -> None:
         for task in tasks:
             compare(model, peer, task, arguments.rows)
     if "llama" in arguments.parts:
-        llama(gf.import_model(f"hf:{LLAMA}", chat=False), arguments.rows // 3)
+        llama(gf.import_model(f"hf:{LLAMA}", plain=True), arguments.rows // 3)
 
 
 if __name__ == "__main__":
