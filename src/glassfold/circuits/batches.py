@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.attribution.next_tokens import TokenTarget
 from glassfold.ndarrays import Ints
 
-_TOKENS_AT_ONCE = 320
+_BATCH_TOKENS, _CHUNK_TOKENS = 384, 80
 _LEAST_FILLED = 2 / 3  # of a batch's width, by each of its rows
 
 
@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     owners: Ints  # the pair that each run belongs to
 
 
+def chunk_size(width: int) -> int:
+    """Return how many runs to split by head at once. More would be slow, in fresh memory."""
+    return max(1, _CHUNK_TOKENS // width)
+
+
 @final
 class Batcher:
     """Makes batches whose shapes suit the `main` pairs, and serve the `others` too."""
@@ -44,12 +49,16 @@ class Batcher:
         self._sizes = {}  # by width
         for width in self._widths.values():
             runs = len(self._runs(main, width) or self._runs(others, width))
-            self._sizes[width] = math.ceil(runs / math.ceil(runs * width / _TOKENS_AT_ONCE))
+            step = chunk_size(width)
+            sizes = range(step, max(step, _BATCH_TOKENS // width) + 1, step)
+            # Each batch costs about one more chunk, since it must read all the weights.
+            costs = [math.ceil(runs / size) * (size + step) for size in sizes]
+            self._sizes[width] = sizes[int(np.argmin(costs))]
 
-    def leading(self, pairs: Sequence[Pair]) -> int:
-        """Return how many of the first pairs are about one batch of work."""
-        shares = [len(pair.x) / self._sizes[self._widths[pair.x.shape[1]]] for pair in pairs]
-        return max(1, int((np.cumsum(shares) < 1 + 1e-6).sum()))
+    def leading(self, pairs: Sequence[Pair], share: float, most: int) -> int:
+        """Return how many first pairs fill this share of the batches, but from 1 to `most`."""
+        filled = np.cumsum([len(p.x) / self._sizes[self._widths[p.x.shape[1]]] for p in pairs])
+        return max(1, int((filled < np.clip(round(share * filled[-1]), 1, most) + 1e-6).sum()))
 
     def batches(self, pairs: Sequence[Pair]) -> Iterator[Batch]:
         for width, size in self._sizes.items():

@@ -5,8 +5,8 @@ edge attribution patching (Syed, Rager and Conmy, 2023) with multipliers in plac
 the scores of the edges into a part add up to those of the edges out of it.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any, NamedTuple, final
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from glassfold.attribution.next_tokens import Tap, pull_back, score_tokens, values_from_states
 from glassfold.attribution.visits import visits
-from glassfold.circuits.batches import Batch
+from glassfold.circuits.batches import Batch, chunk_size
 from glassfold.circuits.edges import PORTS
 from glassfold.circuits.splitting import Layer, SplitModel
 from glassfold.core.precision import computing_in
@@ -27,11 +27,11 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.core.term import Network
 from glassfold.core.values import Padded, Value
+from glassfold.cores import thread_count
 from glassfold.deferred import jax, jnp
+from glassfold.flat_graph.blas_threads import one_blas_thread
 from glassfold.layers.causal_transformer import ATTENTION, HEADS, MLP, blocks_of
 from glassfold.ndarrays import Bools, Floats
-
-_TOKENS_AT_ONCE = 64
 
 
 class _LayerTaps(NamedTuple):
@@ -50,38 +50,19 @@ class Pass:
     """
 
     def __init__(self, model: SplitModel, batch: Batch) -> None:
-        self._model, self.batch, places = model, batch, _places(model.net)
-        runs = score_tokens(
-            model.net, batch.x, batch.baseline, batch.target, places=jax.tree.leaves(places)
-        )
+        self._net, self.batch, places = model.net, batch, _places(model.net)
+        given = batch.x, batch.baseline, batch.target
+        runs = score_tokens(model.net, *given, places=jax.tree.leaves(places))
         self.output, self.baseline_output = runs.output, runs.baseline_output
-        self._layers, self._last = jax.tree.map(runs.inner.__getitem__, places)
-        # With a copy of the stream for each head, arrays are large, and fresh memory is slow.
-        count, length = batch.x.shape
-        size = math.ceil(count / math.ceil(count * length / _TOKENS_AT_ONCE))
-        firsts = (min(first, count - size) for first in range(0, count, size))
-        self._chunks = [slice(first, first + size) for first in firsts]
+        taps, size = jax.tree.map(runs.inner.__getitem__, places), chunk_size(batch.x.shape[1])
+        self._chunks = [
+            _Chunk(model, *jax.tree.map(itemgetter(slice(first, first + size)), taps))
+            for first in range(0, len(batch.x), size)
+        ]
 
     def scores(self) -> Floats:
         """Return each edge's score, summed over the rows."""
-        edges, changes = self._model.edges, self._changes_so_far()
-        scores, flat = np.zeros(edges.exists.shape), changes.reshape(len(changes), -1)
-        multipliers = np.empty((len(PORTS), edges.heads, *changes.shape[1:]), changes.dtype)
-        for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
-            parts, stream = (_flat(layer.norm), [*map(_flat, layer.split_projections)]), taps.stream
-            given = stream.baseline, stream.point, [tap.multiplier for tap in taps.projections]
-            for rows in self._chunks:
-                with computing_in(changes.dtype):
-                    found = _at_copies(*parts, *jax.tree.map(itemgetter(rows), given))
-                for port, each in enumerate(found):
-                    multipliers[port, :, rows] = each
-            at_copies = multipliers.reshape(-1, flat.shape[1])
-            scores[: heads.start, into_heads] = (at_copies @ flat[: heads.start].T).T
-            self._by_head(layer, _change(taps.heads), changes[heads])
-            scores[: mlp.start, into_mlp.start] = flat[: mlp.start] @ _multiplier(taps.mlp_input)
-            changes[mlp] = _change(taps.mlp)
-        scores[:, -1] = flat @ _multiplier(self._last)
-        return scores
+        return np.sum(self._in_threads(_Chunk.scores), 0)
 
     def patched(self, mask: Bools) -> Floats:
         """Return each row's measured number if edges outside `mask` carry the baseline's values.
@@ -89,32 +70,54 @@ class Pass:
         This is what `circuit_network` computes. It is quicker, since the baseline's run is known
         and a part that no edge reads is left out.
         """
+        states = np.concatenate(self._in_threads(lambda chunk: chunk.patched(mask)))
+        return values_from_states(self._net, Padded(states), self.batch.target)
+
+    def _in_threads(self, work: Callable[["_Chunk"], Floats]) -> list[Floats]:
+        with one_blas_thread, ThreadPoolExecutor(thread_count(), "glassfold") as pool:
+            return list(pool.map(work, self._chunks))
+
+
+@final
+class _Chunk:
+    """The recorded values of a few rows."""
+
+    def __init__(self, model: SplitModel, layers: list[_LayerTaps], last: Tap) -> None:
+        self._model, self._layers, self._last = model, layers, last
+
+    def scores(self) -> Floats:
+        scores, changes = np.zeros(self._model.edges.exists.shape), self._changes_so_far()
+        flat = changes.reshape(len(changes), -1)
+        for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
+            parts, stream = (_flat(layer.norm), [*map(_flat, layer.split_projections)]), taps.stream
+            back = [tap.multiplier for tap in taps.projections]
+            with computing_in(changes.dtype):
+                multipliers = np.asarray(_at_copies(*parts, stream.baseline, stream.point, back))
+            scores[: heads.start, into_heads] = flat[: heads.start] @ multipliers.T
+            changes[heads] = _by_head(layer, _change(taps.heads))
+            scores[: mlp.start, into_mlp.start] = flat[: mlp.start] @ _multiplier(taps.mlp_input)
+            changes[mlp] = _change(taps.mlp)
+        scores[:, -1] = flat @ _multiplier(self._last)
+        return scores
+
+    def patched(self, mask: Bools) -> Floats:
+        """Return what the model's last layer reads, in the circuit."""
         changes, is_read = self._changes_so_far(), mask.any(1)
 
-        def read(inputs: slice, tap: Tap, rows: slice = slice(None)) -> Floats:
-            copies = np.repeat(tap.baseline.values[rows, :, None], mask[:, inputs].shape[1], 2)
+        def read(inputs: slice, tap: Tap) -> Floats:
+            copies = np.repeat(tap.baseline.values[:, :, None], mask[:, inputs].shape[1], 2)
             for source, copy in np.argwhere(mask[:, inputs]):
-                copies[:, :, copy] += changes[source, rows]
+                copies[:, :, copy] += changes[source]
             return copies
 
         for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
             if is_read[heads].any():
-                change = np.empty_like(at_baseline := taps.heads.baseline.values)
-                for rows in self._chunks:
-                    mixed = _run(layer.split_heads, read(into_heads, taps.stream, rows))
-                    change[rows] = mixed - at_baseline[rows]
-                self._by_head(layer, change, changes[heads])
+                mixed = _run(layer.split_heads, read(into_heads, taps.stream))
+                changes[heads] = _by_head(layer, mixed - taps.heads.baseline.values)
             if is_read[mlp].any():
                 fed = _run(layer.mlp, read(into_mlp, taps.mlp_input)[:, :, 0])
                 changes[mlp] = fed - taps.mlp.baseline.values
-        net = self._model.net
-        last = _run(net[-2], read(slice(-1, None), self._last)[:, :, 0])
-        return values_from_states(net, Padded(last), self.batch.target)
-
-    def _by_head(self, layer: Layer, change: Floats, out: Floats) -> None:
-        """Write what this change in the heads' values adds to the stream, head by head."""
-        for rows in self._chunks:
-            out[:, rows] = np.moveaxis(_run(layer.split_output, change[rows]), 2, 0)
+        return _run(self._model.net[-2], read(slice(-1, None), self._last)[:, :, 0])
 
     def _changes_so_far(self) -> Floats:
         """Return room for each source's change, as sources × rows × tokens × width."""
@@ -148,6 +151,11 @@ def _change(tap: Tap) -> Floats:
     return tap.point.values - tap.baseline.values
 
 
+def _by_head(layer: Layer, change: Floats) -> Floats:
+    """Return what this change in the heads' values adds to the stream, head by head."""
+    return np.moveaxis(_run(layer.split_output, change), 2, 0)
+
+
 def _multiplier(tap: Tap) -> Floats:
     return tap.multiplier.values.ravel()
 
@@ -158,7 +166,7 @@ _flat = cache_per_network(Flat.of)
 @program(tune=lambda **_: for_gradients())
 def _at_copies(
     norm: Flat, projections: list[Flat], baseline: Padded, x: Padded, multipliers: list[Padded]
-) -> list[jax.Array]:
+) -> jax.Array:
     """Carry multipliers from the queries, keys and values to each one's own copy of the stream."""
     (*places, width), found = x.values.shape, []
     for projection, back in zip(projections, multipliers, strict=True):
@@ -169,7 +177,7 @@ def _at_copies(
         ).values
         by_head = Padded(jnp.moveaxis(normalised, 2, 0))
         found.append(pull_back(norm.whole(), baseline, x, by_head).values)
-    return found
+    return jnp.concatenate(found).reshape(-1, x.values.size)
 
 
 def _run(part: Network, x: Floats) -> Floats:

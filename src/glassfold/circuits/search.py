@@ -12,6 +12,7 @@ from glassfold.circuits.splitting import SplitModel
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools, Floats
 
+_TRIAL_SHARE, _MOST_TRIAL_BATCHES = 0.25, 3
 _LEAST_DIFFERENCE = 1e-4  # below which rounding decides a share of it
 
 
@@ -39,7 +40,7 @@ class Search:
     ) -> None:
         self._model, self._report, self._batcher = model, report, Batcher(pairs, others)
         # The first few pairs keep their runs, so that circuits can be tried on them cheaply.
-        self._trial_count = count = self._batcher.leading(pairs)
+        self._trial_count = count = self._batcher.leading(pairs, _TRIAL_SHARE, _MOST_TRIAL_BATCHES)
         self._trials = list(self._passes(pairs[:count]))
         total = sum(each.scores() for each in self._trials)
         total += sum(map(Pass.scores, self._passes(pairs[count:])))
