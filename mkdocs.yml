@@ -10,6 +10,7 @@ nav:
       - tutorials/credit.md
       - tutorials/many-series.md
       - tutorials/pytorch.md
+      - tutorials/circuit.md
       - tutorials/network.md
   - How-to guides:
       - how-to/tables.md

@@ -246,6 +246,14 @@ def write(folder):
             tiny_decoders.imported(source, system="Hi").save(path)
             write_data(pd.DataFrame({"text": ["the cat"]}), path)
             record(path, said_by(path))
+        if path := new("options", "circuit.gf"):
+            import tiny_decoders
+
+            source = tiny_decoders.gpt2(Path(scratch) / ".gpt2", n_embd=8, n_layer=1)
+            rows = pd.DataFrame({"text": ["a cat", "b on"], "baseline": "c dog", "output": " sat"})
+            tiny_decoders.imported(source).circuit(rows, edges=8, out=path)
+            write_data(rows, path)
+            record(path, said_by(path))
         write_encoders(partial(new, "options"), Path(scratch))
 
 

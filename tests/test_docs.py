@@ -44,6 +44,13 @@ e, (low, high) = gf.explain(net, xs[3]), gf.bounds(net, xs[3] - 0.1, xs[3] + 0.1
 assert abs(e.scores.sum() - (net(xs[3]) - net(0 * xs[3]))[e.index]) < 1e-5
 assert (low < net(xs[3])).all() and (net(xs[3]) < high).all()
 assert "lstm" in open("diagram.svg", encoding="utf-8").read()""",
+    "tutorials/circuit": """
+drawn = open("circuit.svg", encoding="utf-8").read()
+for head in "0.1 0.10 3.0 4.11 5.5 6.9 7.3 7.9 8.6 8.10 9.9 9.6 10.0".split():
+    assert f">{head}</text>" in drawn
+assert len(circuit.edges) == 300 and circuit.faithfulness > 0.4 and circuit.seen == 0
+lowest = circuit.to_frame().nsmallest(2, "score")
+assert list(lowest["from"]) == ["layer_10.head_7", "layer_11.head_10"]""",
     "how-to/tables": """
 assert (np.array(predictions) == pd.read_csv("customers.csv").churn).mean() > 0.85
 assert "spend × colour" in additive.show() and "spend × colour" in set(table.column)
@@ -126,6 +133,7 @@ PRINTED = {
     "pytorch": ["largest difference", "Proved", "is proved to move by at most", "Wrote the report"],
     "many-series": ["exponential smoothing", "price on 2025-07-26", "Proved", "Wrote the report"],
     "network": [],
+    "circuit": [],
 }
 
 
@@ -134,6 +142,8 @@ def test_a_tutorial_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     if page.stem == "pytorch":
         pytest.importorskip("torch")
+    if page.stem == "circuit":
+        pytest.importorskip("huggingface_hub")
     text, scope, printed = page.read_text(encoding="utf-8"), {}, ""
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
         if language == "python":

@@ -29,6 +29,7 @@ from glassfold.core.recursion import nodes
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.review.certificates.checking import CertificateCheck
+from glassfold.review.circuits import Circuit
 from glassfold.review.guarantees.counterfactual import Counterfactual
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.sufficient import SufficientReason
@@ -227,6 +228,7 @@ def result_of(function):
         Drift,
         Comparison,
         CertificateCheck,
+        Circuit,
     )
     hint = function.__annotations__["return"]
     names = function.__globals__ | {kind.__name__: kind for kind in results}
@@ -244,6 +246,7 @@ def result_classes():
     found = {f"gf.{name}()": returned(getattr(gf, name)) for name in calls}
     for name in ["evaluate", "explain", "predict", "verify", "check", "report", "drift", "compare"]:
         found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
+    found["gf.Model.circuit()"] = returned(gf.Model.circuit)
     for name, options in ("explain", ["sufficient", "counterfactual"]), ("verify", ["claim"]):
         _, *others = typing.get_args(result_of(getattr(gf.Model, name)))
         found |= {f"gf.Model.{name}({o})": kind for o, kind in zip(options, others, strict=True)}
