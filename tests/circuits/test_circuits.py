@@ -159,7 +159,7 @@ def test_without_against_it_is_of_the_log_probability(model, families):
 
 def test_the_rows_that_judge_have_no_say_in_the_edges(model, found):
     rows = ROWS.copy()
-    rows.loc[np.array(found.judging_rows) - 1, "output"] = "q"
+    rows.loc[np.array(found.judging_rows) - 1, "output"] = "7"
     other = model.circuit(rows, edges=30)
     assert other.edges == found.edges and other.faithfulness != found.faithfulness
     assert "that did not choose it" in str(found) and found.seen == 0

@@ -8,7 +8,7 @@ from glassfold.core.term import Network
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table
 from glassfold.errors import GlassfoldError, counted
-from glassfold.tasks.language.answers import OUTPUT
+from glassfold.tasks.language.answers import OUTPUT, warn_if_joined
 from glassfold.tasks.language.questions import BASELINE, Asked, questions
 from glassfold.tasks.language.task import LanguageTask
 
@@ -23,6 +23,8 @@ def read_pairs(task: LanguageTask, net: Network, table: Table) -> Rows:
             if not text:
                 raise GlassfoldError(f"Row {row} of {table.source} has no {column}.")
     asked = list(questions(task, net, table, None, Asked()))
+    if table.typed is not None:  # a file's answers get their spaces back
+        warn_if_joined(task, net, asked[0].prompt, OUTPUT, asked[0].answers[0].text)
     uneven = [each for each in asked if not each.is_aligned]
     if len(uneven) == len(asked):
         uneven[0].require_aligned()
