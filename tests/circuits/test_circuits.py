@@ -2,15 +2,15 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import reference
 import tiny_decoders
-from edge_patching import Oracle
+from edge_patching import Oracle, log_softmax
 from safetensors.numpy import load_file, save_file
 from samples import notes
 
@@ -70,6 +70,11 @@ def names(circuit):
     return {(edge["from"], edge["to"]) for edge in circuit.edges}
 
 
+def run_term(circuit, *pair):
+    """The log-probabilities of the circuit's network, in NumPy, which saves compiling it."""
+    return log_softmax(np.array(reference.run(circuit.net, tuple(map(list, pair)))))
+
+
 def measured(model, oracle, rows, edges):
     """The mean of the output's log-probability less the other's, with only these edges."""
     total = 0
@@ -101,9 +106,8 @@ def test_a_circuit_and_its_faithfulness_are_those_of_patching_edge_by_edge(famil
     assert sorted(circuit.choosing_rows + circuit.judging_rows) == [1, 2, 3, 4, 5, 6]
     assert_judged_as_by_the_oracle(model, oracle, circuit, ROWS)
     pair = tokens(model, ROWS.text[0]), tokens(model, ROWS.baseline[0])
-    ours = gf.softmax(log=True, axis=1).init(gf.Array(len(pair[0]), tiny_decoders.VOCABULARY))
     expected = oracle.log_probabilities(*pair, names(circuit))
-    np.testing.assert_allclose(ours(np.asarray(circuit.net(*pair))), expected, atol=1e-4)
+    np.testing.assert_allclose(run_term(circuit, *pair), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen2"])
@@ -136,8 +140,9 @@ def test_with_all_edges_it_is_the_model_and_with_none_the_baseline(model, edges,
     circuit = model.circuit(ROWS, edges=edges)
     assert circuit.faithfulness == pytest.approx(share, abs=1e-4)
     assert circuit.to_frame().kept.mean() == share
-    logits = circuit.net(tokens(model, ROWS.text[0]), tokens(model, ROWS.baseline[0]))
-    np.testing.assert_allclose(logits, model.net(tokens(model, ROWS[column][0])), atol=1e-4)
+    ours = run_term(circuit, tokens(model, ROWS.text[0]), tokens(model, ROWS.baseline[0]))
+    logits = np.asarray(model.net(tokens(model, ROWS[column][0])))
+    np.testing.assert_allclose(ours, log_softmax(logits), atol=1e-4)
     assert ElementTree.fromstring(circuit._repr_svg_()).tag.endswith("svg")
 
 
@@ -197,7 +202,7 @@ def test_the_saved_circuit_is_run_explained_shown_and_exported(model, families, 
         each.name: np.array([next(given) if len(each.shape) == 2 else len(pair[0])], np.int64)
         for each in session.get_inputs()
     }
-    np.testing.assert_allclose(session.run(None, feed)[0][0], saved.net(*pair), atol=1e-4)
+    np.testing.assert_allclose(log_softmax(session.run(None, feed)[0][0]), expected, atol=1e-4)
 
 
 def test_the_command_prints_and_draws_every_edge(model, tmp_path, monkeypatch, capsys):
@@ -241,7 +246,7 @@ def test_bad_input_is_refused_by_its_cause(model, rows, options, message):
 @pytest.mark.parametrize("place", ["layer_0.head_1", "layer_1.mlp", "layer_0", "layer_0.attention"])
 def test_a_patched_model_is_refused(model, place):
     with pytest.raises(GlassfoldError, match=r"gf\.patch"):
-        replace(model, net=gf.patch(model.net, {place: 0})).circuit(ROWS)
+        model.patch({place: 0}).circuit(ROWS)
 
 
 def test_gpt2_has_the_published_number_of_edges():
