@@ -179,7 +179,7 @@ def test_a_text_that_both_chooses_and_judges_is_pointed_out(model):
 
 
 def test_the_saved_circuit_is_run_explained_shown_and_exported(model, families, found, tmp_path):
-    found.save(tmp_path / "circuit.gf")
+    model.circuit(ROWS, edges=30, out=tmp_path / "circuit.gf")
     saved, oracle = gf.Model.load(tmp_path / "circuit.gf"), families("gpt2")[1]
     pair = tokens(model, ROWS.text[0]), tokens(model, ROWS.baseline[0])
     expected = oracle.log_probabilities(*pair, names(found))

@@ -557,7 +557,7 @@ class Model:
 
         if out is not None:
             check_circuit_ending(out)
-            check_writable(out, [self._unchanged_file()])
+            check_writable(out, [self._unchanged_file])
         with self._reading():
             found = find_circuit(self._parts, data, edges, test, largest, seed, progress, as_model)
         if out is not None:
