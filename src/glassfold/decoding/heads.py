@@ -5,7 +5,7 @@ fast.
 """
 
 from dataclasses import replace
-from typing import final
+from typing import Any, final
 
 import jax
 import jax.numpy as jnp
