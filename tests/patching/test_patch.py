@@ -136,6 +136,12 @@ def test_steps_past_the_given_values_stay_as_they_were():
     assert gf.patch(net, {"each@-2:": new})(XS).tolist() == [[0, 1], [2, 3], *new]
 
 
+def test_nested_sequences_take_values_of_unequal_lengths():
+    net = gf.map(gf.map(gf.identity())).init(gf.Seq(gf.Seq(gf.Array())))
+    patched = gf.patch(net, {0: [[7.0], [8.0, 9.0]]})
+    assert_close(reference.run(patched, np.ones((3, 2))), [7, 1, 8, 9, 1, 1])
+
+
 def test_a_patch_inside_a_loop_is_felt_by_the_later_steps():
     add = gf.named("total", gf.graph(lambda total, x: total + x))
     cell = gf.graph(lambda total, x: (new := add(total, x), new), state=gf.Array())

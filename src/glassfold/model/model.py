@@ -503,10 +503,6 @@ class Model:
 
         Returns:
             A new Model, whose `notes` name the places.
-
-        Example:
-            >>> model = gf.import_model("hf:openai-community/gpt2")  # doctest: +SKIP
-            >>> model.patch({"layer_9.head_9": 0}).save("ablated.gf")  # doctest: +SKIP
         """
         from glassfold.patching.patch import patch
 

@@ -59,8 +59,8 @@ def compare_tokens(
     runs = score_tokens(net, x, baseline, target, places=[*keys, *stage_inputs(body)[1:]])
 
     def finish(states: Value, rows: Ints, skipped: int) -> Floats:
-        positions, tokens, weights = (np.asarray(each)[rows] for each in target[:3])
-        some = TokenTarget(positions - skipped, tokens, weights, target.logits)
+        positions = target.positions[rows] - skipped
+        some = TokenTarget(positions, target.tokens[rows], target.weights[rows], target.logits)
         return values_from_states(net, states, some)
 
     # The first stage only embeds the tokens, so no patch starts there.

@@ -53,13 +53,14 @@ def patching_effects(comparison: Comparison, parts: Parts, chosen: Sequence[int]
         np.argsort(chosen), np.flatnonzero(comparison.weights), [0, 1], indexing="ij"
     )
     which, run, side = (each.ravel() for each in grid)
-    patches = _Patches(*np.array([where[part] for part in chosen])[which].T, run, side)
+    branch, number = np.array([where[part] for part in chosen])[which].T
+    patches = _Patches(branch, number, run, side)
     with computing_in(comparison.dtype):
         values = _Sweep(comparison, parts, len(run)).values(patches)
     changes = np.where(
         side, comparison.output[run] - values, values - comparison.baseline_output[run]
     )
-    return np.bincount(which, comparison.weights[run] * changes / 2)
+    return np.bincount(which, comparison.weights[run] * changes / 2).astype(float)
 
 
 @final

@@ -33,6 +33,7 @@ def logit_lens(net: Network, x: Ints, target: TokenTarget, position: int) -> tup
         for _, stage in body[end + 1 :]:
             states = forward(stage, states, len(keys) * len(x), dtype)
         logits = forward(head, np.asarray(states.values)[:: len(x), position], len(keys), dtype)
-    positions, tokens, weights = (np.tile(each, (len(keys), 1)) for each in target[:3])
-    values = values_from_states(net, states, TokenTarget(positions, tokens, weights, target.logits))
+    runs = np.tile(np.arange(len(x)), len(keys))
+    terms = target.positions[runs], target.tokens[runs], target.weights[runs]
+    values = values_from_states(net, states, TokenTarget(*terms, target.logits))
     return values.reshape(len(keys), -1).sum(1), np.asarray(logits, float)

@@ -78,13 +78,16 @@ def _refuse(place: Place, problem: str) -> NoReturn:
     raise GlassfoldError(f"Cannot patch {place.name} with this value: {problem}.")
 
 
+_Levels = tuple[type, ...]  # Seq or Tree, from the outside in
+
+
 class _Target(NamedTuple):
     """A place's value, or an item of it, inside the sequences and trees `levels`."""
 
     place: Place
     address: str
     type: Type
-    levels: tuple[type, ...]
+    levels: _Levels
     dtype: Float
 
     def item(self) -> "_Target":
@@ -259,9 +262,11 @@ def _as_array(target: _Target, value: Value) -> Any:
         depth = len(inner.levels)
         if len({(row.ndim, row.shape[depth:]) for row in rows}) != 1:
             _refuse(target.place, "it must be a number, an array of numbers, a layer or a function")
-        array = np.ma.masked_all((len(rows), *np.max([row.shape for row in rows], axis=0)))
+        array = np.ma.array(
+            np.zeros((len(rows), *np.max([row.shape for row in rows], 0))), mask=True
+        )
         for number, row in enumerate(rows):
-            array[(number, *map(slice, row.shape))] = row
+            array[number][tuple(slice(size) for size in row.shape)] = row
     if not np.isfinite(array.filled(0)).all():
         _refuse(target.place, "it holds NaN or an infinity")
     if not array.size:

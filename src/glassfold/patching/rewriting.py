@@ -244,7 +244,7 @@ class _Rewrite:
             name = next(
                 n for n in names if (kept := boxes.setdefault(n, box)) is box or kept == box
             )
-            given = (moved(pattern), tuple(map(extra.get, needs))) if needs else moved(pattern)
+            given = (moved(pattern), tuple(extra[n] for n in needs)) if needs else moved(pattern)
             steps.append(([*boxes].index(name), given))
         return Graph((*boxes.values(),), (*boxes,), (*steps,), moved(result), self.dom(dom), cod)
 
@@ -258,10 +258,11 @@ class _Rewrite:
 
         def call(key: str, x: Any, extras: Extras) -> Any:
             at = replace(inner, given={label: wire.type for label, wire in extras.items()}).at(key)
-            given = (x, tuple(map(extras.get, at.given))) if at.given else x
+            given = (x, tuple(extras[label] for label in at.given)) if at.given else x
             return record(rebuilt(at, node.parts[key]), (given,))
 
-        run = {Unfold: _unfold, TreeFold: _tree_fold}.get(type(node), _map_or_scan)
+        others: dict[type, Callable[..., Any]] = {Unfold: _unfold, TreeFold: _tree_fold}
+        run: Callable[..., Any] = others.get(type(node), _map_or_scan)
         return _traced(lambda x: run(node, *self.split(x), counters, call), self.dom(node.dom))
 
 
