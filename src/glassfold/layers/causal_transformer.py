@@ -198,10 +198,6 @@ def blocks_of(net: Network) -> list[Named]:
     return [layer for layer in layers if layer.name.removeprefix(LAYER).isdigit()]
 
 
-def is_causal_transformer(net: Network) -> bool:
-    return is_language_model(net) and bool(blocks_of(net))
-
-
 def end_tokens(net: Network) -> tuple[int, ...]:
     """Return the tokens that end a language model's text. There may be none."""
     held = (n for path, n in nodes(net) if path[-1:] == (END_TOKENS,) and isinstance(n, Tokens))
