@@ -38,7 +38,7 @@ def comparing(embed: Network, function: str) -> Network:
     def on_both(shared: Term) -> Architecture:
         return graph(lambda first, second: (shared(first), shared(second)))
 
-    layers = [*layers_of(embed), *[graph(unit_length)] * (function == "cosine")]
+    layers: list[Term] = [*layers_of(embed), *[graph(unit_length)] * (function == "cosine")]
     encoder = named("encoder", in_series(*map(on_both, layers)))
     return (encoder >> named(function, dot)).init((embed.dom, embed.dom))
 

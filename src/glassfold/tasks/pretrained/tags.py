@@ -138,7 +138,7 @@ class TagTask(TokenizedTask):
         def unusable(row: int) -> str | None:
             if not self.pieces.own_words(texts[row]).spans:
                 return "its text has no words"
-            if output is None or self._chosen(*tagged([row]), output):
+            if output is None or self._chosen(tagged([row])[0], output):
                 return None
             entities = [entity["text"] for entity in tagged([row])[0].entities()]
             has = f". Its entities are {listed(entities, most=_MOST_NAMED)}" * bool(entities)
