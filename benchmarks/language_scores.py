@@ -33,7 +33,7 @@ from glassfold.tasks.language.questions import Asked, questions
 from glassfold.tasks.language.scoring import token_scores
 
 MODELS = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-CHOOSING, JUDGING = {"gpt2": 24, "smol": 16}, {"gpt2": 16, "smol": 10}  # how many prompts
+CHOOSING, JUDGING = {"gpt2": 24, "smol": 16}, {"gpt2": 16, "smol": 6}  # how many prompts
 SHARES = (0.1, 0.2, 0.3, 0.5)  # of the words that are deleted
 STEPS = 32
 MEASURED = (
