@@ -29,7 +29,7 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_gradients, for_short_work
 from glassfold.core.term import Network
 from glassfold.core.types import Seq
-from glassfold.core.values import Padded, Value
+from glassfold.core.values import Numeric, Padded, Value
 from glassfold.deferred import jax, jnp
 from glassfold.ndarrays import Floats, Ints
 
@@ -199,10 +199,11 @@ def _ends(x: Ints, baseline: Ints, shares: Floats | None, dtype: Float) -> Itera
     """Yield the baseline and the input, as blends of their tokens."""
     tokens: Any = [np.asarray(each, np.int32) for each in (x, baseline)]
     for share in (0, 1 if shares is None else shares[:, None]):
-        yield Blend(*tokens, np.full(tokens[0].shape, share, dtype))
+        presence: Any = np.full(tokens[0].shape, share, dtype)
+        yield Blend(tokens[0], tokens[1], presence)
 
 
-def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Ints, Ints, Floats]]:
+def _terms(target: TokenTarget) -> Iterator[tuple[Ints, Any, Ints, Floats]]:
     """Yield the rows, positions, tokens and weights of the target's terms, some at a time."""
     positions, tokens, weights = (np.asarray(each) for each in target[:3])
     rows, terms = np.nonzero(weights)
@@ -253,7 +254,7 @@ def _centred(unembedding: Any) -> Network:
     return Dense(unembedding.dom, unembedding.double, unembedding.units, centred, bias)
 
 
-def _for_tokens(head: Network, tokens: jax.Array, softmax: bool) -> tuple[Network, jax.Array]:
+def _for_tokens(head: Network, tokens: Numeric, softmax: bool) -> tuple[Network, Numeric]:
     """Return a network that gives the numbers for these tokens, and where each token's number is.
 
     Without the softmax, a dense head keeps only these tokens' rows.
@@ -268,7 +269,7 @@ def _for_tokens(head: Network, tokens: jax.Array, softmax: bool) -> tuple[Networ
 
 
 @program("softmax", tune=lambda **_: for_short_work())
-def _head_forward(head: Network, states: jax.Array, tokens: jax.Array, softmax: bool) -> jax.Array:
+def _head_forward(head: Network, states: Numeric, tokens: Numeric, softmax: bool) -> jax.Array:
     net, index = _for_tokens(head, tokens, softmax)
     ys = walk(net, states, Scope(forward_rule, Rows(len(tokens), states.dtype)))
     return jnp.take_along_axis(ys, index[:, None], 1)[:, 0]
@@ -276,7 +277,7 @@ def _head_forward(head: Network, states: jax.Array, tokens: jax.Array, softmax: 
 
 @program("method", "softmax", "dtype", tune=lambda **_: for_short_work())
 def _head_both_ways(
-    method: Backward, head: Network, states: Value, tokens: jax.Array, softmax: bool, dtype: Float
+    method: Backward, head: Network, states: Value, tokens: Numeric, softmax: bool, dtype: Float
 ) -> tuple[jax.Array, jax.Array, jax.Array, Value]:
     """Return each token's number in the input's run and in the baseline's, what the head absorbs
     of it, and its cotangent at `states`."""

@@ -195,4 +195,4 @@ def _backward(
 ) -> tuple[Value, Sinks, dict[str, Value]]:
     own, pairs = jax.tree.leaves(stage), zip(saved.arrays, saved.positions, strict=True)
     pull = jax.tree.unflatten(saved.structure, [a if at is None else own[at] for a, at in pairs])
-    return pull(cotangent)  # type: ignore[no-any-return]
+    return pull(cotangent)
