@@ -201,7 +201,8 @@ def dense_on_few_rows(node: Dense, x: jax.Array, rows: Rows) -> jax.Array:
     """
     if not 1 < len(x) <= _FEW_ROWS:
         return node.apply(x, rows)
-    (weight, bias), as_written = node.effective(), jax.lax.optimization_barrier
+    weight, bias = node.effective()
+    as_written: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
     columns = jnp.matmul(weight.astype(x.dtype), as_written(x.T), precision="highest")
     return add_bias(as_written(columns).T, bias)
 
