@@ -6,7 +6,7 @@ carries that through maps and loops, and sums it where a value is used twice.
 
 import abc
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Attribution(NamedTuple):
     index: Any
     output: Numeric
     baseline_output: Numeric | None = None
-    absorbed: dict[tuple[str, str], Numeric] | None = None  # by place and cause
+    absorbed: Mapping[tuple[str, str], Numeric] | None = None  # by place and cause
     variance: Value = None  # of each score, where they are sampled
 
 
