@@ -82,6 +82,12 @@ def test_predict_gives_the_greedy_text_without_the_prompt(folder, model, tmp_pat
         assert told(said, "empty prompt", "row 2")
 
 
+@pytest.mark.parametrize("cell", [[{"role": "user", "content": "the cat"}], [1, 2, 3]])
+def test_a_list_of_messages_or_of_tokens_is_no_prompt(model, cell):
+    with pytest.raises(gf.GlassfoldError, match="holds a list where a text should be"):
+        model.predict([cell])
+
+
 def test_a_prompt_may_fill_the_context_but_not_overfill_it(model):
     with notes() as said:
         frame = model.predict([" cat" * 96], tokens=5).to_frame()

@@ -81,6 +81,24 @@ def target_column(table: Table, options: Options) -> str:
     return table.column(options.target).name
 
 
+def texts_in(table: Table, column: str, trims: bool, advice: str) -> list[str]:
+    """Return each row's text. A cell that holds a list is an error, which ends with `advice`.
+
+    With `trims`, a text from Python loses the spaces at its ends, as a file's cell does.
+    """
+    cells = table.column(column)
+    if cells.typed is None:
+        return list(cells.texts())
+    for row, cell in cells.typed.items():
+        if not pd.api.types.is_scalar(cell):
+            raise GlassfoldError(
+                f"Row {row} of {table.source} holds a {type(cell).__name__} where a text should "
+                f"be. {advice}".rstrip()
+            )
+    pairs = zip(cells.typed, cells.texts(), strict=True)
+    return [cell if isinstance(cell, str) and not trims else text for cell, text in pairs]
+
+
 def split_table(data: Data, options: Options) -> tuple[Target, Table, Table, Table]:
     """Return the target, and the labelled training, validation and test rows."""
     table = read_table(data)

@@ -23,9 +23,14 @@ from glassfold.tasks.language import perplexity
 from glassfold.tasks.language.prompts import Prompt, Prompts
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Examples
+from glassfold.tasks.rows import texts_in
 from glassfold.tasks.subject import Subject
 
 TOKENS = 50  # the most that a prediction has, by default
+_ONE_TEXT = (
+    "A prompt is one text, which a chat model reads as the user's message. For several turns, "
+    "import it with --plain and write their markup. For token ids, use gf.decode."
+)
 
 
 @final
@@ -83,11 +88,7 @@ class LanguageTask(ContinuesTexts):
         A text from Python keeps the spaces at its ends, which a file's cell loses.
         """
         table.require([column or self.column])
-        cells = table.column(column or self.column)
-        if cells.typed is None:
-            return list(cells.texts())
-        pairs = zip(cells.typed, cells.texts(), strict=True)
-        return [cell if isinstance(cell, str) else text for cell, text in pairs]
+        return texts_in(table, column or self.column, trims=False, advice=_ONE_TEXT)
 
     def encode(self, table: Table, column: str | None = None) -> list[Prompt]:
         """Return each row's prompt, or raise an error if one is too long."""

@@ -31,7 +31,7 @@ from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup
-from glassfold.tasks.rows import RowByRow, split_table
+from glassfold.tasks.rows import RowByRow, split_table, texts_in
 
 _LONGEST = 512  # tokens, if neither the network nor its tokenizer has a limit
 _ONE_TEXT = (
@@ -153,21 +153,7 @@ class TokenizedTask(RowByRow):
         table.require([*self.columns])
         if self.columns == ("text",) and table.matches("text_pair"):
             raise GlassfoldError(f"{table.source} has a column text_pair. {_ONE_TEXT}")
-        return [self._texts_in(table, column) for column in self.columns]
-
-    def _texts_in(self, table: Table, column: str) -> list[str]:
-        """Return each row's text. A cell that holds a pair or a list of texts is an error."""
-        cells = table.column(column)
-        if cells.typed is None:
-            return list(cells.texts())
-        for row, cell in cells.typed.items():
-            if not pd.api.types.is_scalar(cell):
-                raise GlassfoldError(
-                    f"Row {row} of {table.source} holds a {type(cell).__name__} where a text "
-                    f"should be. {self._advice_on_lists}".rstrip()
-                )
-        pairs = zip(cells.typed, cells.texts(), strict=True)
-        return [cell if isinstance(cell, str) and not self.trims else text for cell, text in pairs]
+        return [texts_in(table, each, self.trims, self._advice_on_lists) for each in self.columns]
 
     @property
     def _advice_on_lists(self) -> str:
