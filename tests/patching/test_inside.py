@@ -13,6 +13,7 @@ from scipy.special import log_softmax
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.errors import GlassfoldError
+from glassfold.layers.causal_transformer import end_tokens
 from glassfold.patching import confirming
 from glassfold.patching.parts import Parts
 
@@ -134,6 +135,20 @@ def test_a_patched_model_generates_explains_and_is_saved(model, tmp_path, at):
         removed = next(entry for entry in reasons.parts if entry["part"] == "layer_1.head_2")
         assert (removed["score"], removed["confirmed"]) == (0, pytest.approx(0, abs=1e-5))
         assert abs(reasons.to_dict()["cut_residual"]) < 1e-4
+
+
+def test_a_patch_that_mixes_positions_is_explained_without_padding(model):
+    second = gf.map(gf.graph(lambda _, mean: mean))
+    patched = model.patch({"layer_0.mlp": lambda xs: second(xs, gf.reduce("mean")(xs))})
+    reasons = patched.explain(ROWS, row=1, method="occlusion")
+    logits = reference.run(patched.net, tokens_of(model, ROWS.text[0]))[-1]
+    (mat,), (dog,) = map(model.prompts.continuation, [" mat", " dog"])
+    assert reasons.output == pytest.approx(logits[mat] - logits[dog], abs=1e-4)
+
+
+def test_a_patch_inside_the_embedding_keeps_the_end_tokens(model):
+    patched = model.patch({"embed.tokens": lambda x: 2 * x})
+    assert end_tokens(patched.net) == end_tokens(model.net) == (2,)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import numpy as np
 
 from glassfold.attribution.backward import Backward, floats_of, relevance, with_floats
 from glassfold.attribution.blends import Blend, amount
+from glassfold.attribution.blocks import PATCH
 from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
 from glassfold.attribution.stagewise import Sinks, Stages, Stagewise
 from glassfold.core.batches.padding import power_of_two
@@ -182,8 +183,8 @@ def split_head(net: Network) -> tuple[Stages, Network]:
 
 
 def needed_lengths(net: Network, target: TokenTarget) -> Ints | None:
-    """Return where each row ends, if the network counts from there, as a patch at `@-1` does."""
-    if not _reads_backward(net):
+    """Return where each row ends, if the network may read past a position, as a patch can."""
+    if not _may_read_ahead(net):
         return None
     scored = np.where(np.asarray(target.weights) != 0, target.positions, 0)
     lengths: Ints = scored.max(1).astype(np.int32) + 1
@@ -191,8 +192,10 @@ def needed_lengths(net: Network, target: TokenTarget) -> Ints | None:
 
 
 @cache_per_network
-def _reads_backward(net: Network) -> bool:
-    return any(isinstance(node, Scan) and node.reverse for _, node in nodes(net))
+def _may_read_ahead(net: Network) -> bool:
+    return any(
+        PATCH in path or (isinstance(node, Scan) and node.reverse) for path, node in nodes(net)
+    )
 
 
 def _ends(x: Ints, baseline: Ints, shares: Floats | None, dtype: Float) -> Iterator[Blend]:

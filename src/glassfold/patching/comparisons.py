@@ -13,6 +13,7 @@ from glassfold.attribution.next_tokens import (
     Runs,
     Tap,
     TokenTarget,
+    needed_lengths,
     score_tokens,
     split_head,
     tap_of,
@@ -67,6 +68,7 @@ def compare_tokens(
     inputs = [runs.inner[key][:2] for key in stage_inputs(body)[1:]]
     scored = np.asarray(target.positions)[np.asarray(target.weights) != 0]
     shared = min([*np.flatnonzero((x != baseline).any(0)), *scored], default=0)
+    shared = shared if needed_lengths(net, target) is None else 0
     both = (
         np.any(target.weights, axis=1).astype(float),
         runs.output,

@@ -227,6 +227,11 @@ class _Rewrite:
             at = self.at(node.names[box], call)
             calls.append(_Call(node.names[box], at.whole(node.boxes[box]), pattern, (*at.given,)))
         new = self.wired(node.dom, node.cod, calls, node.result)
+        called = {box for box, _ in node.steps}
+        for box in sorted({*range(len(node.boxes))} - called):  # such as a model's end tokens
+            new = replace(
+                new, boxes=(*new.boxes, node.boxes[box]), names=(*new.names, node.names[box])
+            )
         return new if self.given else replace(new, inputs=node.inputs)
 
     def wired(self, dom: Type, cod: Type, calls: list[_Call], result: Pattern) -> Graph:
