@@ -1,7 +1,7 @@
 """Certificates of what the other benchmarks prove: how many are accepted, their cost and size.
 
     python benchmarks/certificates.py DATA_FOLDER MODEL_FOLDER [--parts NAME ...] [--match REGEX]
-        [--rows N] [--sample N] [--minutes M] [--coverage]
+        [--rows N] [--sample N] [--minutes M] [--coverage] [--commands]
 
 The parts are guarantees, forests, claims and acasxu. Each asks its questions in a random order,
 so to stop early gives a fair sample: after `--sample` questions, or its share of `--minutes`.
@@ -11,18 +11,22 @@ MODEL_FOLDER if they are not there. The part `forests` needs XGBoost, and `claim
 Times are of the Python calls, each on a model that has just been loaded. A call of under a second
 is made twice, and the shorter counts, so that no import does. With `--coverage` nothing is timed:
 each question is asked once, with a certificate, and only those that fall short are printed.
+`--commands` only times the trained orders of the guarantees through the command, with its start.
 """
 
 import argparse
 import csv
 import itertools
 import re
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import NamedTuple
 
 import forest_proofs
@@ -217,6 +221,21 @@ def summary(name, runs):
     return cells | {"Size: median, most, kB": f"{sizes.median():,.0f}, {sizes.max():,.0f}"}
 
 
+def time_commands(given, certificate):
+    """Print what a certificate adds to each command, as the least of three runs that take turns."""
+    for question in guarantees(given):
+        if question.name.endswith("trained order"):
+            column = guarantee_models.TABLES[question.name.split("-")[0]][0]
+            command = [sys.executable, "-m", "glassfold", "verify", question.file()]
+            runs = [
+                ["--increasing", column, *more] for more in ([], ["--certificate", certificate])
+            ]
+            run = partial(subprocess.run, check=True, capture_output=True)
+            times = [timeit(partial(run, command + each), number=1) for each in runs * 3]
+            plain, certified = np.reshape(times, (3, 2)).min(0)
+            print(f"{question.name}: {plain:.2f} s, and {certified / plain - 1:.0%} more")
+
+
 PARTS = {part.__name__: part for part in (guarantees, forests, claims, acasxu)}
 
 
@@ -230,7 +249,11 @@ def main():
     parser.add_argument("--sample", type=int)
     parser.add_argument("--minutes", type=float, default=np.inf)
     parser.add_argument("--coverage", action="store_true")
+    parser.add_argument("--commands", action="store_true")
     given, runs = parser.parse_args(), []
+    if given.commands:
+        with tempfile.TemporaryDirectory() as folder:
+            return time_commands(given, Path(folder, "proof.cert"))
     ask = cover if given.coverage else measure
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
