@@ -253,7 +253,8 @@ def main():
     given, runs = parser.parse_args(), []
     if given.commands:
         with tempfile.TemporaryDirectory() as folder:
-            return time_commands(given, Path(folder, "proof.cert"))
+            time_commands(given, Path(folder, "proof.cert"))
+        return
     ask = cover if given.coverage else measure
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
