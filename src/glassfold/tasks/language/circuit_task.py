@@ -42,7 +42,7 @@ class CircuitTask(ReadsBaselines):
 
     @property
     def default_depth(self) -> int:
-        return 1
+        return 0
 
     def describe_inputs(self) -> list[tuple[str, str]]:
         baseline = "a text of as many tokens, whose values the edges outside the circuit carry"
