@@ -102,7 +102,7 @@ class _Chunk:
 
     def patched(self, mask: Bools) -> Floats:
         """Return what the model's last layer reads, in the circuit."""
-        changes, is_read = self._changes_so_far(), mask.any(1)
+        changes = self._changes_so_far()
 
         def read(inputs: slice, tap: Tap) -> Floats:
             copies = np.repeat(tap.baseline.values[:, :, None], mask[:, inputs].shape[1], 2)
@@ -111,10 +111,10 @@ class _Chunk:
             return copies
 
         for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
-            if is_read[heads].any():
+            if mask[heads].any():
                 mixed = _run(layer.split_heads, read(into_heads, taps.stream))
                 changes[heads] = _by_head(layer, mixed - taps.heads.baseline.values)
-            if is_read[mlp].any():
+            if mask[mlp].any():
                 fed = _run(layer.mlp, read(into_mlp, taps.mlp_input)[:, :, 0])
                 changes[mlp] = fed - taps.mlp.baseline.values
         return _run(self._model.net[-2], read(slice(-1, None), self._last)[:, :, 0])
@@ -186,5 +186,5 @@ def _run(part: Network, x: Floats) -> Floats:
 
 
 @program(tune=lambda **_: for_gradients())
-def _compiled(part: Flat, x: jax.Array) -> Value:
+def _compiled(part: Flat, x: Value) -> Value:
     return walk(part.whole(), Padded(x), Scope(forward_rule, Rows(len(x), x.dtype))).values

@@ -1,5 +1,7 @@
 """Finds a circuit on some pairs of prompts, and measures it on others."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, final
 
@@ -42,9 +44,8 @@ class Search:
         # The first few pairs keep their runs, so that circuits can be tried on them cheaply.
         self._trial_count = count = self._batcher.leading(pairs, _TRIAL_SHARE, _MOST_TRIAL_BATCHES)
         self._trials = list(self._passes(pairs[:count]))
-        total = sum(each.scores() for each in self._trials)
-        total += sum(map(Pass.scores, self._passes(pairs[count:])))
-        self.scores: Floats = np.asarray(total) / len(pairs)
+        each = map(Pass.scores, itertools.chain(self._trials, self._passes(pairs[count:])))
+        self.scores: Floats = functools.reduce(np.add, each) / len(pairs)
         check_difference(self.scores[:, -1].sum(), "choose")
 
     def largest(self, count: int) -> Bools:

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.circuits.edges import PORTS, Edge, Edges, Node
 from glassfold.drawing.markup import environment, strengths
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 52, 24, 68, 54  # of a box, and of the room around it
 _LEFT, _TOP, _LEAST_WIDTH = 64, 104, 720
@@ -90,7 +90,8 @@ def _columns(
     nodes = [node for row in rows for node in row]
     number = {node: index for index, node in enumerate(nodes)}
     level = np.repeat(range(len(rows)), [*map(len, rows)])
-    start, end = (np.array([number[edge[side]] for edge in edges], int) for side in (0, 1))
+    start: Ints = np.array([number[edge.source] for edge in edges], np.int64)
+    end: Ints = np.array([number[edge.target] for edge in edges], np.int64)
     # Rows start staggered, or every lone box would stay in the middle.
     place = (np.arange(len(nodes)) + 2 * level) % columns
     grid = np.arange(columns)

@@ -95,7 +95,7 @@ class Circuit:
 
     def _edges(self, mask: Bools) -> list[Edge]:
         edge = self._split.edges.edge
-        listed = (edge(*at, self._scores[*at]) for at in np.argwhere(mask).tolist())
+        listed = (edge(s, i, self._scores[s, i]) for s, i in np.argwhere(mask).tolist())
         return sorted(listed, key=lambda each: -abs(each.score))
 
     def _summary(self) -> list[str]:
