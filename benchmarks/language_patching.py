@@ -97,7 +97,7 @@ def peer_sweep(name: str, rows: list[dict[str, str]]) -> dict[str, Any]:
 
 def sweep(part: str, folder: Path) -> None:
     name, task, count = SWEEPS[part]
-    rows = language_tasks.rows(task, count)
+    rows = language_tasks.rows(task, count, seed=1)  # CONFIRMED was chosen with the seed 0
     peer = kept(folder / f"{part}.json", lambda: peer_sweep(name, rows))
     model, data = imported(name, folder), pd.DataFrame(rows)
 
