@@ -51,6 +51,12 @@ def test_a_long_text_keeps_its_marks_and_its_first_words(tmp_path):
 def test_a_huge_text_of_few_tokens_is_read_to_its_end(tmp_path):
     pieces = pieces_of(checkpoints.bert(tmp_path))
     assert spelt(pieces, f"good {'x' * 10_000} bad") == "[CLS] good [UNK] bad [SEP]"
+    assert pieces.words(f"good {'x' * 10_000} bad")[0][-1] == "bad"
+
+
+def test_only_the_start_of_a_huge_text_is_searched_for_words(tmp_path):
+    found = pieces_of(checkpoints.bert(tmp_path), longest=5).whole_words("the film " * 10_000, 3)
+    assert found.words == ["the", "film", "the"] and len(found.text) <= 1000
 
 
 @pytest.mark.parametrize(

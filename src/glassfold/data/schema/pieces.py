@@ -120,7 +120,12 @@ class PretrainedTokenizer:
 
     def whole_words(self, text: str, most: int) -> WordSpans:
         """Find the words of a text's first `most` tokens, as a reader would count them."""
-        return find_words(text, self.tokens(text), self._tokens, WHOLE_WORD, most)
+        (tokens,), start = (
+            self.leading_tokens([text]),
+            text[: _CHARACTERS_OF_A_TOKEN * self.longest],
+        )
+        is_enough = start == text or tokens == self.tokens(start)
+        return find_words(start if is_enough else text, tokens, self._tokens, WHOLE_WORD, most)
 
     def own_words(self, text: str) -> WordSpans:
         """Find all of a text's words as the tokenizer counts them, with "Ann's" split after "Ann".
