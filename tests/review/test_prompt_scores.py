@@ -12,6 +12,7 @@ import glassfold as gf
 from glassfold.cli import main
 from glassfold.review.prompt_scores import LENGTH
 from glassfold.tasks.language import answers
+from glassfold.tasks.language.questions import Asked, questions
 
 TEXT, OTHER = "A cat sat on the", "A dog sat on the"
 
@@ -156,6 +157,18 @@ def test_a_cells_lost_space_is_restored_by_spelling_unless_the_model_is_sure(gpt
     monkeypatch.setattr(answers, "values_of", lambda *_: np.array([-1, 1, 1, -9]))
     found = answers.lack_spaces(gpt2.model._task, gpt2.model.net, prompts, [[a] for _, a in cases])
     assert found.tolist() == [True, False, False, False]
+
+
+def test_a_dataframes_answer_that_seems_to_lack_its_space_is_told_of(gpt2, monkeypatch):
+    monkeypatch.setattr(answers, "values_of", lambda _, x, target: np.zeros(len(x)))
+    rows = pd.DataFrame({"text": [TEXT] * 3, "output": [" mat", "mat", "."]})
+    with pytest.warns(gf.GlassfoldWarning, match="1 row whose answer is joined.*row 2.*' mat'"):
+        asked = [*questions(gpt2.model._task, gpt2.model.net, rows, None, Asked())]
+    assert [each.answers[0].text for each in asked] == [*rows.output]
+
+
+def test_punctuation_that_is_set_against_a_word_gets_no_space():
+    assert answers.with_spaces({"output": ".", "against": "a"}) == {"output": ".", "against": " a"}
 
 
 def test_words_are_ranked_over_a_file(gpt2):

@@ -7,8 +7,9 @@ import numpy as np
 
 from glassfold.attribution.next_tokens import TokenTarget
 from glassfold.core.term import Network
-from glassfold.data.notes import warn
-from glassfold.errors import GlassfoldError
+from glassfold.data.notes import note, warn
+from glassfold.data.readers.tables import Table
+from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Ints
 from glassfold.tasks.language.prompts import Prompt
 from glassfold.tasks.language.runs import lay_out, values_of
@@ -93,10 +94,45 @@ def _starts_a_word(prompt: str, answer: str) -> bool:
     return first.isalnum() and (last.isalnum() or last in ".,:;!?") and not is_number
 
 
+def with_spaces(answers: Mapping[str, str]) -> dict[str, str]:
+    """Give each answer of a row its space, except punctuation that is set against a word."""
+    has_word = any(text[0].isalnum() for text in answers.values())
+    return {
+        name: text if has_word and text[0] in ".,:;!?)" else f" {text}"
+        for name, text in answers.items()
+    }
+
+
+def _may_be_joined(task: LanguageTask, prompt: Prompt, text: str) -> bool:
+    return not task.prompts.is_chat and bool(prompt.text[-1:].strip()) and text[:1].isalpha()
+
+
+def note_joined_cells(
+    task: LanguageTask,
+    net: Network,
+    table: Table,
+    prompts: Sequence[Prompt],
+    cells: Sequence[Mapping[str, str]],
+) -> None:
+    """Tell of the rows whose answers, taken as written, seem to lack the space before a word."""
+    texts = [
+        [text for text in each.values() if _may_be_joined(task, prompt, text)]
+        for prompt, each in zip(prompts, cells, strict=True)
+    ]
+    if not (rows := [row for row, each in enumerate(texts) if each]):
+        return
+    lacking = lack_spaces(task, net, [prompts[row] for row in rows], [texts[row] for row in rows])
+    if joined := [row for row, lacks in zip(rows, lacking, strict=True) if lacks]:
+        note(
+            f"{table.source} has {counted(len(joined), 'row')} whose answer is joined to the end "
+            f"of the prompt, with no space between. For a new word in row "
+            f"{table.index[joined[0]]}, give {' ' + texts[joined[0]][0]!r}."
+        )
+
+
 def warn_if_joined(task: LanguageTask, net: Network, prompt: Prompt, name: str, text: str) -> None:
     """Warn where an answer seems to lack the space that starts a word."""
-    is_joined = not task.prompts.is_chat and prompt.text[-1:].strip() and text[:1].isalpha()
-    if is_joined and lack_spaces(task, net, [prompt], [[text]])[0]:
+    if _may_be_joined(task, prompt, text) and lack_spaces(task, net, [prompt], [[text]])[0]:
         warn(
             f"--{name} {text!r} is joined to the end of the prompt, with no space between. For a "
             f"new word, give {' ' + text!r}."

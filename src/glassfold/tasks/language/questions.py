@@ -18,7 +18,9 @@ from glassfold.tasks.language.answers import (
     Answer,
     answers_to,
     lack_spaces,
+    note_joined_cells,
     warn_if_joined,
+    with_spaces,
 )
 from glassfold.tasks.language.baselines import Baselines, blanked, other_prompts, read_prompts
 from glassfold.tasks.language.prompts import Prompt, Prompts
@@ -152,7 +154,9 @@ def questions(
     if any(cells) and table.typed is None:
         lacking = lack_spaces(task, net, prompts, [each.values() for each in cells])
         for each in itertools.compress(cells, lacking):
-            each.update({name: f" {text}" for name, text in each.items()})
+            each.update(with_spaces(each))
+    elif any(cells):
+        note_joined_cells(task, net, table, prompts, cells)
     common = None if asked.baseline is None else read_prompts(task, asked.baseline)
     rows = zip(table.index, prompts, cells, _cells(task, table, [BASELINE]), strict=True)
     for number, prompt, texts, own in rows:
