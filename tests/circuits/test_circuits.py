@@ -19,6 +19,8 @@ from glassfold.circuits.choosing import Faithfulness, connected, most_faithful
 from glassfold.circuits.edges import Edges
 from glassfold.cli import main
 from glassfold.errors import GlassfoldError
+from glassfold.serve.answers import Answers
+from glassfold.serve.messages import Settings
 
 # In the tiny tokenizer each word after a space is one token, and so is each other character.
 ROWS = pd.DataFrame(
@@ -203,6 +205,14 @@ def test_the_saved_circuit_is_run_explained_shown_and_exported(model, families, 
         for each in session.get_inputs()
     }
     np.testing.assert_allclose(log_softmax(session.run(None, feed)[0][0]), expected, atol=1e-4)
+
+
+def test_a_circuit_is_served_and_is_not_looked_inside(found):
+    row, service = ROWS[["text", "baseline"]][:1], Answers(found.model, Settings("model", ""))
+    reply = service.reply("/predict", json.dumps({"rows": row.to_dict("records")}).encode())
+    assert json.loads(reply.body)["predictions"] == list(found.model.predict(row))
+    with pytest.raises(GlassfoldError, match="not for a circuit"):
+        found.model.explain(ROWS, row=1, lens=True)
 
 
 def test_the_command_prints_and_draws_every_edge(model, tmp_path, monkeypatch, capsys):

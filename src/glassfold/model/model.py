@@ -447,6 +447,11 @@ class Model:
             ('kg', True)
         """
         if isinstance(self._task, ReadsBaselines):
+            if inside is not None or lens:
+                raise GlassfoldError(
+                    "--inside and --lens are for a whole model, and not for a circuit, whose edges "
+                    "were scored when it was found. Leave them out."
+                )
             task, net = self._task.for_row(self.net, data := self._task.read(data), row)
             self = replace(self, net=net, _task=task)
         common: dict[str, Any] = {"row": row, "step": step, "seed": seed}

@@ -234,6 +234,7 @@ _FORMS = {
     "text": _text,
     "image": _image,
     "language": _language,
+    "circuit": _language,
     "tree": _tree,
     "translation": _translation,
     "bare": _bare,

@@ -66,7 +66,9 @@ class CircuitTask(ReadsBaselines):
         return []
 
     def subject(self, net: Network, data: Data) -> Subject:
-        raise GlassfoldError(self.proof_advice)
+        raise GlassfoldError(
+            "That is not offered for a circuit. To see what an answer rests on, use explain."
+        )
 
     def predict(self, net: Network, data: Data) -> Predictions:
         """Return each row's likeliest next token, with its log-probability."""
