@@ -151,6 +151,19 @@ def claims_on(page):
     return [html.unescape(re.sub("<.*?>", "", row)) for row in rows]
 
 
+def test_the_report_says_what_was_checked_only_in_real_arithmetic(run, monkeypatch):
+    def without_rounding(*given):
+        opened = Opened.of(certify(*given).data)
+        opened.header["statements"][0]["claim"]["rounding"] = False
+        return opened.content, []
+
+    certify = writing.certify
+    monkeypatch.setattr(writing, "certify", without_rounding)
+    run("report m.gf rows.csv --out r.html --certificates exact --vary spend=0.1")
+    page = Path("r.html").read_text()
+    assert "was checked.</b> Some of it was confirmed only in real arithmetic" in page
+
+
 def test_the_report_says_of_each_claim_whether_its_certificate_was_checked(run, monkeypatch):
     line = "report m.gf rows.csv --claims claims.toml --out r.html"
     run(line)

@@ -13,7 +13,9 @@ from glassfold_check import Rejected, check
 from glassfold_check.kernel.domains import Domain, Variable
 from glassfold_check.kernel.graph import Graph
 from glassfold_check.kernel.intervals import EXACT, Box
+from glassfold_check.kernel.nodes import Affine, Polyline
 from glassfold_check.kernel.parts import LowerBound
+from glassfold_check.kernel.tightening import tighten
 from glassfold_check.kernel.trees import start
 
 
@@ -79,6 +81,37 @@ def test_a_bound_that_overflows_clips_nothing():
     parts = start(graph, Box(np.zeros((1, 1)), np.ones((1, 1))), np.zeros(1, int))
     left = parts.clipped(LowerBound(np.full((1, 1), -np.inf), {0: np.array([[[0.0], [1e305]]])}))
     assert left.inputs.upper.tolist() == [[1]]
+
+
+def test_a_long_sum_that_rounds_at_the_vertices_keeps_its_value_between_them():
+    """At a vertex, the first term swallows the small ones. Halfway to the next it is 0."""
+    variable, count = Variable(np.zeros(1), np.ones(1)), 256
+    graph = Graph(Domain([variable], vertices=[variable.ends]), EXACT)
+    values = np.full((2, count), 2.0**-55)
+    values[:, 0] = 1, -1
+    terms = graph.add(Polyline((), EXACT, 0, values, np.zeros(count)))
+    total = graph.add(Affine((terms,), EXACT, np.ones((1, 64, count)), np.zeros(64)))
+    parts = start(graph, Box(np.full((1, 1), 0.5), np.full((1, 1), 0.5)), np.zeros(1, int))
+    parts.forward()
+    tighten(parts, total, np.ones((1, 64), bool))
+    box = parts.box[0, total[0]]
+    assert box.lower <= (count - 1) * 2.0**-55 <= box.upper
+
+
+def test_a_statement_without_rounding_does_not_start_like_one_about_predict(tmp_path):
+    net = gf.graph(lambda numbers, *_: gf.dense(1)(numbers)).init(INPUT)
+    model = saved(net, tmp_path / "m.gf", weight=[2**24 + 2, 0], bias=-3 * 2**24)
+    assert predicted(model, tmp_path / "m.gf", visits=3, colour="red") == 8  # and not 6
+    assert "does not hold" in reason(*files(model, at_most(7), rows=[[3.0, 20, 1]]))
+    text = words(*files(model, at_most(7) | {"rounding": False}, rows=[[3.0, 20, 1]]))
+    assert "Proved:" not in text and "Proved only in real arithmetic:" in text
+
+
+def test_a_range_without_rounding_says_that_the_result_is_still_rounded(tmp_path):
+    net = gf.graph(lambda numbers, *_: gf.dense(1)(numbers)).init(INPUT)
+    model = saved(net, tmp_path / "m.gf", weight=[1e-9, 0], bias=1)  # which is above 1
+    text = words(*files(model, at_most(1) | {"rounding": False}, rows=[[3.0, 20, 1]]))
+    assert "rounded as a prediction is" in text
 
 
 def test_a_network_must_take_the_input_that_its_columns_make(model, tmp_path):

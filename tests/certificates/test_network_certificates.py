@@ -97,7 +97,7 @@ def test_a_row_that_rounding_decides_is_certified_in_real_arithmetic(tmp_path):
     assert "rounding" not in usual["claim"] and exact["claim"]["rounding"] is False
     assert certificate.arrays["1.numbers"].tolist() == [1]
     first, second = model.check(path).statement.split("\n\n")[1:]
-    assert "allows for the network's rounding" in first and "real arithmetic" in second
+    assert "allows for the network's rounding" in first and "only in real arithmetic" in second
     assert f"row 2 is 'visits' = {rows.visits.iloc[1]}" in first and "the other rows" in first
     del exact["claim"]["rounding"]
     assert "in statement 2" in reason(FOLDER / "additive.gf", certificate.content)

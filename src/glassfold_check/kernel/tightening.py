@@ -50,7 +50,9 @@ def _terms_by_variable(graph: Graph, i: int) -> tuple[dict[int, Floats], Floats]
         if not isinstance(polyline := graph.nodes[source], Polyline):
             return None
         x = np.zeros((len(polyline.values) + 1, len(node.operands[0])))
-        x[:-1, places], x[-1, places] = polyline.values[:, entries], polyline.allowance[entries]
+        # The sum rounds at the vertices, where its terms may be larger than anywhere in a part.
+        charge = polyline.allowance + graph.slack * polyline.size
+        x[:-1, places], x[-1, places] = polyline.values[:, entries], charge[entries]
         terms[polyline.variable] = terms.get(polyline.variable, 0) + node.apply(node.weight, x[:-1])
         errors += node.apply(node.sizes, x[-1]) * (1 + graph.slack)
     return terms, errors

@@ -17,6 +17,7 @@ from glassfold_check.tables.statements import CHARGE, SURCHARGE, Statement
 
 _MOST_SHOWN, _MOST_ROWS, _UNKNOWN = 8, 5, "a value that the model does not know"
 _LONGEST_NAME = 1000
+ONLY_REAL = "only in real arithmetic"  # said of whatever may not hold for `predict`
 _WRAPPER = textwrap.TextWrapper(100, "", "  ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -252,11 +253,15 @@ class Wording:
             most = f", to within {allowed_fall(self.statement):.2g}" * is_proved
             return [f"This is in real arithmetic{most}."]
         if self.statement.is_exact:
-            return ["This is in real arithmetic. The network's rounding may make it false."]
+            return [
+                "This is not about `predict`, whose rounding may give another verdict. The network "
+                "is taken to compute with real numbers. A result that is compared with a range is "
+                "first rounded as a prediction is."
+            ]
         usual = "This allows for the network's rounding."
         if is_proved and kind in ("ignores", "agrees") and "labels" not in self.statement.arrays:
             usual += " A part that two runs share is taken to give the same numbers in both."
-        close = "A witness is so close to the edge that it was confirmed only in real arithmetic."
+        close = f"A witness is so close to the edge that it was confirmed {ONLY_REAL}."
         return [usual] * (is_proved or not is_close) + [close] * is_close
 
 
@@ -264,7 +269,8 @@ def in_words(statement: Statement, is_close: bool) -> str:
     """`is_close` says that a witness was judged without the network's rounding."""
     words, verdict = Wording(statement), "Proved" if statement.is_proved else "Refuted"
     where, limits = words.inputs()
-    lines = [f"{verdict}: {words.claimed()}.", f"That is {verdict.lower()} for {where} where:"]
+    heading = verdict + f" {ONLY_REAL}" * statement.is_exact
+    lines = [f"{heading}: {words.claimed()}.", f"That is {verdict.lower()} for {where} where:"]
     lines += [f"- {limit}" for limit in limits]
     lines += words.notes()
     if statement.kind == "order":

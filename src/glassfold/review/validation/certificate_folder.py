@@ -13,6 +13,7 @@ from glassfold.review.certificates import status
 from glassfold.review.certificates.checking import check_certificate
 from glassfold.review.certificates.issuing import Issuer, write_for
 from glassfold.review.validation.evidence import Finding
+from glassfold_check.tables.wording import ONLY_REAL
 
 NEAR_ROWS = "near-rows.cert"
 _OURS = re.compile(rf"claim-\d+\.cert|{re.escape(NEAR_ROWS)}")
@@ -24,6 +25,7 @@ class Issued(NamedTuple):
     file: str | None  # its name in the folder
     left_out: Sequence[str]
     rejection: str | None = None  # why the checker did not accept it
+    ignores_rounding: bool = False  # whether it confirmed some of it only in real arithmetic
 
 
 @final
@@ -56,7 +58,8 @@ class CertificateFolder:
         if written["file"] is None:
             return Issued(None, written["left_out"])
         checked = check_certificate(self.model_file.content, self.path / name)
-        return Issued(name, written["left_out"], checked.reason)
+        said = " ".join((checked.statement or "").split())
+        return Issued(name, written["left_out"], checked.reason, ONLY_REAL in said)
 
 
 class ReportCertificates(NamedTuple):
