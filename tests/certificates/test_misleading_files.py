@@ -240,6 +240,12 @@ def test_a_clip_to_infinity_is_not_left_out():
     assert "Clip" in reason(net, refutation(net, unsafe("(<= Y_0 5)"), 0.5))
 
 
+def test_a_counterexample_is_printed_as_the_input_that_was_checked():
+    """In nine digits it would be 1, where the run is safe."""
+    net, text = network([("Relu", "x", "y")], {}, [1]), unsafe("(> Y_0 1)", high=2)
+    assert "X_0 = 1.0000000001 " in words(net, refutation(net, text, 1.0000000001, dtype=float))
+
+
 def test_an_opset_that_is_newer_than_the_checker_is_refused():
     net = network([("Relu", "x", "y")], {}, [1], opset=99)
     assert "opset" in reason(net, refutation(net, unsafe("(<= Y_0 5)"), 0.5))

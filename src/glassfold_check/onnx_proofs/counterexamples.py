@@ -57,7 +57,7 @@ def check_counterexample(
             if (outputs := _outputs_if_unsafe(run, xs, case)) is not None:
                 values = [*zip(names, [*map(float, xs), *outputs], strict=True)]
                 lines = [f"Refuted (sat): the run on this input is unsafe, in {words}."]
-                for side in values[: net.inputs], values[net.inputs :]:
-                    lines += shortened(side, lambda pair: "{} = {:.9g}".format(*pair))
+                lines += shortened(values[: net.inputs], lambda pair: "{} = {!r}".format(*pair))
+                lines += shortened(values[net.inputs :], lambda pair: "{} = {:.9g}".format(*pair))
                 return "\n  ".join(lines)
     raise Rejected(reason)
