@@ -40,11 +40,16 @@ def test_what_may_be_repeated(line, message, capsys):
     assert message in refusal(line, capsys)
 
 
-@pytest.mark.parametrize("name", ["target", "text", "time", "weight", "split_by", "positive"])
+@pytest.mark.parametrize("name", ["target", "time", "weight", "split_by", "positive"])
 @pytest.mark.parametrize("several", [list, tuple, set, np.array, pd.Index])
 def test_train_refuses_several_values_where_it_takes_one(name, several):
     with pytest.raises(gf.GlassfoldError, match=f"{name} takes one"):
         gf.train(customers(30), **{"target": "churn", name: several(["churn", "member"])})
+
+
+def test_only_a_pretrained_network_reads_two_texts():
+    with pytest.raises(gf.GlassfoldError, match="Only a pretrained network reads two columns"):
+        gf.train(customers(30), "churn", text=["churn", "member"])
 
 
 def test_the_columns_that_a_text_model_leaves_out_are_named():

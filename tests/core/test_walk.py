@@ -10,6 +10,7 @@ from terms import assert_close, case, cases, covering_seeds, kinds, numbers
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import tuning
+from glassfold.decoding import cache, heads
 from glassfold.formats.term_json import NODES
 
 
@@ -20,8 +21,9 @@ def no_implicit_promotion():
 
 
 def node_classes(base=gf.Network):
-    # Tuning's nodes are only run, and tests define some of their own.
-    is_ours = base.__module__.startswith("glassfold.") and base.__module__ != tuning.__name__
+    # The nodes of tuning and of the cache are only run, and tests define some of their own.
+    only_run = tuning.__name__, cache.__name__, heads.__name__
+    is_ours = base.__module__.startswith("glassfold.") and base.__module__ not in only_run
     own = {base.kind} if is_ours and "kind" in vars(base) else set()
     return own.union(*map(node_classes, base.__subclasses__()))
 

@@ -158,3 +158,9 @@ def test_a_language_model_of_ones_own_is_decoded(body):
 def test_bad_requests_are_refused(small, sources, options, message):
     with pytest.raises(gf.GlassfoldError, match=message):
         gf.decode(small[0], sources, **options)
+
+
+def test_a_patched_pattern_may_look_ahead_and_so_is_not_cached(small):
+    net = gf.patch(small[0], {"layer_0.pattern": 0.25})  # each position then reads all the others
+    (decoding,) = gf.decode(net, [[1, 0, 3]], strategy="greedy", steps=3)
+    assert_same(decoding.best, greedy(lambda text: np.asarray(net(text))[-1], [1, 0, 3], 3, [2, 4]))

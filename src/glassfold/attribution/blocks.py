@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from glassfold.attribution.visits import Visit, visits
 from glassfold.core.combinators import Chain, Frozen, Named
+from glassfold.core.paths import PATCH
 from glassfold.core.primitives.affine import Add
 from glassfold.core.primitives.families import Move, Primitive
 from glassfold.core.primitives.matrices import MatMul
@@ -13,8 +14,6 @@ from glassfold.core.primitives.weighted import Dense, vector_size
 from glassfold.core.semantics.probe import AFTER, BEFORE, Side
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Type
-
-PATCH = "patch"  # the name of the layers that `gf.patch` inserts
 
 
 class Site(NamedTuple):

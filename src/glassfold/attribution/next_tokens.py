@@ -12,12 +12,11 @@ import numpy as np
 
 from glassfold.attribution.backward import Backward, floats_of, relevance, with_floats
 from glassfold.attribution.blends import Blend, amount
-from glassfold.attribution.blocks import PATCH
 from glassfold.attribution.deeplift import BaselineAndInput, DeepLift
 from glassfold.attribution.stagewise import Sinks, Stages, Stagewise
 from glassfold.core.batches.padding import power_of_two
 from glassfold.core.combinators import Chain, Frozen, Map, Named, Scan, chain
-from glassfold.core.paths import Path
+from glassfold.core.paths import PATCH, Path
 from glassfold.core.precision import DOUBLE, Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.nonlinear import Softmax

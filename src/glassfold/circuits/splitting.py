@@ -7,9 +7,9 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
-from glassfold.attribution.blocks import PATCH
 from glassfold.circuits.edges import PORTS, Edges
 from glassfold.core.composition import in_series, named
+from glassfold.core.paths import PATCH
 from glassfold.core.primitives.routing import AsArray
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.primitives.windows import Sliding

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 Key: TypeAlias = int | str
 Path: TypeAlias = tuple[Key, ...]
+PATCH = "patch"  # the name of the layers that `gf.patch` inserts
 
 
 def spell(path: Path) -> str:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.combinators import Chain, Frozen, Graph, Map, Named, Parallel, Scan
+from glassfold.core.paths import PATCH
 from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.families import Primitive, Rows
@@ -30,7 +31,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size, split_context
 from glassfold.core.values import Padded, Value, lengths_of, live_places, select
 from glassfold.decoding.heads import Attention, with_attention_joined
-from glassfold.layers.causal_transformer import CAUSAL_MASK
+from glassfold.layers.causal_transformer import CAUSAL_MASK, PATTERN
 
 
 class LooksAhead(Exception):
@@ -66,7 +67,10 @@ def resumable(net: Network, is_masked: bool = False) -> Network:
         case Attention() if is_masked:
             return Resumed(net.dom, replace(net, weigh=resumable(net.weigh)), net.cod)
         case Graph():
-            is_masked = any(CAUSAL_MASK in path for path, _ in nodes(net))
+            paths = [path for path, _ in nodes(net)]
+            if any(PATTERN in path and PATCH in path for path in paths):  # it may undo the mask
+                raise LooksAhead
+            is_masked = any(CAUSAL_MASK in path for path in paths)
             net = with_attention_joined(net)
             boxes = [*net.boxes]
             for number in {box for box, _ in net.steps}:

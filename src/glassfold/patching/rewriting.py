@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from glassfold.attribution.blocks import PATCH, Site
+from glassfold.attribution.blocks import Site
 from glassfold.core.combinators import (
     Chain,
     Frozen,
@@ -26,7 +26,7 @@ from glassfold.core.combinators import (
     chain,
 )
 from glassfold.core.composition import named
-from glassfold.core.paths import Key
+from glassfold.core.paths import PATCH, Key
 from glassfold.core.precision import SINGLE
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.semantics.probe import AFTER, BEFORE, extend_trail

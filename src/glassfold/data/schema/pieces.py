@@ -22,7 +22,7 @@ from glassfold.errors import GlassfoldError, require_extra
 from glassfold.ndarrays import Ints
 
 _SAMPLE = "a 1 ."
-_CHARACTERS_OF_A_TOKEN = 200  # seldom more, so the rest of a huge text need not be tokenized
+CHARACTERS_OF_A_TOKEN = 200  # seldom more, so the rest of a huge text need not be tokenized
 _AT_ONCE = 1024
 
 
@@ -98,7 +98,7 @@ class PretrainedTokenizer:
 
     def leading_tokens(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Tokenize each text, but stop early in a huge one, once past the model's length limit."""
-        most = _CHARACTERS_OF_A_TOKEN * self.longest
+        most = CHARACTERS_OF_A_TOKEN * self.longest
         for at in range(0, len(texts), _AT_ONCE):
             some = texts[at : at + _AT_ONCE]
             for text, start in zip(some, self._tokens([text[:most] for text in some]), strict=True):
@@ -122,7 +122,7 @@ class PretrainedTokenizer:
         """Find the words of a text's first `most` tokens, as a reader would count them."""
         (tokens,), start = (
             self.leading_tokens([text]),
-            text[: _CHARACTERS_OF_A_TOKEN * self.longest],
+            text[: CHARACTERS_OF_A_TOKEN * self.longest],
         )
         is_enough = start == text or tokens == self.tokens(start)
         return find_words(start if is_enough else text, tokens, self._tokens, WHOLE_WORD, most)

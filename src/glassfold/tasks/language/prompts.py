@@ -11,12 +11,10 @@ from typing import final
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.data.schema.pieces import PretrainedTokenizer
+from glassfold.data.schema.pieces import CHARACTERS_OF_A_TOKEN, PretrainedTokenizer
 from glassfold.data.schema.word_spans import NO_WORD, WHOLE_WORD, find_words
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
-
-_CHARACTERS_OF_A_TOKEN = 200  # seldom more, so a far longer text is refused without tokenizing it
 
 
 @final
@@ -43,7 +41,7 @@ class Prompts:
 
     def encode(self, text: str, name: str = "The prompt") -> "Prompt":
         """Return a prompt with its tokens, or raise an error, about `name`, if it is too long."""
-        is_huge = len(text) > _CHARACTERS_OF_A_TOKEN * self.longest
+        is_huge = len(text) > CHARACTERS_OF_A_TOKEN * self.longest
         tokens = [] if is_huge else self.tokens_of(text)
         if is_huge or len(tokens) > self.longest:
             size = f"{len(text):,} characters" if is_huge else f"{len(tokens):,} tokens"
