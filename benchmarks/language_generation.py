@@ -57,9 +57,9 @@ def agreement(model, peer, tokenizer, options):
     def gap(logits):
         return np.abs(log_softmax(logits, axis=1) - expected[: len(logits)]).max()
 
-    padded = model.net.batch([tokens[:length] for length in (1, 7, 64, 100)])
+    padded = model.net.batch([tokens[:length] for length in (1, 7, 64, 100, 1001)])
     print(f"  {len(tokens):,} tokens alone: {gap(model.net(tokens)):.1e}")
-    print(f"  a padded batch of 1, 7, 64 and 100: {max(map(gap, padded)):.1e}")
+    print(f"  a padded batch of 1, 7, 64, 100 and 1,001: {max(map(gap, padded)):.1e}")
 
 
 def speed(model, peer, tokenizer, options):
