@@ -151,7 +151,8 @@ def test_with_all_edges_it_is_the_model_and_with_none_the_baseline(model, edges,
 def test_long_answers_and_prompts_of_many_lengths(model, families):
     rows = ROWS.assign(output=[" mat and", " sat", "xz", " dog", " to the cat", " to"])
     rows.loc[1, ["text", "baseline"]] += " and the cat sat on the mat"
-    circuit = model.circuit(rows[:3], test=rows[3:], edges=30)
+    with pytest.warns(gf.GlassfoldWarning, match="give ' xz'"):
+        circuit = model.circuit(rows[:3], test=rows[3:], edges=30)
     assert (circuit.choosing_rows, circuit.judging_rows) == ([1, 2, 3], [1, 2, 3])
     assert_judged_as_by_the_oracle(model, families("gpt2")[1], circuit, rows[3:])
     oracle, scores = families("gpt2")[1], circuit.to_frame().query("to == 'logits'").score

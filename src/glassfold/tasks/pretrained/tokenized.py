@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from glassfold.core.primitives.routing import Positions
-from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.data.kinds import Data
@@ -26,6 +24,7 @@ from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.families import import_text_model, reads_text, reporting_bad_files
 from glassfold.formats.pretrained.inputs import read_token_limit, read_tokenizer
 from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.layers.causal_transformer import context_length
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options, names_in
@@ -38,11 +37,6 @@ _ONE_TEXT = (
     "The model reads one text for each row, and cannot score a pair of texts. For pairs, import it "
     "again with two columns: --text FIRST --text SECOND."
 )
-
-
-def _positions(net: Network) -> int | None:
-    """Return the most tokens that a network's position embeddings allow, or None if it has none."""
-    return min((node.count for _, node in nodes(net) if isinstance(node, Positions)), default=None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class TokenizedTask(RowByRow):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, net: Network, target: Any, columns: Sequence[str]) -> Self:
-        limits = filter(None, [_positions(net), read_token_limit(checkpoint)])
+        limits = filter(None, [context_length(net), read_token_limit(checkpoint)])
         pieces = PretrainedTokenizer(read_tokenizer(checkpoint), min(limits, default=_LONGEST))
         return cls(target, columns[0], pieces)
 
@@ -110,7 +104,7 @@ class TokenizedTask(RowByRow):
         if not self.pieces.described:
             return peers.check_texts(model, None)
         texts = [[] for _ in self.columns] if data is None else self._texts(self.read(data))
-        capacity = _positions(model.encoder) or self.pieces.longest
+        capacity = context_length(model.encoder) or self.pieces.longest
         return peers.check_texts(model, peers.Tokenized(*self._samples(*texts), capacity))
 
     def _samples(self, *columns: list[str]) -> tuple[Sequence[Any], Sequence[Any]]:
