@@ -4,6 +4,7 @@ A place is a part of the network, such as `"net[0].cell"`, or of a transformer, 
 `"layer_5.head_9"`. It may go on to name one neuron, and then some positions, as in `"…@-1"`.
 """
 
+import functools
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -108,7 +109,10 @@ class Places:
     def __init__(self, net: Network) -> None:
         self._net, self._visits = net, [*visits(net)]
         self._names = {path[-1] for path, _ in nodes(net) if path}
-        self._blocks: list[Block] | None = None
+
+    @functools.cached_property
+    def _blocks(self) -> list[Block]:
+        return blocks(self._net)
 
     def __getitem__(self, where: Where) -> Place:
         keys: list[Any] = [*where] if isinstance(where, tuple) else [where]
@@ -129,8 +133,6 @@ class Places:
         if all(name in self._names for name in text.split(".") if not name.isdecimal()):
             with suppress(GlassfoldError):  # the network's own names come first
                 return self._part(where)
-        if self._blocks is None:
-            self._blocks = blocks(self._net)
         if self._blocks and re.fullmatch(r"layer_\d+(\.\w+)?|embed", text):
             return _in_transformer(self._blocks, text)
         if special[2] is None:

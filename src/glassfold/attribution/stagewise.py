@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol, final
 from glassfold.core.paths import Path, spell_within
 from glassfold.core.primitives.families import Rows
 from glassfold.core.pytrees import Pytree, static
-from glassfold.core.recursion import cache_per_network
-from glassfold.core.semantics.compiling import Flat, program
+from glassfold.core.semantics.compiling import Flat, flat_of, program
 from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import BEFORE, Probe, extend_trail
 from glassfold.core.semantics.running import forward_rule
@@ -90,7 +89,7 @@ class Stagewise:
             if number not in self._kept:
                 jax.block_until_ready(cotangent)
             seen, saved = self._kept.pop(number, None) or self._forward(number)[1:]
-            cotangent, sinks, inside = _backward(_flat(stage), saved, cotangent)
+            cotangent, sinks, inside = _backward(flat_of(stage), saved, cotangent)
             del saved
             absorbed = {
                 (spell_within(path, at), why): a for (at, why), a in sinks.items()
@@ -102,7 +101,7 @@ class Stagewise:
     def _forward(self, number: int) -> tuple[Value, dict[str, Value], "_Saved"]:
         path, stage = self._stages[number]
         method, places = self._method.within(path), self._within[number]
-        return _forward(method, _flat(stage), self._values[number], self._rows, places)
+        return _forward(method, flat_of(stage), self._values[number], self._rows, places)
 
 
 def recorded(net: Network, x: Value, places: Collection[str], rows: Rows) -> dict[str, Value]:
@@ -114,7 +113,7 @@ def recorded(net: Network, x: Value, places: Collection[str], rows: Rows) -> dic
         found |= {place: x for place, at in between.items() if at == number}
         if len(found) == len(set(places)):
             return found
-        x, seen = _recording(_flat(stage), x, rows, within[number])
+        x, seen = _recording(flat_of(stage), x, rows, within[number])
         found |= {trails[number] + place: value for place, value in seen.items()}
     return found | {place: x for place, at in between.items() if at == len(parts)}
 
@@ -153,9 +152,6 @@ def _for_size(value: Value) -> Options:
     """Return the compiler's options for a stage that reads this value."""
     is_small = sum(array.size for array in jax.tree.leaves(value)) <= _FEW_NUMBERS
     return for_short_work() if is_small else ()
-
-
-_flat = cache_per_network(Flat.of)
 
 
 @final

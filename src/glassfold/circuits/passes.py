@@ -20,7 +20,7 @@ from glassfold.circuits.splitting import Layer, SplitModel
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.recursion import cache_per_network
-from glassfold.core.semantics.compiling import Flat, program
+from glassfold.core.semantics.compiling import Flat, flat_of, program
 from glassfold.core.semantics.probe import AFTER, BEFORE
 from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.walk import Scope, walk
@@ -89,7 +89,10 @@ class _Chunk:
         scores, changes = np.zeros(self._model.edges.exists.shape), self._changes_so_far()
         flat = changes.reshape(len(changes), -1)
         for layer, taps, (heads, mlp), (into_heads, into_mlp) in self._each_layer():
-            parts, stream = (_flat(layer.norm), [*map(_flat, layer.split_projections)]), taps.stream
+            parts, stream = (
+                (flat_of(layer.norm), [*map(flat_of, layer.split_projections)]),
+                taps.stream,
+            )
             back = [tap.multiplier for tap in taps.projections]
             with computing_in(changes.dtype):
                 multipliers = np.asarray(_at_copies(*parts, stream.baseline, stream.point, back))
@@ -160,9 +163,6 @@ def _multiplier(tap: Tap) -> Floats:
     return tap.multiplier.values.ravel()
 
 
-_flat = cache_per_network(Flat.of)
-
-
 @program(tune=lambda **_: for_gradients())
 def _at_copies(
     norm: Flat, projections: list[Flat], baseline: Padded, x: Padded, multipliers: list[Padded]
@@ -182,7 +182,7 @@ def _at_copies(
 
 def _run(part: Network, x: Floats) -> Floats:
     with computing_in(x.dtype):
-        return np.asarray(_compiled(_flat(part), x))
+        return np.asarray(_compiled(flat_of(part), x))
 
 
 @program(tune=lambda **_: for_gradients())

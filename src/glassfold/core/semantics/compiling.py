@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, final
 import numpy as np
 
 from glassfold.core.pytrees import Leafless, Pytree, is_traced, static
+from glassfold.core.recursion import cache_per_network
 from glassfold.core.semantics.xla_options import Options
 from glassfold.core.values import Fixed, Value
 from glassfold.deferred import jax, jnp
@@ -99,6 +100,9 @@ class Flat(Pytree):
         return with_constants(
             jax.tree.unflatten(self.shape, self.leaves), [*map(Fixed, self.constants)]
         )
+
+
+flat_of = cache_per_network(Flat.of)
 
 
 def program(

@@ -14,7 +14,7 @@ from glassfold.core.primitives.weighted import Conv, Dense, precision_of
 from glassfold.core.pytrees import is_traced
 from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics import direct
-from glassfold.core.semantics.compiling import Flat, program, sealed
+from glassfold.core.semantics.compiling import Flat, flat_of, program, sealed
 from glassfold.core.semantics.large import batch_limits, is_run_in_steps, stages
 from glassfold.core.semantics.tuning import dense_on_few_rows, tune_network
 from glassfold.core.semantics.walk import Scope, route, walk
@@ -44,7 +44,7 @@ def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
         if isinstance(stage, Graph) and is_run_in_steps(stage):
             x = route(stage, x, lambda box, given, _: forward(box, given, count, dtype))
         else:
-            x = (_convolving if _convolves(stage) else _plain)(_flat(stage), x, count, dtype)
+            x = (_convolving if _convolves(stage) else _plain)(flat_of(stage), x, count, dtype)
     return x
 
 
@@ -52,7 +52,6 @@ def _forward(net: Flat, x: Value, count: int, dtype: Float) -> Value:
     return walk(tune_network(net.whole()), sealed(x), Scope(_apply_sealed, Rows(count, dtype)))
 
 
-_flat = cache_per_network(Flat.of)
 _plain = program("count", "dtype")(_forward)
 _convolving = program("count", "dtype", tune=lambda **_: for_convolutions())(_forward)
 
@@ -109,7 +108,7 @@ def run_one(net: Network, x: Value) -> Value:
 @served_after_fork
 def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
     with computing_in(dtype, net, x):
-        row = to_row(net.dom, x, dtype, is_traced((_flat(net), x)), batch_limits(net))
+        row = to_row(net.dom, x, dtype, is_traced((flat_of(net), x)), batch_limits(net))
         y = forward(net, row, 1, dtype)
     return from_row(y)
 
@@ -138,7 +137,7 @@ def _run_many_compiled(net: Network, xs: Value, batch_size: int, dtype: Float) -
         store = pack(net.dom, xs, dtype)
         count = len(xs) if isinstance(xs, list) else size(store)
         is_listed = any(isinstance(part, list) for part in atoms(xs))
-        if is_traced((_flat(net), xs)) or not (is_listed or has_fixed_size(net.cod)):
+        if is_traced((flat_of(net), xs)) or not (is_listed or has_fixed_size(net.cod)):
             rows = take(store, np.arange(count, dtype=np.int32))
             ys = stacked(forward(net, rows, count, dtype))
         else:
